@@ -1,0 +1,3 @@
+import numpyro
+
+numpyro.enable_x64()

@@ -1,0 +1,5 @@
+"""Nested Archimedean copulas for NumPyro, with exact censored likelihoods."""
+
+from numpyro_nac.tree import Tree
+
+__all__ = ["Tree"]

@@ -1,0 +1,251 @@
+"""The grouping of columns into nested nodes."""
+
+from __future__ import annotations
+
+import difflib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+Column = int | str
+T = TypeVar("T")
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True, init=False, repr=False)
+class Tree:
+    """Which columns belong together. Immutable, hashable and static under ``jit``.
+
+    Args:
+        spec: A list is a node. Its items are leaves (column index or name), lists (unnamed
+            child nodes) or dicts (one named child node per key). A dict at the top is a root
+            with those children.
+        columns: The data's column names, in order. Named leaves need it. Columns that ``spec``
+            does not mention hang from the root.
+
+    Attributes:
+        columns: The column names, or ``(0, 1, ...)`` if there are none.
+        node_names: One name a node, in pre-order: ``"root"`` first, and ``"node<i>"`` for an
+            unnamed node at position ``i``.
+        parents: The position of each node's parent; -1 for the root.
+
+    >>> Tree({"eyes": ["left", "right"]}, columns=["kidney", "left", "right"])
+    root: kidney
+    └── eyes: left, right
+    """
+
+    columns: tuple[Column, ...]
+    node_names: tuple[str, ...]
+    parents: tuple[int, ...]
+    _column_nodes: tuple[int, ...]
+
+    def __init__(self, spec: Any, columns: Iterable[Column] | None = None) -> None:
+        if not _is_node(spec):
+            raise TypeError(
+                f"spec must be a list or a dict, such as [[0, 1], [2, 3]], but it is {spec!r}."
+            )
+        names, parents, leaves = _walk(spec, root_may_be_empty=columns is not None)
+        labels = _numbered_columns(leaves) if columns is None else _named_columns(columns)
+        object.__setattr__(self, "columns", labels)
+        object.__setattr__(self, "node_names", tuple(names))
+        object.__setattr__(self, "parents", tuple(parents))
+        object.__setattr__(self, "_column_nodes", _place(leaves, labels, names))
+
+    @classmethod
+    def from_groups(cls, labels: Mapping[Any, Any] | Sequence[Any]) -> Tree:
+        """A two-level tree from a column-to-group mapping, or from one label a column.
+
+        Named columns keep the mapping's order, and groups come in order of first appearance.
+        A column whose group is ``None`` or NaN hangs from the root.
+
+        >>> Tree.from_groups({"AAPL": "tech", "XOM": "energy", "MSFT": "tech"})
+        root
+        ├── tech: AAPL, MSFT
+        └── energy: XOM
+        """
+        pairs = list(labels.items() if hasattr(labels, "items") else enumerate(labels))
+        columns = [column for column, _ in pairs]
+        if all(isinstance(column, Integral) for column in columns):
+            columns.sort()
+        groups: dict[Any, list[Column]] = {}
+        for column, group in pairs:
+            if not _is_blank(group):
+                groups.setdefault(group, []).append(column)
+        return cls(groups, columns)
+
+    @property
+    def dim(self) -> int:
+        """The number of columns."""
+        return len(self.columns)
+
+    @property
+    def num_nodes(self) -> int:
+        """The number of nodes, the root included."""
+        return len(self.parents)
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            f"{branch}{name}: {', '.join(map(str, leaves))}" if leaves else branch + name
+            for branch, name, leaves in outline(self)
+        )
+
+
+def outline(tree: Tree) -> Iterator[tuple[str, str, list[Column]]]:
+    """For each node in pre-order: the branch lines that lead to it, its name and its leaves."""
+    last_child = {parent: node for node, parent in enumerate(tree.parents)}
+    leaves: list[list[Column]] = [[] for _ in tree.parents]
+    for column, node in zip(tree.columns, tree._column_nodes, strict=True):
+        leaves[node].append(column)
+    indents = [""]
+    yield "", tree.node_names[0], leaves[0]
+    for node, parent in enumerate(tree.parents[1:], start=1):
+        is_last = last_child[parent] == node
+        indents.append(indents[parent] + ("    " if is_last else "│   "))
+        yield indents[parent] + ("└── " if is_last else "├── "), tree.node_names[node], leaves[node]
+
+
+def one_each(
+    given: Sequence[T] | Mapping[Any, T], names: Sequence[Column], argument: str, kind: str
+) -> list[T]:
+    """Put a sequence or a mapping, with one object for each node or column, in the tree's order."""
+    if not isinstance(given, Mapping):
+        if len(given) != len(names):
+            raise ValueError(
+                f"{argument} has {len(given)} entries, but the tree has {len(names)} {kind}s. "
+                f"Give one for each, in the order {_shorten(names)}."
+            )
+        return list(given)
+    known = set(names)
+    for name in given:
+        if name not in known:
+            raise ValueError(
+                f"{argument} has an entry for {name!r}, which is not a {kind} of the tree. "
+                f"{_suggest(name, names)}"
+            )
+    absent = [name for name in names if name not in given]
+    if absent:
+        raise ValueError(f"{argument} has no entry for {kind} {_shorten(absent)}. Add one.")
+    return [given[name] for name in names]
+
+
+def _is_node(item: Any) -> bool:
+    return isinstance(item, list | tuple | range | Mapping) or np.ndim(item) > 0
+
+
+def _is_blank(group: Any) -> bool:
+    try:
+        return group is None or bool(group != group)
+    except TypeError:  # pandas.NA has no truth value
+        return True
+
+
+def _as_column(item: Any, where: str) -> Column:
+    if isinstance(item, str):
+        return str(item)
+    if isinstance(item, Integral) and not isinstance(item, bool):
+        return int(item)
+    raise TypeError(f"{where} holds {item!r}. Use a column's index (an int) or its name (a str).")
+
+
+def _walk(
+    spec: Any, root_may_be_empty: bool
+) -> tuple[list[str], list[int], list[tuple[Column, int]]]:
+    """The nodes' names and parents in pre-order, and each leaf with its node."""
+    names: list[str] = []
+    parents: list[int] = []
+    leaves: list[tuple[Column, int]] = []
+
+    def visit(content: Any, name: str | None, parent: int) -> None:
+        node = len(names)
+        names.append(f"node{node}" if name is None else name)
+        parents.append(parent)
+        leaves_before = len(leaves)
+        is_single = isinstance(content, Mapping) or not _is_node(content)
+        for item in [content] if is_single else content:
+            if isinstance(item, Mapping):
+                for key, child in item.items():
+                    visit(child, str(key), node)
+            elif _is_node(item):
+                visit(item, None, node)
+            else:
+                leaves.append((_as_column(item, f"Node {names[node]!r}"), node))
+        if len(leaves) == leaves_before and not (node == 0 and root_may_be_empty):
+            raise ValueError(f"Node {names[node]!r} is empty. Give it a leaf, or remove it.")
+
+    visit(spec, "root", -1)
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ValueError(
+                f"{count} nodes are named {name!r}. Give each its own name "
+                "('root', and 'node<i>' for an unnamed node i, are taken)."
+            )
+    return names, parents, leaves
+
+
+def _numbered_columns(leaves: list[tuple[Column, int]]) -> tuple[Column, ...]:
+    indices = set()
+    for leaf, _ in leaves:
+        if isinstance(leaf, str):
+            raise ValueError(
+                f"Leaf {leaf!r} is a name, so the tree needs the data's column order. "
+                "Pass columns=[...]."
+            )
+        indices.add(leaf)
+    dim = max(*indices, 0) + 1
+    gap = next((index for index in range(dim) if index not in indices), None)
+    if gap is not None and min(indices) >= 0:
+        raise ValueError(
+            f"The leaves go up to {dim - 1}, but leaf {gap} is absent. Number the columns from 0 "
+            f"without gaps, or pass columns=range({dim}) to hang the others from the root."
+        )
+    return tuple(range(dim))
+
+
+def _named_columns(columns: Iterable[Column]) -> tuple[Column, ...]:
+    if isinstance(columns, str | set | frozenset):
+        raise TypeError(f"columns is {columns!r}. Pass a list of the names in the data's order.")
+    labels = tuple(_as_column(column, "columns") for column in columns)
+    if not labels:
+        raise ValueError("columns is empty. List the data's column names.")
+    for label, count in Counter(labels).items():
+        if count > 1:
+            raise ValueError(f"columns lists {label!r} {count} times. Give each its own name.")
+    return labels
+
+
+def _place(
+    leaves: list[tuple[Column, int]], columns: tuple[Column, ...], names: list[str]
+) -> tuple[int, ...]:
+    """The node that each column hangs from."""
+    positions = {column: index for index, column in enumerate(columns)}
+    if all(isinstance(column, str) for column in columns):
+        # Where columns are themselves numbers, a number means the column of that name.
+        positions |= {index: index for index in range(len(columns))}
+    nodes: dict[int, int] = {}
+    for leaf, node in leaves:
+        if leaf not in positions:
+            raise ValueError(
+                f"Leaf {leaf!r} of node {names[node]!r} is not a column. {_suggest(leaf, columns)}"
+            )
+        index = positions[leaf]
+        if index in nodes:
+            raise ValueError(
+                f"Leaf {columns[index]!r} is repeated, in nodes {names[nodes[index]]!r} and "
+                f"{names[node]!r}. List each column once."
+            )
+        nodes[index] = node
+    return tuple(nodes.get(index, 0) for index in range(len(columns)))
+
+
+def _suggest(name: Any, names: Sequence[Column]) -> str:
+    close = difflib.get_close_matches(str(name), [n for n in names if isinstance(n, str)], n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Use one of {_shorten(names)}."
+
+
+def _shorten(names: Sequence[Column], limit: int = 12) -> str:
+    return ", ".join(map(repr, names[:limit])) + (", ..." if len(names) > limit else "")
