@@ -1,0 +1,125 @@
+"""The embedded tables as arrays of times and events."""
+
+from __future__ import annotations
+
+import gzip
+from dataclasses import dataclass
+from importlib import resources
+
+import numpy as np
+
+_EYES = ("treated", "untreated")
+_CONDITIONS = ("diabetes", "htn", "dyslipidemia", "angina", "mi", "heart_failure", "afib", "stroke")
+_DAYS_A_YEAR = 365.25
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class SurvivalData:
+    """Right-censored times, with one row a person and one column an outcome.
+
+    Attributes:
+        time: ``(n, d)`` floats: the time from entry to the event, or to the end of follow-up.
+        event: ``(n, d)`` booleans: true where the event was seen, false where it is censored.
+        prevalent: ``(n, d)`` booleans: true where the event came at or before entry.
+        columns: The ``d`` outcomes' names.
+        covariates: Arrays with ``n`` rows, by name.
+        id: ``(n,)`` integers: each person's number in the source.
+    """
+
+    time: np.ndarray
+    event: np.ndarray
+    prevalent: np.ndarray
+    columns: tuple[str, ...]
+    covariates: dict[str, np.ndarray]
+    id: np.ndarray
+
+    def __repr__(self) -> str:
+        return (
+            f"SurvivalData({len(self.time):,} rows, {1 - self.event.mean():.0%} of cells censored\n"
+            f"  columns: {', '.join(self.columns)}\n"
+            f"  covariates: {', '.join(self.covariates)})"
+        )
+
+
+def retinopathy() -> SurvivalData:
+    """Months to loss of vision in both eyes of 197 patients, one eye treated by laser.
+
+    From Huster, Brookmeyer and Self (1989). The covariates are ``trt`` and ``risk`` (one an
+    eye), ``eye`` (the treated side), ``age`` (at diagnosis of diabetes), ``laser`` and ``type``.
+
+    >>> retinopathy()
+    SurvivalData(197 rows, 61% of cells censored
+      columns: treated, untreated
+      covariates: trt, risk, eye, age, laser, type)
+    """
+    table = _read("retinopathy.csv")
+
+    def by_eye(name: str) -> np.ndarray:
+        return np.column_stack([table[f"{name}_{eye}"] for eye in _EYES])
+
+    time = by_eye("futime").astype(float)
+    return SurvivalData(
+        time=time,
+        event=by_eye("status") == "1",
+        prevalent=np.zeros(time.shape, bool),
+        columns=_EYES,
+        covariates={
+            "trt": np.tile([1, 0], (len(time), 1)),
+            "risk": by_eye("risk").astype(int),
+            "eye": table["eye"],
+            "age": table["age"].astype(int),
+            "laser": table["laser"],
+            "type": table["type"],
+        },
+        id=table["id"].astype(int),
+    )
+
+
+def nafld(*, include_prevalent: bool = False) -> SurvivalData:
+    """Years to the first diagnosis of eight conditions, in a study of fatty liver disease.
+
+    From Allen et al. (2018). Death and the end of follow-up both censor. The covariates at entry
+    are ``age``, ``male``, ``bmi`` (NaN if unknown), ``nafld`` and ``case_id`` (the matched case;
+    NaN if unknown). ``follow_up`` (years) and ``died`` say how follow-up ended.
+
+    Args:
+        include_prevalent: False gives the 7,486 people free of all eight at entry. True gives
+            all 17,549. A condition present at entry then has ``prevalent`` and ``event`` true,
+            and the time of its diagnosis, which is zero or negative: pass
+            ``missing=data.prevalent``, or model the age at diagnosis.
+    """
+    table = _read("nafld.csv.gz")
+    days = np.column_stack([_floats(table[condition]) for condition in _CONDITIONS])
+    if not include_prevalent:
+        is_free = ~(days <= 0).any(axis=1)
+        days, table = days[is_free], {name: cells[is_free] for name, cells in table.items()}
+    event = ~np.isnan(days)
+    follow_up = _floats(table["futime"]) / _DAYS_A_YEAR
+    return SurvivalData(
+        time=np.where(event, days / _DAYS_A_YEAR, follow_up[:, None]),
+        event=event,
+        prevalent=days <= 0,
+        columns=_CONDITIONS,
+        covariates={
+            "age": table["age"].astype(int),
+            "male": table["male"] == "1",
+            "bmi": _floats(table["bmi"]),
+            "nafld": _floats(table["nafld"]) <= 0,
+            "case_id": _floats(table["case_id"]),
+            "follow_up": follow_up,
+            "died": table["status"] == "1",
+        },
+        id=table["id"].astype(int),
+    )
+
+
+def _read(name: str) -> dict[str, np.ndarray]:
+    """An embedded table's columns, as text."""
+    content = resources.files("numpyro_nac.datasets").joinpath(name).read_bytes()
+    text = (gzip.decompress(content) if name.endswith(".gz") else content).decode()
+    columns = zip(*(line.split(",") for line in text.splitlines()), strict=True)
+    return {header: np.array(cells) for header, *cells in columns}
+
+
+def _floats(cells: np.ndarray) -> np.ndarray:
+    return np.where(cells == "", "nan", cells).astype(float)
