@@ -1,0 +1,406 @@
+import subprocess
+import sys
+
+import arviz as az
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro import handlers
+from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO, autoguide
+from numpyro.infer.svi import SVIRunResult
+from scipy.stats import norm
+
+import numpyro_nac as nac
+from numpyro_nac import to_arviz
+
+# The fits are too short for ArviZ's liking.
+pytestmark = pytest.mark.filterwarnings("ignore:Estimated shape parameter")
+
+KEY = jax.random.key(0)
+TREE = nac.Tree({"heart": ["mi", "afib"]}, columns=["afib", "htn", "mi"])
+TIME = jnp.asarray(np.random.default_rng(0).exponential(size=(30, 3)))
+EVENT = jnp.asarray(np.random.default_rng(1).random((30, 3)) < 0.7)
+Y = np.linspace(-1.0, 2.0, 12)
+
+
+def joint(theta, scale, event):
+    return nac.NestedArchimedean(
+        TREE, nac.Clayton(theta), dist.Weibull(scale, 1.0), survival=True, right_censored=~event
+    )
+
+
+def copula_model(time, event, batch=None):
+    theta = numpyro.sample("theta", nac.nesting_prior(TREE, nac.Clayton))
+    numpyro.deterministic("tau", theta / (theta + 2))
+    with numpyro.plate("outcome", TREE.dim):
+        scale = numpyro.sample("scale", dist.LogNormal())
+    with numpyro.plate("patient", len(time), subsample_size=batch):
+        time, event = numpyro.subsample(time, 1), numpyro.subsample(event, 1)
+        numpyro.sample("time", joint(theta, scale, event), obs=time)
+
+
+def normal_model(y=None, spread=1.0):
+    mu = numpyro.sample("mu", dist.Normal())
+    with numpyro.plate("row", len(Y)):
+        numpyro.sample("y", dist.Normal(mu, spread), obs=y)
+
+
+def run_mcmc(model, *args, chains=1, extra_fields=(), **kwargs):
+    mcmc = MCMC(
+        NUTS(model, max_tree_depth=5),
+        num_warmup=60,
+        num_samples=70,
+        num_chains=chains,
+        chain_method="vectorized",
+        progress_bar=False,
+    )
+    mcmc.run(KEY, *args, extra_fields=extra_fields, **kwargs)
+    return mcmc
+
+
+def run_svi(model, *args, guide=None, steps=0, **kwargs):
+    svi = SVI(model, guide or autoguide.AutoNormal(model), numpyro.optim.Adam(0.05), Trace_ELBO())
+    if steps:
+        return svi, svi.run(KEY, steps, *args, progress_bar=False, **kwargs)
+    state = svi.init(KEY, *args, **kwargs)
+    return svi, SVIRunResult(svi.get_params(state), state, jnp.zeros(0))
+
+
+def labels(data, name):
+    variable = data.posterior[name]
+    return {axis: variable[axis].values.tolist() for axis in variable.dims[2:]}
+
+
+def normal_log_likelihood(data, y=Y, spread=1.0):
+    return norm.logpdf(y, data.posterior["mu"].values[..., None], spread)
+
+
+@pytest.fixture(scope="module")
+def mcmc():
+    fields = (
+        "energy",
+        "num_steps",
+        "potential_energy",
+        "accept_prob",
+        "adapt_state.step_size",
+        "z_grad",
+    )
+    return run_mcmc(copula_model, TIME, EVENT, chains=2, extra_fields=fields)
+
+
+@pytest.fixture(scope="module")
+def fits(mcmc):
+    svi = run_svi(copula_model, TIME, EVENT, batch=10, steps=300)
+    return {
+        "mcmc": to_arviz(mcmc, TIME, event=EVENT),
+        "svi": to_arviz(svi, TIME, EVENT, batch=10, num_samples=201),
+    }
+
+
+@pytest.fixture(scope="module")
+def normal_mcmc():
+    return run_mcmc(normal_model, Y, spread=2.0)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("kind", ["mcmc", "svi"])
+class TestCopulaFit:
+    def test_summary_has_named_rows(self, fits, kind):
+        rows = [f"{site}[{node}]" for site in ("theta", "tau") for node in TREE.node_names]
+        rows += [f"scale[{column}]" for column in TREE.columns]
+        assert list(az.summary(fits[kind]).index) == rows
+
+    def test_log_likelihood_is_of_all_rows_in_order_unscaled(self, fits, kind):
+        data = fits[kind]
+        pointwise = data.log_likelihood["time"]
+        assert pointwise.dims == ("chain", "draw", "patient")
+        assert pointwise.shape == {"mcmc": (2, 70, 30), "svi": (1, 201, 30)}[kind]
+        for at in [(0, 0), (-1, 3), (0, 67), (-1, -1)]:
+            theta, scale = (data.posterior[name].values[at] for name in ("theta", "scale"))
+            expected = joint(theta, scale, EVENT).log_prob(TIME)
+            np.testing.assert_allclose(pointwise.values[at], expected, rtol=1e-9)
+        assert data.observed_data["time"].dims == ("patient", "outcome")
+        assert tuple(data.observed_data["outcome"].values) == TREE.columns
+        np.testing.assert_array_equal(data.observed_data["time"], TIME)
+
+    def test_netcdf_round_trip(self, fits, kind, tmp_path):
+        fits[kind].to_netcdf(str(tmp_path / "fit.nc"))
+        loaded = az.from_netcdf(str(tmp_path / "fit.nc"))
+        assert az.summary(loaded).equals(az.summary(fits[kind]))
+        before, after = (az.loo(data, pointwise=True).pareto_k for data in (fits[kind], loaded))
+        np.testing.assert_array_equal(before, after)
+
+
+@pytest.mark.quick
+def test_compare_mcmc_with_svi(fits):
+    table = az.compare(fits)
+    elpd = table["elpd" if "elpd" in table else "elpd_loo"]
+    assert elpd["mcmc"] == pytest.approx(elpd["svi"], abs=4)
+
+
+@pytest.mark.quick
+def test_chains_and_sample_stats(mcmc, fits):
+    data, fields = fits["mcmc"], mcmc.get_extra_fields(group_by_chain=True)
+    for name, draws in mcmc.get_samples(group_by_chain=True).items():
+        np.testing.assert_allclose(data.posterior[name], draws)
+    stats = data.sample_stats
+    assert {"diverging", "energy", "step_size", "acceptance_rate"} <= set(stats.data_vars)
+    np.testing.assert_array_equal(stats["lp"], -fields["potential_energy"])
+    np.testing.assert_array_equal(stats["tree_depth"], np.log2(fields["num_steps"]) // 1 + 1)
+
+
+def test_mcmc_without_log_likelihood(normal_mcmc):
+    data = to_arviz(normal_mcmc, Y, spread=2.0, log_likelihood=False)
+    assert not hasattr(data, "log_likelihood")
+    np.testing.assert_array_equal(data.observed_data["y"], Y)
+    assert list(to_arviz(normal_mcmc, log_likelihood=False).posterior.data_vars) == ["mu"]
+
+
+@pytest.mark.filterwarnings("error:These are not the arguments")
+def test_a_forgotten_argument_is_noticed(mcmc, normal_mcmc):
+    data = to_arviz(normal_mcmc, Y, spread=2.0)
+    np.testing.assert_allclose(data.log_likelihood["y"], normal_log_likelihood(data, spread=2))
+    with pytest.warns(UserWarning, match="not the arguments that the MCMC ran with"):
+        to_arviz(normal_mcmc, Y)
+    with pytest.raises(ValueError, match="Site 'y' is not observed"):
+        to_arviz(normal_mcmc)
+    with pytest.raises(TypeError, match=r"missing a required argument: 'time'.*mcmc\.run"):
+        to_arviz(mcmc)
+
+
+def hand_guide(y):
+    numpyro.sample("noise", dist.Normal(), infer={"is_auxiliary": True})
+    width = numpyro.param("width", 1.0, constraint=dist.constraints.positive)
+    numpyro.sample("mu", dist.Normal(numpyro.param("centre", 0.0), width))
+
+
+@pytest.mark.parametrize(
+    "name", ["AutoNormal", "AutoMultivariateNormal", "AutoLaplaceApproximation", "AutoDelta", None]
+)
+def test_guides_and_param_sites(name):
+    def model(y):
+        spread = numpyro.param("spread", 5.0, constraint=dist.constraints.positive)
+        numpyro.deterministic("fitted_spread", spread)
+        normal_model(y, spread)
+
+    guide = getattr(autoguide, name)(model) if name else hand_guide
+    svi, result = run_svi(model, Y, guide=guide, steps=400)
+    data, spread = to_arviz((svi, result), Y), result.params["spread"]
+    assert list(data.posterior.data_vars) == ["fitted_spread", "mu"]
+    np.testing.assert_allclose(data.posterior["fitted_spread"], spread)
+    np.testing.assert_allclose(data.log_likelihood["y"], normal_log_likelihood(data, Y, spread))
+    mu = data.posterior["mu"].values
+    assert mu.shape == (1, 1000)
+    assert mu.mean() == pytest.approx(0.46, abs=0.25)
+    assert mu.std() == pytest.approx(0 if name == "AutoDelta" else 0.27, abs=0.12)
+
+
+def test_rng_key_and_static_keywords():
+    svi = SVI(
+        normal_model,
+        autoguide.AutoNormal(normal_model),
+        numpyro.optim.Adam(0.1),
+        Trace_ELBO(),
+        spread=3.0,
+    )
+    fit = svi, svi.run(KEY, 2, Y, progress_bar=False)
+    first, again, other = (to_arviz(fit, Y, rng_key=key) for key in (None, None, jax.random.key(1)))
+    assert first.posterior["mu"].equals(again.posterior["mu"])
+    assert not first.posterior["mu"].equals(other.posterior["mu"])
+    np.testing.assert_allclose(first.log_likelihood["y"], normal_log_likelihood(first, spread=3))
+
+
+@pytest.mark.filterwarnings("error:subsample_size")
+def test_minibatches_with_local_latents_and_numpy_data():
+    def model(y):
+        with numpyro.plate("row", len(y), subsample_size=4) as rows:
+            z = numpyro.sample("z", dist.Normal())
+            numpyro.deterministic("residual", y[rows] - z)
+            numpyro.sample("y", dist.Normal(z), obs=y[rows])
+
+    data = to_arviz(run_svi(model, jnp.asarray(Y)), Y, num_samples=5)
+    z = data.posterior["z"]
+    assert z.dims == data.posterior["residual"].dims == ("chain", "draw", "row")
+    np.testing.assert_allclose(data.posterior["residual"], Y - z.values)
+    np.testing.assert_allclose(data.log_likelihood["y"], norm.logpdf(Y, z))
+
+
+@pytest.mark.quick
+def test_masked_rows_are_not_observations():
+    keep = np.arange(12) % 3 > 0
+
+    def model(y):
+        mu = numpyro.sample("mu", dist.Normal())
+        plate = numpyro.plate("row", 12, subsample_size=6)
+        with plate as rows, handlers.mask(mask=jnp.asarray(keep)[rows]):
+            numpyro.sample("y", dist.Normal(mu), obs=y[rows])
+
+    y = jnp.where(keep, Y, 1e9)
+    data = to_arviz(run_svi(model, y), y, coords={"row": np.arange(100, 112)})
+    np.testing.assert_allclose(data.log_likelihood["y"], normal_log_likelihood(data, Y[keep]))
+    np.testing.assert_array_equal(data.log_likelihood["row"], np.arange(100, 112)[keep])
+    np.testing.assert_array_equal(data.observed_data["y"], Y[keep])
+    assert az.loo(data).n_data_points == 8
+
+
+def test_wholly_missing_rows_are_not_observations():
+    missing = np.array([[0, 0, 0], [1, 1, 1], [1, 0, 0], [0, 0, 1]], bool)
+    value = np.where(missing, np.nan, 0.4)
+
+    def model():
+        theta = numpyro.sample("theta", nac.nesting_prior(TREE, nac.Clayton))
+        copula = nac.NestedArchimedean(TREE, nac.Clayton(theta), missing=missing)
+        with numpyro.plate("row", 4):
+            numpyro.sample("u", copula, obs=value)
+
+    def guide():
+        numpyro.sample("theta", nac.nesting_prior(TREE, nac.Clayton))
+
+    data = to_arviz(run_svi(model, guide=guide), num_samples=200)
+    assert data.log_likelihood["row"].values.tolist() == [0, 2, 3]
+    assert az.loo(data).n_data_points == 3
+
+
+def test_sites_with_different_masks():
+    grid = Y.reshape(4, 3)
+
+    def model():
+        normal = dist.Normal(numpyro.sample("mu", dist.Normal()))
+        numpyro.sample("grid", normal.mask(grid > 0), obs=grid)
+        numpyro.sample("sums", normal.mask(grid > 0).to_event(1), obs=grid)
+        with numpyro.plate("row", 12):
+            numpyro.sample("high", normal.mask(Y > 0), obs=Y)
+            numpyro.sample("all", normal, obs=Y)
+            numpyro.sample("none", normal.mask(False), obs=Y)
+            numpyro.sample("flat", dist.Uniform(), obs=np.full(12, 0.5))
+
+    data = to_arviz(run_svi(model), num_samples=5)
+    sizes = {name: x.shape[2:] for name, x in data.log_likelihood.data_vars.items()}
+    assert sizes == {"grid": (8,), "sums": (3,), "high": (8,), "all": (12,), "flat": (12,)}
+    for name in ("grid", "high"):
+        np.testing.assert_allclose(data.log_likelihood[name], normal_log_likelihood(data, Y[Y > 0]))
+        np.testing.assert_array_equal(data.observed_data[name], Y[Y > 0])
+
+
+def test_factors():
+    def model(kind):
+        mu = numpyro.sample("mu", dist.Normal())
+        numpyro.factor("penalty", -(mu**2))
+        with numpyro.plate("row", 12):
+            if kind != "factor":
+                numpyro.sample("y", dist.Normal(mu), obs=Y)
+            if kind != "sample":
+                numpyro.factor("term", dist.Normal(mu).log_prob(Y))
+
+    for kind, name in [("sample", "y"), ("factor", "term")]:
+        data = to_arviz(run_svi(model, kind), kind)
+        assert data.log_likelihood[name].dims == ("chain", "draw", "row")
+        np.testing.assert_allclose(data.log_likelihood[name], normal_log_likelihood(data))
+        assert az.loo(data).n_data_points == 12
+    with pytest.warns(UserWarning, match="Factor 'term' has a term for each row"):
+        to_arviz(run_svi(model, "both"), "both", num_samples=2)
+
+
+def test_labels_by_size_unless_in_doubt():
+    def model(tree, rows):
+        numpyro.sample("by_node", dist.Normal().expand([tree.num_nodes]))
+        numpyro.sample("by_column", dist.Normal().expand([5, tree.dim]))
+        with numpyro.plate("k", tree.dim):
+            numpyro.sample("plated", dist.Normal())
+        with numpyro.plate("row", rows):
+            numpyro.deterministic("wide", jnp.ones((rows, tree.num_nodes)))
+            numpyro.sample("y", dist.Normal(), obs=jnp.zeros(rows))
+
+    def convert(tree, rows, **options):
+        return to_arviz(run_svi(model, tree, rows), tree=tree, rows=rows, num_samples=2, **options)
+
+    data = convert(TREE, 4)
+    assert labels(data, "by_node") == {"node": ["root", "heart"]}
+    assert (
+        labels(data, "by_column")["outcome"] == labels(data, "plated")["k"] == ["afib", "htn", "mi"]
+    )
+    assert labels(data, "wide") == {"row": [0, 1, 2, 3], "node": ["root", "heart"]}
+
+    data = convert(TREE, 3)
+    assert labels(data, "wide")["row"] == labels(data, "by_column")["by_column_dim_1"] == [0, 1, 2]
+
+    square = nac.Tree({"pair": ["a", "b"]}, columns=["a", "b"])
+    data = convert(square, 4, dims={"by_column": ["five", "outcome"]})
+    assert labels(data, "by_node") == {"by_node_dim_0": [0, 1]}
+    assert labels(data, "plated") == {"k": [0, 1]}
+    assert labels(data, "by_column")["outcome"] == ["a", "b"]
+
+
+def test_priors_and_named_plates_are_labelled_when_sizes_tie():
+    square = nac.Tree({"pair": ["a", "b"]}, columns=["a", "b"])
+
+    def model():
+        with numpyro.plate("arm", 2):
+            numpyro.sample("theta", nac.nesting_prior(square, nac.Clayton))
+        with numpyro.plate("outcome", 2):
+            numpyro.sample("scale", dist.LogNormal())
+
+    data = to_arviz(run_svi(model), num_samples=2)
+    assert labels(data, "theta") == {"arm": [0, 1], "node": ["root", "pair"]}
+    assert labels(data, "scale") == {"outcome": ["a", "b"]}
+
+
+@pytest.mark.quick
+def test_awkward_site_names(tmp_path):
+    def model():
+        numpyro.sample("node", dist.Normal().expand([2]))
+        numpyro.sample("draw", dist.Normal())
+        with handlers.scope(prefix="a"), numpyro.plate("outcome", 3):
+            scale = numpyro.sample("scale", dist.LogNormal())
+        numpyro.sample("outcome", dist.Exponential(scale).to_event(1), obs=TIME)
+
+    to_arviz(run_svi(model), tree=TREE).to_netcdf(str(tmp_path / "fit.nc"))
+    data = az.from_netcdf(str(tmp_path / "fit.nc"))
+    assert {"node[heart]", "draw_", "a.scale[mi]"} <= set(az.summary(data).index)
+    assert data.observed_data["outcome"].dims == ("outcome_dim_0", "outcome_")
+    assert az.loo(data).n_data_points == 30
+
+
+def test_a_wrong_fit_is_explained():
+    svi, result = run_svi(normal_model, Y)
+    for fit in (result, svi, (result, svi), (svi, result.params), None):
+        with pytest.raises(TypeError, match=r"or the pair \(svi, result\)"):
+            to_arviz(fit, Y)
+    unrun = MCMC(NUTS(normal_model), num_warmup=2, num_samples=2, progress_bar=False)
+    with pytest.raises(ValueError, match="no draws yet"):
+        to_arviz(unrun, Y)
+    unrun.warmup(KEY, Y)
+    with pytest.raises(ValueError, match="no draws yet"):
+        to_arviz(unrun, Y)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"num_samples": 5}, ValueError, "an MCMC keeps all of its own"),
+        ({"tree": [0, 1]}, TypeError, "Tree"),
+        ({"spraed": 2.0}, TypeError, "unexpected keyword argument 'spraed'"),
+        ({"dims": {"nu": []}}, ValueError, "'nu', which is not a site"),
+        ({"dims": {"y": ["a", "b"]}}, ValueError, r"has shape \(12,\)"),
+        ({"coords": {"row": [1, 2]}}, ValueError, "that axis has length 12"),
+    ],
+)
+def test_wrong_options_are_explained(normal_mcmc, options, error, message):
+    with pytest.raises(error, match=message):
+        to_arviz(normal_mcmc, Y, log_likelihood=False, **options)
+
+
+def test_a_keyword_that_both_take_is_refused():
+    def model(y, coords=0.0):
+        normal_model(y + coords)
+
+    with pytest.raises(TypeError, match="Both to_arviz and the model have an argument named"):
+        to_arviz(run_svi(model, Y), Y, coords=1.0)
+
+
+def test_importing_leaves_arviz_alone():
+    code = "import sys, numpyro_nac; sys.exit('arviz' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
