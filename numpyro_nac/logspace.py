@@ -44,6 +44,12 @@ class Level(NamedTuple):
         is_linear = self.loglog < _LINEAR
         return jnp.where(is_linear, self.loglog, log1mexp(jnp.where(is_linear, -1.0, self.log)))
 
+    def complement(self) -> "Level":
+        """The level 1 - u."""
+        is_linear, log_complement = self.log < _LINEAR, self.log_complement
+        loglog = jnp.log(-jnp.where(is_linear, -1.0, log_complement))
+        return Level(log_complement, jnp.where(is_linear, self.log, loglog))
+
 
 def log1mexp(x: Array) -> Array:
     """log(1 - e^x) for x < 0."""
@@ -56,6 +62,23 @@ def softplus(x: Array) -> Array:
     """log(1 + e^x), with derivatives that are accurate in both tails."""
     is_positive = x > 0
     return jnp.where(is_positive, x, 0.0) + jnp.log1p(jnp.exp(jnp.where(is_positive, -x, x)))
+
+
+def log_add(x: Array, y: Array) -> Array:
+    """log(e^x + e^y) for finite x and y."""
+    is_larger = x > y
+    gap = jnp.where(is_larger, y - x, x - y)
+    return jnp.where(is_larger, x, y) + jnp.log1p(jnp.exp(gap))
+
+
+def log_sum(terms: Array) -> Array:
+    """The log of the sum of exp(terms) over the first axis, where any or all may be -inf."""
+    if len(terms) == 1:
+        return terms[0]
+    top = lax.stop_gradient(terms.max(axis=0))
+    is_empty = top == -jnp.inf
+    total = jnp.sum(jnp.exp(terms - jnp.where(is_empty, 0.0, top)), axis=0)
+    return top + jnp.log(jnp.where(is_empty, 1.0, total))
 
 
 def log_softplus(x: Array) -> Array:

@@ -95,6 +95,11 @@ class Tree:
         )
 
 
+def require_tree(tree: object) -> None:
+    if not isinstance(tree, Tree):
+        raise TypeError(f"tree is {tree!r:.80}. Pass a Tree, such as Tree([[0, 1], [2, 3]]).")
+
+
 def outline(tree: Tree) -> Iterator[tuple[str, str, list[Column]]]:
     """For each node in pre-order: the branch lines that lead to it, its name and its leaves."""
     last_child = {parent: node for node, parent in enumerate(tree.parents)}

@@ -1,0 +1,157 @@
+"""What is known of each cell, from the masks and the values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from numpyro_nac.concrete import (
+    as_array,
+    as_float_array,
+    first_index,
+    is_concrete,
+    keep_concrete,
+    where,
+)
+from numpyro_nac.tree import Tree
+
+MASKS = ("right_censored", "left_censored", "interval_censored", "missing")
+
+
+class Cells(NamedTuple):
+    """Each cell is observed at ``lower``, which is then ``upper``, or lies in (lower, upper]."""
+
+    lower: Any
+    upper: Any
+    observed: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Censoring:
+    """The masks and bounds given to ``NestedArchimedean``; None where absent."""
+
+    right_censored: Any = None
+    left_censored: Any = None
+    interval_censored: Any = None
+    missing: Any = None
+    upper: Any = None
+    entry: Any = None
+
+    @classmethod
+    def from_arguments(cls, tree: Tree, **arguments: Any) -> Censoring:
+        arrays = {}
+        for name, given in arguments.items():
+            if given is None:
+                continue
+            array = _as_mask(given, name) if name in MASKS else as_float_array(given, name)
+            if array.shape[-1:] not in ((), (1,), (tree.dim,)):
+                raise ValueError(
+                    f"{name} has the shape {array.shape}, but its last axis must run over the "
+                    f"tree's {tree.dim} columns. For one value a row, pass {name}[:, None]."
+                )
+            arrays[name] = array
+        if ("upper" in arrays) != ("interval_censored" in arrays):
+            raise ValueError(
+                "interval_censored and upper go together, but only one was given. A marked cell "
+                "lies in (value, upper], so pass both."
+            )
+        return cls(**arrays)
+
+    def batch_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The axes before the columns', by the name of what has them."""
+        return {name: a.shape[:-1] for name, a in vars(self).items() if a is not None}
+
+    def mask(self, name: str) -> Any:
+        array = getattr(self, name)
+        return np.False_ if array is None else keep_concrete(array) != 0
+
+    def refuse_bad_masks(self, tree: Tree) -> None:
+        """Raise for the first fault in masks that are not being traced."""
+        given = {n: a for n in MASKS if (a := getattr(self, n)) is not None and is_concrete(a)}
+        for name, array in given.items():
+            if cell := find_cell(tree, _is_not_binary(np.asarray(array)), array):
+                raise ValueError(
+                    f"{name} is {cell.values[0]} in {cell}, but a mask holds booleans or 0 and 1. "
+                    "If this is a status coded as in R (1 censored, 2 event), pass status == 1."
+                )
+        for first, second in combinations(given, 2):
+            if cell := find_cell(tree, self.mask(first) & self.mask(second)):
+                raise ValueError(
+                    f"Both {first} and {second} are set in {cell}. A cell takes one mask, so "
+                    f"clear one of them there, as in {first} & ~{second}."
+                )
+
+    def has_bad_masks(self) -> Any:
+        """The cells that ``refuse_bad_masks`` is for, traced or not."""
+        given = [name for name in MASKS if getattr(self, name) is not None]
+        is_bad = np.False_
+        for name in given:
+            if getattr(self, name).dtype != bool:
+                is_bad = is_bad | _is_not_binary(keep_concrete(getattr(self, name)))
+        for first, second in combinations(given, 2):
+            is_bad = is_bad | (self.mask(first) & self.mask(second))
+        return is_bad
+
+    def cells(self, value: Any) -> Cells:
+        """All that the row says, its entry included."""
+        right, left, interval, missing = map(self.mask, MASKS)
+        lower = where(left | missing, -np.inf if self.entry is None else self.floor(), value)
+        upper = where(right | missing, np.inf, value)
+        if self.upper is not None:
+            upper = where(interval, self.upper, upper)
+        return Cells(lower, upper, ~(right | left | interval | missing))
+
+    def floor(self) -> Any:
+        """The entry, which a missing cell need not have."""
+        entry = keep_concrete(self.entry)
+        return where(self.mask("missing") & (entry != entry), -np.inf, entry)
+
+    def may_be_two_sided(self, survival: bool) -> Any:
+        """The cells that can be bounded on the side where the copula has no closed form."""
+        far = self.mask("left_censored" if survival else "right_censored")
+        if self.entry is not None and not survival:
+            far = far | self.mask("left_censored") | self.mask("missing")
+        interval = self.mask("interval_censored")
+        if self.upper is not None and survival and is_concrete(self.upper):
+            interval = interval & (np.asarray(self.upper) < np.inf)
+        return far | interval
+
+
+class FoundCell(NamedTuple):
+    """A cell to name in a message, with its entries in some arrays."""
+
+    place: str
+    values: list[Any]
+
+    def __str__(self) -> str:
+        return self.place
+
+
+def find_cell(tree: Tree, mask: Any, *arrays: Any) -> FoundCell | None:
+    """The first cell at which a concrete mask is true."""
+    if not np.any(mask):
+        return None
+    mask, _, *full = np.broadcast_arrays(mask, np.empty(tree.dim), *arrays)
+    index = first_index(mask) or ()
+    row = f" of row {', '.join(map(str, index[:-1]))}" if index[:-1] else ""
+    others = f" (and {mask.sum() - 1} more)" if mask.sum() > 1 else ""
+    return FoundCell(f"column {tree.columns[index[-1]]!r}{row}{others}", [a[index] for a in full])
+
+
+def _is_not_binary(array: Any) -> Any:
+    return (array != 0) & (array != 1)
+
+
+def _as_mask(given: Any, name: str) -> Any:
+    array = as_array(given)
+    if array.dtype.kind in "US":
+        raise TypeError(
+            f"{name} holds text, such as {array.flat[0]!s:.40}. Pass booleans, true where the "
+            f"cell is {name.replace('_', '-')}."
+        )
+    return array if array.dtype.kind in "biuf" else as_float_array(array, name)

@@ -1,0 +1,55 @@
+"""Tell data that can be checked now from data that JAX is tracing."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def is_concrete(*pytrees: Any) -> bool:
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(pytrees))
+
+
+def array_module(*pytrees: Any) -> Any:
+    """NumPy for concrete data, which ``jax.numpy`` would start to trace under ``jit``."""
+    return np if is_concrete(*pytrees) else jnp
+
+
+def keep_concrete(array: Any) -> Any:
+    """A NumPy array in place of a concrete JAX one, so that arithmetic on it is not traced."""
+    return np.asarray(array) if is_concrete(array) else array
+
+
+def where(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """``where`` that keeps concrete data concrete."""
+    return array_module(condition, if_true, if_false).where(condition, if_true, if_false)
+
+
+def as_array(value: Any) -> Any:
+    """An array that is traced only if ``value`` is, so that it can be checked under ``jit``."""
+    if isinstance(value, jax.Array):
+        return value
+    return np.asarray(value) if is_concrete(value) else jnp.asarray(value)
+
+
+def as_float_array(value: Any, argument: str) -> Any:
+    """``as_array`` for numbers."""
+    try:
+        array = as_array(value)
+        if array.dtype.kind in "OUS" and value is not None:
+            array = array.astype(float)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{argument} must be an array of numbers: {error}") from None
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        return array
+    if array.dtype.kind not in "iub":
+        raise TypeError(f"{argument} must be an array of numbers, but it is {value!r:.80}.")
+    with jax.ensure_compile_time_eval():
+        return array.astype(float)
+
+
+def first_index(mask: Any) -> tuple[int, ...] | None:
+    """Where a concrete mask is first true."""
+    mask = np.asarray(mask)
+    return tuple(map(int, np.unravel_index(mask.argmax(), mask.shape))) if mask.any() else None

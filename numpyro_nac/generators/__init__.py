@@ -1,0 +1,1 @@
+"""Generators, and the copula that a tree of them defines."""

@@ -1,0 +1,74 @@
+"""The family of Ali, Mikhail and Haq."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from numpyro.distributions import constraints
+
+from numpyro_nac.generators.base import Expansion
+from numpyro_nac.generators.family import OneParameterFamily, Range
+from numpyro_nac.generators.geometric import expand_odds
+from numpyro_nac.kernel.polynomial import degrees
+from numpyro_nac.kernel.series import Series, constant
+from numpyro_nac.logspace import Level, log_exprel, log_softplus
+from numpyro_nac.solve import solve_increasing
+
+
+class AMH(OneParameterFamily):
+    """psi(t) = (1 - theta) / (e^t - theta), for 0 <= theta < 1. Its tau stays below 1/3.
+
+    A flat pair takes theta from -1, for negative dependence.
+
+    >>> round(float(AMH(0.5).kendall_tau()), 4)
+    0.1288
+    """
+
+    arg_constraints = {"theta": constraints.interval(-1.0, 1.0)}
+    _range = Range(0.0, 1.0, includes_low=True)
+    _pair_range = Range(-1.0, 1.0, includes_low=True)
+    _tau_range = Range((5 - 8 * math.log(2)) / 3, 1 / 3, includes_low=True)
+
+    def kendall_tau(self) -> Array:
+        theta, k = jnp.asarray(self.theta), jnp.arange(30.0, 0.0, -1.0)
+        is_small = jnp.abs(theta) < 0.3
+        near = theta * jnp.polyval(4 / (3 * k * (k + 1) * (k + 2)), theta)
+        far = jnp.where(is_small, 0.5, theta)
+        closed_form = 1 - 2 * (far + (1 - far) ** 2 * jnp.log1p(-far)) / (3 * far**2)
+        return jnp.where(is_small, near, closed_form)
+
+    @classmethod
+    def _theta_from_tau(cls, tau: Array) -> Array:
+        # theta / tau falls from 5.51 to 3 over the range.
+        low, high = jnp.minimum(3 * tau, 5.6 * tau), jnp.maximum(3 * tau, 5.6 * tau)
+        low, high = jnp.maximum(low, -1.0), jnp.minimum(high, 1 - jnp.finfo(tau.dtype).epsneg)
+        return solve_increasing(lambda theta: cls._tau_from_theta(theta) - tau, low, high)
+
+    def _invert(self, level: Level) -> tuple[Array, Array]:
+        # e^t - 1 = (1 - theta) (1 - u) / u
+        log_gap = jnp.log1p(-self.theta)
+        log_t = log_softplus(log_gap + level.log_complement - level.log)
+        log_mix = jnp.log(1 - self.theta + self.theta * jnp.exp(level.log))
+        return log_t, log_gap - level.log - log_mix
+
+    def _expand_root(self, log_t: Array, order: int) -> Expansion:
+        # psi is a multiple of w, at z = theta e^-t.
+        t = jnp.exp(log_t)
+        log_complement = jnp.log(1 - self.theta - self.theta * jnp.expm1(-t))
+        log_psi = jnp.log1p(-self.theta) - t - log_complement
+        odds = expand_odds(self.theta * jnp.exp(-t), log_complement, order + 1)
+        coefficients = (degrees(order + 1, log_psi) + 1) * odds.shape
+        return log_psi, Series(log_psi - log_complement, odds.log_step, coefficients)
+
+    def _expand_edge(self, parent: Any, log_t: Array, order: int) -> Expansion:
+        # e^h - 1 = (e^t - 1) / (1 - kappa), so h' = 1 + w, at z = kappa e^-t.
+        kappa = (self.theta - parent.theta) / (1 - parent.theta)
+        gap, t = (1 - self.theta) / (1 - parent.theta), jnp.exp(log_t)
+        log_h = log_softplus(log_t + log_exprel(t) - jnp.log(gap))
+        log_complement = jnp.log(gap - kappa * jnp.expm1(-t))
+        if order == 0:
+            return log_h, constant(-log_complement)
+        z = kappa * jnp.exp(-t)
+        odds = expand_odds(z, log_complement, order)
+        return log_h, Series(-log_complement, odds.log_step, odds.coefficients(z))

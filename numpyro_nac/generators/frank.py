@@ -1,0 +1,86 @@
+"""Frank's family."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import zeta
+from numpyro.distributions import constraints
+
+from numpyro_nac.generators.base import Expansion
+from numpyro_nac.generators.family import OneParameterFamily, Range
+from numpyro_nac.generators.geometric import expand_odds, expand_sibuya_edge
+from numpyro_nac.kernel.series import Series, constant
+from numpyro_nac.logspace import Level, capped_exp, log_add, log_exprel, log_softplus
+from numpyro_nac.solve import solve_increasing
+
+
+class Frank(OneParameterFamily):
+    """psi(t) = -log(1 - (1 - e^-theta) e^-t) / theta, for theta > 0. It has no tail dependence.
+
+    A flat pair also takes theta < 0, for negative dependence.
+
+    >>> round(float(Frank(5.0).kendall_tau()), 4)
+    0.4567
+    """
+
+    arg_constraints = {"theta": constraints.real}
+    _range = Range(0.0)
+    _pair_range = Range(-math.inf, excludes_zero=True)
+    _tau_range = Range(-1.0, 1.0, excludes_zero=True)
+
+    def kendall_tau(self) -> Array:
+        # 1 - 4 (1 - D(theta)) / theta, with the Debye function D as a series in theta or e^-theta.
+        theta, k = jnp.asarray(self.theta), jnp.arange(1.0, 21.0)
+        is_small = jnp.abs(theta) < 2
+        small = jnp.where(is_small, theta, 0.0)
+        terms = 2 * zeta(2 * k, 1.0) / (2 * k + 1) / math.pi**2
+        near = small * jnp.polyval(terms[::-1], -((small / (2 * math.pi)) ** 2))
+        size = jnp.where(is_small, 2.0, jnp.abs(theta))
+        remainder = jnp.exp(-k * size[..., None]) * (size[..., None] / k + 1 / k**2)
+        debye = (math.pi**2 / 6 - remainder.sum(axis=-1)) / size
+        return jnp.where(is_small, near, jnp.sign(theta) * (1 - 4 * (1 - debye) / size))
+
+    @classmethod
+    def _theta_from_tau(cls, tau: Array) -> Array:
+        size = jnp.abs(tau)
+        high = jnp.where(size < 0.1, 10 * size, 4 / (1 - size))
+        theta = solve_increasing(lambda theta: cls._tau_from_theta(theta) - size, 8 * size, high)
+        return jnp.sign(tau) * theta
+
+    def _invert(self, level: Level) -> tuple[Array, Array]:
+        return self._invert_both(level.log, level.log_complement)
+
+    def _invert_both(self, log_u: Array, log_complement: Array) -> tuple[Array, Array]:
+        # e^t - 1 = (1 - e^(-theta (1 - u))) / (e^(theta u) - 1)
+        log_slope = -log_u - log_exprel(self.theta * jnp.exp(log_u))
+        log_odds = log_complement + log_exprel(-self.theta * jnp.exp(log_complement)) + log_slope
+        return log_softplus(log_odds), log_slope
+
+    def _state(self, log_t: Array) -> tuple[Array, Array, Array, Array]:
+        """log psi, log |psi'|, log |z| and log(1 - z), for z = (1 - e^-theta) e^-t."""
+        decayed = Level.from_loglog(log_t)
+        log_size = jnp.log(jnp.abs(self.theta))
+        log_ratio = log_exprel(-self.theta) + decayed.log
+        log_z = log_size + log_ratio
+        log_complement = log_add(decayed.log_complement, decayed.log - self.theta)
+        log_psi = log_softplus(log_z - jnp.where(self.theta > 0, log_complement, 0.0)) - log_size
+        return log_psi, log_ratio - log_complement, log_z, log_complement
+
+    def _expand_root(self, log_t: Array, order: int) -> Expansion:
+        # -psi' = w / theta
+        log_psi, log_slope, log_z, log_complement = self._state(log_t)
+        if order == 0:
+            return log_psi, constant(log_slope)
+        odds = expand_odds(jnp.sign(self.theta) * capped_exp(log_z), log_complement, order)
+        return log_psi, Series(log_slope, odds.log_step, odds.coefficients())
+
+    def _expand_edge(self, parent: Any, log_t: Array, order: int) -> Expansion:
+        log_psi, _, log_z, _ = self._state(log_t)
+        # theta (1 - psi) = log(1 + (e^theta - 1) (1 - e^-t))
+        log_theta = jnp.log(self.theta)
+        log_gap = log_theta + log_exprel(self.theta) + Level.from_loglog(log_t).log_complement
+        log_h, _ = parent._invert_both(log_psi, log_softplus(log_gap) - log_theta)
+        y = self.theta * jnp.exp(log_psi)
+        return log_h, expand_sibuya_edge(jnp.exp(log_z), y, *self._ratio(parent), order)

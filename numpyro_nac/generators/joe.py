@@ -1,0 +1,68 @@
+"""Joe's family."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import zeta
+from numpyro.distributions import constraints
+
+from numpyro_nac.generators.base import Expansion
+from numpyro_nac.generators.family import OneParameterFamily, Range
+from numpyro_nac.generators.geometric import expand_odds, expand_sibuya_edge
+from numpyro_nac.kernel.series import Series, constant, from_log_derivative
+from numpyro_nac.logspace import Level, log1p_product
+from numpyro_nac.solve import solve_increasing
+
+
+class Joe(OneParameterFamily):
+    """psi(t) = 1 - (1 - e^-t)^(1/theta), for theta >= 1. It has upper tail dependence.
+
+    >>> round(float(Joe(2.0).kendall_tau()), 4)
+    0.3551
+    """
+
+    arg_constraints = {"theta": constraints.greater_than_eq(1.0)}
+    _range = Range(1.0, includes_low=True)
+    _tau_range = Range(0.0, 1.0, includes_low=True)
+
+    def kendall_tau(self) -> Array:
+        # 1 - x (digamma(1 + x) - digamma(2)) / (x - 1) at x = 2 / theta, as a series about x = 1.
+        x = jnp.divide(2, self.theta)
+        tau = 1 - x * jnp.polyval(zeta(jnp.arange(64.0, 1.0, -1.0), 2.0), 1 - x)
+        return tau - lax.stop_gradient(jnp.where(self.theta == 1, tau, 0.0))
+
+    def tail_dependence(self) -> tuple[Array, Array]:
+        return jnp.zeros_like(self.theta), 2 - jnp.exp2(1 / self.theta)
+
+    @classmethod
+    def _theta_from_tau(cls, tau: Array) -> Array:
+        low = 1 / (1 - tau)
+        return solve_increasing(lambda theta: cls._tau_from_theta(theta) - tau, low, 2 * low - 1)
+
+    def _invert(self, level: Level) -> tuple[Array, Array]:
+        # 1 - e^-t = (1 - u)^theta
+        log_theta, complement = jnp.log(self.theta), level.complement()
+        decayed = Level(self.theta * complement.log, log_theta + complement.loglog).complement()
+        return decayed.loglog, log_theta + (self.theta - 1) * complement.log - decayed.log
+
+    def _expand_root(self, log_t: Array, order: int) -> Expansion:
+        b, log_theta = (self.theta - 1) / self.theta, jnp.log(self.theta)
+        z = Level.from_loglog(log_t)
+        gap = z.complement()
+        log_psi = Level(gap.log / self.theta, gap.loglog - log_theta).log_complement
+        log_slope = z.log - b * gap.log - log_theta
+        if order == 0:
+            return log_psi, constant(log_slope)
+        # -psi' decays at the rate 1 + b w.
+        log_decay, share = log1p_product(b, z.log - gap.log)
+        odds = expand_odds(jnp.exp(z.log), gap.log, order)
+        decay = Series(log_decay, odds.log_step, odds.coefficients(share)[:order])
+        return log_psi, from_log_derivative(log_slope, decay)
+
+    def _expand_edge(self, parent: Any, log_t: Array, order: int) -> Expansion:
+        a, b = self._ratio(parent)
+        z = Level.from_loglog(log_t)
+        gap = z.complement()
+        log_h = Level(a * gap.log, jnp.log(a) + gap.loglog).complement().loglog
+        return log_h, expand_sibuya_edge(jnp.exp(z.log), -gap.log, a, b, order)

@@ -1,0 +1,118 @@
+"""A tree's generators, held as one array of parameters for each family."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from numpyro_nac.concrete import array_module
+from numpyro_nac.generators.base import Generator
+from numpyro_nac.kernel.layout import map_groups
+from numpyro_nac.kernel.rows import as_rows
+from numpyro_nac.tree import Tree, one_each
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class NodeGenerators:
+    """Each group is one generator, whose last batch axis runs over its nodes in pre-order."""
+
+    groups: tuple[Generator, ...]
+    group_of: tuple[int, ...] = field(metadata={"static": True})
+    """Each node's group."""
+
+    @classmethod
+    def from_argument(cls, generator: Any, tree: Tree) -> NodeGenerators:
+        """From one generator, or from a sequence or mapping with one for each node."""
+        if isinstance(generator, Sequence | Mapping) and not isinstance(generator, str):
+            return cls._from_each(one_each(generator, tree.node_names, "generator", "node"), tree)
+        _require_generator(generator, "generator")
+        shape = generator.batch_shape
+        if shape and shape[-1] not in (1, tree.num_nodes):
+            raise ValueError(
+                f"{type(generator).__name__}'s parameters have the batch shape {shape}, but its "
+                f"last axis must run over the tree's {tree.num_nodes} node(s). Give a value for "
+                "each node; for one value a row, add that axis, as in theta[:, None]."
+            )
+        return cls((_broadcast(generator, (*shape[:-1], tree.num_nodes)),), (0,) * tree.num_nodes)
+
+    @classmethod
+    def _from_each(cls, generators: list[Any], tree: Tree) -> NodeGenerators:
+        members: dict[Any, list[Generator]] = {}
+        kinds = []
+        for name, generator in zip(tree.node_names, generators, strict=True):
+            _require_generator(generator, f"The generator of node {name!r}")
+            events = generator._map(lambda x, dim: np.shape(x)[np.ndim(x) - dim :])._flatten()[0]
+            kinds.append((jax.tree.structure(generator), *events))
+            members.setdefault(kinds[-1], []).append(generator)
+        shapes = {n: g.batch_shape for n, g in zip(tree.node_names, generators, strict=True)}
+        try:
+            shape = np.broadcast_shapes(*set(shapes.values()))
+        except ValueError:
+            raise ValueError(
+                f"The nodes' generators have the batch shapes {shapes}. Make them broadcast together."
+            ) from None
+
+        def stack(*parameters: Any) -> Any:
+            return array_module(parameters).stack(parameters, axis=len(shape))
+
+        groups = [jax.tree.map(stack, *(_broadcast(g, shape) for g in m)) for m in members.values()]
+        return cls(tuple(groups), tuple(list(members).index(kind) for kind in kinds))
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The axes before the nodes'."""
+        return np.broadcast_shapes(*(group.batch_shape[:-1] for group in self.groups))
+
+    def locate(self, nodes: np.ndarray) -> tuple[Generator, np.ndarray]:
+        """The group that these nodes share, and their positions in it."""
+        group = self.group_of[nodes[0]]
+        return self.groups[group], np.searchsorted(self.members(group), nodes)
+
+    def members(self, group: int) -> np.ndarray:
+        return np.flatnonzero(np.equal(self.group_of, group))
+
+    def select(self, nodes: np.ndarray) -> Generator:
+        """One generator for these nodes of one group."""
+        generator, positions = self.locate(nodes)
+        return generator._map(lambda x, dim: array_module(x).take(x, positions, axis=-1 - dim))
+
+    def as_rows(self, shape: tuple[int, ...]) -> NodeGenerators:
+        """With one batch axis for all of ``shape``, of length 1 where nothing varies."""
+        groups = (g._map(lambda x, dim: as_rows(x, shape, dim + 1)) for g in self.groups)
+        return NodeGenerators(tuple(groups), self.group_of)
+
+    def map_columns(self, tree: Tree, function: Callable[..., Any], *arrays: Any) -> Any:
+        """``function(generator, *arrays)``, with each column under its own node's generator."""
+        nodes = np.array(tree._column_nodes)
+        return map_groups(
+            np.take(self.group_of, nodes),
+            lambda columns, *parts: function(self.select(nodes[columns]), *parts),
+            *arrays,
+        )
+
+    def edges(self, tree: Tree) -> Iterator[tuple[np.ndarray, Generator, Generator]]:
+        """For each pair of groups that meets: the child nodes, their parents' generator, theirs."""
+        children: dict[tuple[int, int], list[int]] = {}
+        for node, parent in enumerate(tree.parents[1:], start=1):
+            children.setdefault((self.group_of[parent], self.group_of[node]), []).append(node)
+        for nodes in map(np.array, children.values()):
+            yield nodes, self.select(np.take(tree.parents, nodes)), self.select(nodes)
+
+
+def _require_generator(generator: Any, label: str) -> None:
+    if isinstance(generator, type) and issubclass(generator, Generator):
+        call = f"{generator.__name__}({', '.join(generator.arg_constraints)})"
+        raise TypeError(f"{label} is the class {generator.__name__}. Give it parameters: {call}.")
+    if not isinstance(generator, Generator):
+        raise TypeError(f"{label} is {generator!r:.80}. Pass a generator, such as Clayton(theta).")
+
+
+def _broadcast(generator: Generator, shape: tuple[int, ...]) -> Generator:
+    return generator._map(
+        lambda x, dim: array_module(x).broadcast_to(x, shape + np.shape(x)[np.ndim(x) - dim :])
+    )

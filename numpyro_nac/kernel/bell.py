@@ -1,0 +1,171 @@
+"""Carry a child's polynomial across an edge h, by the polynomial powers of h's Taylor series.
+
+    alpha[k] = sum_j beta[j] j!/k! [x^j] (h(t) - h(t - x))^k
+
+Both polynomials are tilted: a node's variable is -d/dt divided by that node's rate. The rates are
+chosen so that every entry of this map is of moderate size. Its factor `share`, the parent's rate
+times h' over the child's rate, can be tiny, so one power of it is left for the caller to add in logs.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from numpyro_nac.kernel.polynomial import correlate, degrees, pad
+from numpyro_nac.kernel.series import (
+    PowerSeries,
+    Series,
+    log_combined_rate,
+    log_factorials,
+    log_growth,
+    reach,
+    restep,
+)
+from numpyro_nac.logspace import capped_exp
+
+
+def child_log_rate(slope: Series | PowerSeries, parent_log_rate: Array, degree: int) -> Array:
+    """The child's rate: the parent's, seen through h, and the curvature of h itself."""
+    inherited = parent_log_rate + slope.log_value
+    if degree == 1:
+        return lax.stop_gradient(inherited)
+    if isinstance(slope, Series):
+        growth = log_growth(slope)
+    else:  # the rising factorial (b)_n is about b (n - 1)! for b <= 1
+        growth = (jnp.log(lax.stop_gradient(slope.exponent)) + math.lgamma(degree - 1)) / (
+            degree - 1
+        )
+    return log_combined_rate(inherited, growth - slope.log_step)
+
+
+def monomial(count: Array, degree: int, dtype: Any) -> Array:
+    """The polynomial z^count."""
+    return (degrees(degree + 1, count) == count).astype(dtype)
+
+
+def cross_series(beta: Array, slope: Series, log_share: Array, log_rate: Array) -> Array:
+    """Cross any edge. The cost is cubic in the degree."""
+    size, log_reach = len(beta), math.log(reach(len(beta) - 1))
+    k = degrees(size, log_share)
+    log_weights = log_factorials(size, log_share) - k * log_reach
+    increments = restep(slope, log_reach - log_rate) / k[1:]
+    projected = _project_on_powers(beta * jnp.exp(log_weights), increments)
+    return projected * jnp.exp(jnp.maximum(k - 1, 0) * log_share - log_weights)
+
+
+def cross_power(
+    beta: Array, slope: PowerSeries, log_share: Array, log_rate: Array, shared: bool
+) -> Array:
+    """Cross a power edge. ``shared`` says that all rows have one exponent, and so one table."""
+    degree = len(beta) - 1
+    k = degrees(degree + 1, log_share)
+    gaps, orders = np.indices((degree + 1, degree + 1))
+
+    def diagonals(exponent: Array) -> Array:
+        return _power_table(exponent, degree)[np.minimum(gaps + orders, degree), orders]
+
+    def add_diagonal(alpha: Array, step: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        gap, diagonal, weight = step
+        return alpha + weight * diagonal * lax.dynamic_slice_in_dim(padded, gap, degree + 1), None
+
+    padded = pad(beta, 0, degree)
+    weights = capped_exp(k * _log_curvature_share(slope, log_rate, degree))
+    steps = jnp.arange(degree + 1), _tabulate(diagonals, slope.exponent, shared), weights
+    alpha, _ = lax.scan(add_diagonal, jnp.zeros_like(beta), steps)
+    return alpha * jnp.exp(jnp.maximum(k - 1, 0) * log_share)
+
+
+def cross_power_monomial(
+    count: Array, degree: int, slope: PowerSeries, log_share: Array, log_rate: Array, shared: bool
+) -> Array:
+    """``cross_power`` for beta = z^count, which needs one row of the table."""
+
+    def table_row(exponent: Array, count: Array) -> Array:
+        table = _power_table(exponent, degree)
+        chosen = monomial(count, degree, table.dtype)
+        if table.shape[-1] == 1:
+            return jnp.einsum("jkg,jgr->kgr", table[..., 0], chosen, precision="highest")
+        return jnp.sum(table * chosen[:, None], axis=0)
+
+    k = degrees(degree + 1, log_share)
+    gaps = jnp.maximum(count - k, 0)
+    log_curvature = _log_curvature_share(slope, log_rate, degree)
+    weights = capped_exp(jnp.maximum(k - 1, 0) * log_share + gaps * log_curvature)
+    return _tabulate(table_row, slope.exponent, shared, count) * weights
+
+
+def _log_curvature_share(slope: PowerSeries, log_rate: Array, degree: int) -> Array:
+    return math.log(reach(degree)) - slope.log_step - log_rate
+
+
+def _power_table(exponent: Array, degree: int) -> Array:
+    """s[j + 1, k] = s[j, k - 1] + (j - k + b k) s[j, k] / reach, for h' = (1 - x)^-b.
+
+    It stays out of logs: at parent = child its entries are zero and their derivatives are not.
+    """
+    k = degrees(degree + 1, exponent)
+
+    def next_row(row: Array, j: Array) -> tuple[Array, Array]:
+        return pad(row[:-1], 1, 0) + (j - k + exponent * k) / reach(degree) * row, row
+
+    first = pad(jnp.ones_like(exponent)[None], 0, degree)
+    return lax.scan(next_row, first, jnp.arange(degree + 1, dtype=exponent.dtype))[1]
+
+
+def _tabulate(table: Callable[..., Array], exponent: Array, shared: bool, *counts: Array) -> Array:
+    """``table(exponent, *counts)``, built once if shared, yet with a derivative for each row."""
+
+    def derivative(exponent: Array, *counts: Array) -> Array:
+        return jax.jvp(lambda b: table(b, *counts), (exponent,), (jnp.ones_like(exponent),))[1]
+
+    @jax.custom_jvp
+    def evaluate(exponent: Array, *counts: Array) -> Array:
+        values = table(exponent[..., :1] if shared else exponent, *counts)
+        return jnp.broadcast_to(values, (*values.shape[:-1], exponent.shape[-1]))
+
+    @evaluate.defjvp
+    def evaluate_jvp(
+        primals: tuple[Array, ...], tangents: tuple[Array, ...]
+    ) -> tuple[Array, Array]:
+        slope = _tabulate(derivative, primals[0], shared, *primals[1:])
+        return evaluate(*primals), slope * tangents[0]
+
+    return evaluate(exponent, *counts)
+
+
+def _power_residues(weights: Array, increments: Array) -> Array:
+    """residues[k, i] = sum_j weights[i + j] [x^j] H^k, for H = x * increments."""
+    degree = len(increments)
+
+    def next_power(residue: Array, _: None) -> tuple[Array, Array]:
+        return correlate(increments, pad(residue[1:], 0, degree)), residue
+
+    return lax.scan(next_power, weights, length=degree + 1)[1]
+
+
+@jax.custom_jvp
+def _project_on_powers(weights: Array, increments: Array) -> Array:
+    return _power_residues(weights, increments)[:, 0]
+
+
+@partial(_project_on_powers.defjvp, symbolic_zeros=True)
+def _project_on_powers_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Any, Any]
+) -> tuple[Array, Array]:
+    (weights, increments), (d_weights, d_increments) = primals, tangents
+    residues = _power_residues(weights, increments)
+    tangent = jnp.zeros_like(weights)
+    if not isinstance(d_increments, SymbolicZero):
+        # d H^k = k H^(k - 1) dH, and the residues already hold the rest.
+        moved = pad(jnp.sum(residues[:-1, 1:] * d_increments, axis=1), 1, 0)
+        tangent += degrees(len(weights), weights[0]) * moved
+    if not isinstance(d_weights, SymbolicZero):
+        tangent += _power_residues(d_weights, increments)[:, 0]
+    return residues[:, 0], tangent

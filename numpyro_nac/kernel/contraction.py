@@ -1,0 +1,117 @@
+"""Differentiate the nested CDF once in each observed leaf.
+
+Each node carries a polynomial in -d/dt: an observed leaf gives the factor z, siblings multiply, an
+edge maps the child's polynomial into its parent's variable, and the root applies the result to psi.
+
+The root's rate makes its first and last derivatives equal, and by log-convexity the others are then
+at most that and at least about exp(-dim / e) of it. Every other polynomial is scaled to sum to one.
+So whatever underflows is too small to matter, at any distance into the tails.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from numpyro_nac.kernel import bell
+from numpyro_nac.kernel.layout import Stack, pick
+from numpyro_nac.kernel.polynomial import convolve, correlate, degrees, pad, resize
+from numpyro_nac.kernel.series import PowerSeries, Series, expand_power, log_factorials, log_growth
+
+# More siblings than this are first multiplied in pairs, which bounds the program's length.
+_MOST_FACTORS = 12
+
+
+class Node(NamedTuple):
+    """What the rows say about one stack; arrays are (nodes, rows)."""
+
+    stack: Stack
+    count: Array
+    """How many of the node's own leaves are observed."""
+    slope: Series | PowerSeries
+    """h' of the edge to the parent, or -psi' at the root, to the order ``stack.degree - 1``."""
+    children: tuple["Node", ...]
+
+
+def log_mixed_derivative(root: Node, log_psi: Array, shared: bool) -> Array:
+    """log |d^k psi(t) / dt_1 ... dt_k| over the observed leaves' arguments; -inf if negative.
+
+    ``shared`` says that all rows have the same parameters.
+    """
+    slope, order = root.slope, root.stack.degree - 1
+    if isinstance(slope, PowerSeries):
+        slope = expand_power(slope, order)
+    growth = log_growth(slope)
+    growth = jnp.where(jnp.isneginf(growth), 0.0, growth)
+    log_weights = log_factorials(order + 1, growth) - degrees(order + 1, growth) * growth
+    moments = pad(slope.coefficients * jnp.exp(log_weights), 1, 0)
+    log_rate = growth - slope.log_step
+
+    factors, log_scale = _factors(root, log_rate, shared)
+    moments = resize(moments, sum(len(factor) - 1 for factor in factors) + 1)
+    is_observed = jnp.zeros(log_psi.shape, bool)
+    for factor in sorted(factors, key=len, reverse=True):
+        moments = correlate(factor, moments)
+        is_observed |= _has_observed(factor)
+    is_positive = moments[0] > 0
+    log_sum = jnp.where(is_positive, jnp.log(jnp.where(is_positive, moments[0], 1.0)), -jnp.inf)
+    return jnp.where(is_observed, slope.log_value - log_rate + log_sum + log_scale, log_psi)[0]
+
+
+def _has_observed(polynomial: Array) -> Array:
+    return polynomial[0] == 0
+
+
+def _factors(node: Node, log_rate: Array, shared: bool) -> tuple[list[Array], Array]:
+    """The polynomials whose product is the node's, and each row's log of what was taken out."""
+    factors, log_scale = [], jnp.sum(node.count * log_rate, axis=0)
+    if len(node.stack.leaves):
+        factors.append(bell.monomial(node.count, len(node.stack.leaves), log_rate.dtype))
+    for child in node.children:
+        alpha, child_scale = _cross(child, pick(log_rate, child.stack.owners), shared)
+        factors += _by_parent(alpha, child.stack)
+        log_scale += child_scale
+    return factors, log_scale
+
+
+def _cross(node: Node, parent_log_rate: Array, shared: bool) -> tuple[Array, Array]:
+    """The node's polynomial in its parent's variable."""
+    slope, degree = node.slope, node.stack.degree
+    log_rate = bell.child_log_rate(slope, parent_log_rate, degree)
+    log_share = parent_log_rate + slope.log_value - log_rate
+    (beta, *others), log_scale = _factors(node, log_rate, shared)
+    for factor in others:
+        beta = convolve(beta, factor)[: degree + 1]
+    if isinstance(slope, Series):
+        alpha = bell.cross_series(beta, slope, log_share, log_rate)
+    elif node.children:
+        alpha = bell.cross_power(beta, slope, log_share, log_rate, shared)
+    else:
+        alpha = bell.cross_power_monomial(node.count, degree, slope, log_share, log_rate, shared)
+    total = lax.stop_gradient(jnp.sum(jnp.abs(alpha), axis=0))
+    log_taken = jnp.log(total) + jnp.where(_has_observed(beta), log_share, 0.0)
+    return alpha / total, log_scale + jnp.sum(log_taken, axis=0)
+
+
+def _by_parent(alpha: Array, stack: Stack) -> list[Array]:
+    """A few polynomials for each parent, whose product is that of its children in ``stack``."""
+    slots, sizes = stack.slots, np.append(stack.sizes, 0)[stack.slots]
+    siblings = _fill_with_ones(alpha, slots)
+    while len(sizes) > _MOST_FACTORS:
+        half = -(-len(sizes) // 2)
+        partners = np.arange(half, 2 * half)
+        partners[partners == len(sizes)] = -1
+        siblings = convolve(siblings[:, :half], _fill_with_ones(siblings, partners))
+        sizes = sizes[:half] + np.vstack([sizes, 0 * sizes[0]])[partners]
+        siblings = siblings[: sizes.max() + 1]
+    return [siblings[: size + 1, slot] for slot, size in enumerate(sizes.max(axis=1))]
+
+
+def _fill_with_ones(polynomials: Array, index: np.ndarray) -> Array:
+    """Pick along the second axis, with the polynomial 1 where the index is -1."""
+    if (index >= 0).all():
+        return pick(polynomials, index, axis=1)
+    return jnp.concatenate(
+        [pick(polynomials[:1], index, 1.0, 1), pick(polynomials[1:], index, 0.0, 1)]
+    )

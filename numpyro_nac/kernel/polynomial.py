@@ -1,0 +1,115 @@
+"""Products of polynomials, as two bilinear primitives that are each other's transposes.
+
+Differentiating the loops instead would store every iteration and run several times slower.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+
+def convolve(a: Array, b: Array) -> Array:
+    """The product's coefficients, c[k] = sum_j a[j] b[k - j]."""
+    return _convolve_p.bind(*_align(a, b))
+
+
+def correlate(a: Array, c: Array) -> Array:
+    """b[k] = sum_j a[j] c[k + j], for each k at which all of ``a`` fits inside ``c``."""
+    return _correlate_p.bind(*_align(a, c))
+
+
+def resize(a: Array, size: int) -> Array:
+    """Cut off high coefficients, or append zeros."""
+    return a[:size] if len(a) >= size else pad(a, 0, size - len(a))
+
+
+def pad(a: Array, before: int, after: int, value: float = 0.0) -> Array:
+    """Extend the first axis."""
+    widths = [(before, after, 0)] + [(0, 0, 0)] * (a.ndim - 1)
+    return lax.pad(a, jnp.asarray(value, a.dtype), widths)
+
+
+def degrees(size: int, like: Array) -> Array:
+    """0, 1, ..., size - 1 on a new first axis that broadcasts against ``like``."""
+    return lax.broadcasted_iota(like.dtype, (size,) + (1,) * like.ndim, 0)
+
+
+def _align(a: Array, b: Array) -> list[Array]:
+    shape, dtype = jnp.broadcast_shapes(a.shape[1:], b.shape[1:]), jnp.result_type(a, b)
+    return [jnp.broadcast_to(x.astype(dtype), (len(x), *shape)) for x in (a, b)]
+
+
+def _convolve_loop(a: Array, b: Array) -> Array:
+    short, long = sorted((a, b), key=len)
+
+    def add_term(j: Array, total: Array) -> Array:
+        window = lax.dynamic_slice_in_dim(total, j, len(long))
+        return lax.dynamic_update_slice_in_dim(total, window + short[j] * long, j, 0)
+
+    return lax.fori_loop(1, len(short), add_term, pad(short[0] * long, 0, len(short) - 1))
+
+
+def _correlate_loop(a: Array, c: Array) -> Array:
+    size = len(c) - len(a) + 1
+
+    def add_term(j: Array, total: Array) -> Array:
+        return total + a[j] * lax.dynamic_slice_in_dim(c, j, size)
+
+    return lax.fori_loop(1, len(a), add_term, a[0] * c[:size])
+
+
+def _bilinear(
+    name: str,
+    loop: Callable[[Array, Array], Array],
+    size: Callable[[int, int], int],
+    transpose_first: Callable[[Array, Array], Array],
+    transpose_second: Callable[[Array, Array], Array],
+) -> Primitive:
+    primitive = Primitive(name)
+
+    def result_type(x: Any, y: Any) -> Any:
+        return x.update(shape=(size(x.shape[0], y.shape[0]), *x.shape[1:]), weak_type=False)
+
+    def transpose(cotangent: Any, x: Any, y: Any) -> tuple[Any, Any]:
+        cotangent = ad.instantiate_zeros(cotangent)
+        if ad.is_undefined_primal(x):
+            return transpose_first(cotangent, y), None
+        return None, transpose_second(cotangent, x)
+
+    def batch(args: tuple[Array, Array], axes: tuple[int | None, ...]) -> tuple[Array, int]:
+        moved = [
+            x[:, None] if axis is None else jnp.moveaxis(x, axis, 1)
+            for x, axis in zip(args, axes, strict=True)
+        ]
+        return primitive.bind(*_align(*moved)), 1
+
+    primitive.def_impl(jax.jit(loop))
+    primitive.def_abstract_eval(result_type)
+    ad.defjvp(primitive, lambda d, x, y: primitive.bind(d, y), lambda d, x, y: primitive.bind(x, d))
+    ad.primitive_transposes[primitive] = transpose
+    batching.fancy_primitive_batchers[primitive] = lambda _, args, axes: (
+        (primitive.bind(*args), None) if all(axis is None for axis in axes) else batch(args, axes)
+    )
+    mlir.register_lowering(primitive, mlir.lower_fun(loop, multiple_results=False))
+    return primitive
+
+
+_convolve_p = _bilinear(
+    "nac_convolve",
+    _convolve_loop,
+    lambda a, b: a + b - 1,
+    lambda cotangent, b: correlate(b, cotangent),
+    lambda cotangent, a: correlate(a, cotangent),
+)
+_correlate_p = _bilinear(
+    "nac_correlate",
+    _correlate_loop,
+    lambda a, c: c - a + 1,
+    correlate,
+    convolve,
+)

@@ -1,0 +1,95 @@
+"""Evaluate a scalar function of each row in blocks that fit the cache.
+
+Each block's gradient is taken while the block is at hand. Only that gradient is kept, so memory
+stays proportional to the data, and the tangent is linear, so forward mode and Hessians work too.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+
+def as_rows(array: Array, shape: tuple[int, ...], trailing_dims: int = 1) -> Array:
+    """Flatten leading axes that broadcast to ``shape``; to a length of 1 if nothing varies."""
+    trailing = array.shape[array.ndim - trailing_dims :]
+    if array.size != math.prod(trailing):
+        array = jnp.broadcast_to(array, shape + trailing)
+    return array.reshape(-1, *trailing)
+
+
+def map_rows(function: Callable[..., Array], block_size: int, *arguments: Any) -> Array:
+    """``function(*arguments)``, which gives one number a row, and each from that row alone.
+
+    The arguments are pytrees whose arrays have the rows, or a length of 1, on their first axis.
+    ``function`` gets blocks with the rows moved to the last axis.
+    """
+    arrays, structure = jax.tree.flatten(arguments)
+    return _map_rows(lambda *block: function(*structure.unflatten(block)), block_size, *arrays)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _map_rows(function: Callable[..., Array], block_size: int, *arrays: Array) -> Array:
+    return _in_blocks(function, block_size, arrays)
+
+
+@partial(_map_rows.defjvp, symbolic_zeros=True)
+def _map_rows_jvp(
+    function: Callable[..., Array], block_size: int, arrays: tuple[Array, ...], tangents: Any
+) -> tuple[Array, Array]:
+    moving = [
+        position
+        for position, tangent in enumerate(tangents)
+        if not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
+    ]
+
+    def value_and_gradients(*block: Array) -> tuple[Array, list[Array]]:
+        def of_moving(*moved: Array) -> Array:
+            replaced = dict(zip(moving, moved, strict=True))
+            return function(*(replaced.get(i, array) for i, array in enumerate(block)))
+
+        value, pull_back = jax.vjp(of_moving, *(block[position] for position in moving))
+        # A row without a finite value has no gradient, and must not spoil the others'.
+        gradients = [
+            jnp.where(jnp.isfinite(value), g, 0.0) for g in pull_back(jnp.ones_like(value))
+        ]
+        return value, [jnp.moveaxis(gradient, -1, 0) for gradient in gradients]
+
+    value, gradients = _in_blocks(value_and_gradients, block_size, arrays)
+    changes = (
+        jnp.sum(gradient * tangents[position], axis=range(1, gradient.ndim))
+        for position, gradient in zip(moving, gradients, strict=True)
+    )
+    return value, sum(changes, jnp.zeros_like(value))
+
+
+def _in_blocks(function: Callable[..., Any], block_size: int, arrays: tuple[Array, ...]) -> Any:
+    num_rows = max(map(len, arrays))
+    num_blocks = -(-num_rows // block_size)
+    size = -(-num_rows // num_blocks)
+    if num_blocks > 1:  # whole vectors; and a power of two would alias in the cache
+        size = 8 * (-(-size // 8) | 1)
+        num_blocks = -(-num_rows // size)
+    size = min(size, num_rows)
+
+    def run(start: Array | int) -> Any:
+        rows = (a if len(a) == 1 else lax.dynamic_slice_in_dim(a, start, size) for a in arrays)
+        return function(
+            *(jnp.broadcast_to(jnp.moveaxis(a, 0, -1), (*a.shape[1:], size)) for a in rows)
+        )
+
+    if size == num_rows:
+        return run(0)
+
+    def unblock(blocks: Array) -> Array:
+        # The last block is slid back to end on the last row.
+        head = blocks[:-1].reshape((num_blocks - 1) * size, *blocks.shape[2:])
+        return jnp.concatenate([head, blocks[-1, num_blocks * size - num_rows :]])
+
+    starts = jnp.minimum(jnp.arange(num_blocks) * size, num_rows - size)
+    return jax.tree.map(unblock, lax.map(run, starts))

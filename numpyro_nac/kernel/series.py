@@ -1,0 +1,122 @@
+"""Truncated Taylor series of decreasing functions, scaled so that they stay in range.
+
+Every series expands in t - x. The functions met in a valid tree are completely monotone, so all
+their coefficients are then positive and nothing cancels.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from numpyro_nac.kernel.polynomial import convolve, degrees, pad
+from numpyro_nac.logspace import capped_exp
+
+
+class Series(NamedTuple):
+    """f(t - step * x) = value * sum_k coefficients[k] x^k, with coefficients[0] = 1."""
+
+    log_value: Array
+    log_step: Array
+    coefficients: Array
+
+
+class PowerSeries(NamedTuple):
+    """f(t - step * x) = value * (1 - x)^(-exponent), for an exponent set by parameters alone."""
+
+    log_value: Array
+    log_step: Array
+    exponent: Array
+
+
+def constant(log_value: Array) -> Series:
+    """A series of order zero."""
+    return Series(log_value, jnp.zeros_like(log_value), jnp.ones_like(log_value)[None])
+
+
+def reach(order: int) -> float:
+    """The v that keeps k! / v^k between e^-v and about 1 for every k up to ``order``."""
+    return max(order / math.e, 1.0)
+
+
+def log_factorials(size: int, like: Array) -> Array:
+    """log 0!, ..., log (size - 1)! on a new first axis that broadcasts against ``like``."""
+    values = np.array([math.lgamma(k + 1) for k in range(size)], like.dtype)
+    return jnp.asarray(values.reshape((size,) + (1,) * like.ndim))
+
+
+def log_growth(series: Series) -> Array:
+    """log(step * rate), for the rate with |f^(k)| <= f rate^k, and equality at the last order.
+
+    The derivatives are log-convex in k, so the last one bounds them all. It is only a scale.
+    """
+    order = len(series.coefficients) - 1
+    if order == 0:
+        return jnp.zeros_like(series.log_step)
+    last = lax.stop_gradient(series.coefficients[-1])
+    return (jnp.log(jnp.abs(last)) + math.lgamma(order + 1)) / order
+
+
+def log_combined_rate(log_first: Array, log_second: Array) -> Array:
+    """A scale between the larger of two rates and their sum, which bound the true growth."""
+    return lax.stop_gradient(jnp.logaddexp(2 * log_first, 2 * log_second) / 2)
+
+
+def restep(series: Series, log_step: Array) -> Array:
+    """The coefficients for another step. Zeros stay zeros, however much longer that step is."""
+    powers = degrees(len(series.coefficients), log_step)
+    return series.coefficients * capped_exp(powers * (log_step - series.log_step))
+
+
+def running_product(factors: Array) -> Array:
+    """1, f[0], f[0] f[1], ...; on a CPU a scan is far faster than ``cumprod``."""
+    last, earlier = lax.scan(
+        lambda product, factor: (product * factor, product),
+        jnp.ones(factors.shape[1:], factors.dtype),
+        factors,
+    )
+    return jnp.concatenate([earlier, last[None]])
+
+
+def binomial_coefficients(exponent: Array, order: int, step: Array | float = 1.0) -> Array:
+    """The coefficients of (1 - step * x)^(-exponent)."""
+    k = degrees(order, exponent)
+    return running_product((exponent + k) * step / (k + 1))
+
+
+def expand_power(series: PowerSeries, order: int) -> Series:
+    """Write out a power's coefficients, on a step short enough for a large exponent."""
+    step = lax.stop_gradient(1 / (1 + series.exponent / reach(order)))
+    coefficients = binomial_coefficients(series.exponent, order, step)
+    return Series(series.log_value, series.log_step + jnp.log(step), coefficients)
+
+
+def from_log_derivative(log_value: Array, decay: Series) -> Series:
+    """The series of f, one order longer than that of its rate of decay -f'/f."""
+    order = len(decay.coefficients)
+    log_rate = log_combined_rate(decay.log_value, log_growth(decay) - decay.log_step)
+    log_step = math.log(reach(order)) - log_rate
+    slope = jnp.exp(decay.log_value + log_step) * restep(decay, log_step)
+    return Series(log_value, log_step, exp_of_integral(slope))
+
+
+@jax.custom_jvp
+def exp_of_integral(slope: Array) -> Array:
+    """The coefficients of exp(integral of slope): k c[k] = sum_j slope[j] c[k - 1 - j]."""
+
+    def advance(pending: Array, k: Array) -> tuple[Array, Array]:
+        latest = pending[0] / k
+        return pad(pending[1:], 0, 1) + latest * slope, latest
+
+    orders = jnp.arange(1, len(slope) + 1, dtype=slope.dtype)
+    return pad(lax.scan(advance, slope, orders)[1], 1, 0, 1.0)
+
+
+@exp_of_integral.defjvp
+def _exp_of_integral_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    result, (tangent,) = exp_of_integral(*primals), tangents
+    integral = tangent / (degrees(len(tangent), tangent[0]) + 1)
+    return result, pad(convolve(integral, result[:-1])[: len(tangent)], 1, 0)

@@ -1,0 +1,1 @@
+"""The columns' own distributions, evaluated exactly in both tails."""

@@ -1,0 +1,126 @@
+"""A margin for each column of a tree."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.distributions import constraints
+
+from numpyro_nac.concrete import array_module
+from numpyro_nac.kernel.layout import map_groups
+from numpyro_nac.margins import inspection
+from numpyro_nac.margins.support import column_support
+from numpyro_nac.margins.tails import log_density, tail_level
+from numpyro_nac.tree import Tree, one_each
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Margins:
+    """One distribution whose last batch axis runs over the columns, or one for each column."""
+
+    joint: Any
+    each: tuple[Any, ...]
+    are_uniform: bool = field(default=False, metadata={"static": True})
+
+    @classmethod
+    def from_argument(cls, marginal_dist: Any, tree: Tree) -> Margins:
+        if marginal_dist is None:
+            return cls(None, (), are_uniform=True)
+        if isinstance(marginal_dist, Sequence | Mapping) and not isinstance(marginal_dist, str):
+            each = one_each(marginal_dist, tree.columns, "marginal_dist", "column")
+            for column, margin in zip(tree.columns, each, strict=True):
+                inspection.check_margin(margin, f"the margin of column {column!r}")
+            return cls(None, tuple(each))
+        inspection.check_margin(marginal_dist, "marginal_dist")
+        shape = marginal_dist.batch_shape
+        if shape and shape[-1] not in (1, tree.dim):
+            raise ValueError(
+                f"marginal_dist has the batch shape {shape}, but its last axis must run over the "
+                f"tree's {tree.dim} columns. Give a parameter for each column; for one value a "
+                "row, add that axis, as in scale[:, None]."
+            )
+        return cls(marginal_dist, ())
+
+    def batch_shapes(self, tree: Tree) -> dict[str, tuple[int, ...]]:
+        """The axes before the columns', by the name of what has them."""
+        if self.each:
+            pairs = zip(tree.columns, self.each, strict=True)
+            return {f"the margin of column {c!r}": margin.batch_shape for c, margin in pairs}
+        return {} if self.are_uniform else {"marginal_dist": self.joint.batch_shape[:-1]}
+
+    def bounds(self) -> tuple[Any, Any]:
+        """The ends of the range in which each column has mass."""
+        return self._ends(inspection.support_bounds)
+
+    def declared_bounds(self) -> tuple[Any, Any]:
+        """The ends of ``margin.support``, which after a transform can be wider."""
+        return self._ends(lambda margin: inspection._ends(inspection._declared_support(margin)))
+
+    def support(self) -> constraints.Constraint:
+        low, high = self.bounds()
+        return constraints.independent(column_support(low, high), 1)
+
+    def loglog_level(self, value: Array, survival: bool) -> Array:
+        """log(-log u), for u = P(X > value) if ``survival`` and P(X <= value) if not."""
+        if self.are_uniform:
+            return jnp.log(-(jnp.log1p(-value) if survival else jnp.log(value)))
+        return self.map(lambda margin, x: tail_level(margin, x, survival=survival).loglog, value)
+
+    def log_density(self, value: Array) -> Array:
+        return jnp.zeros_like(value) if self.are_uniform else self.map(log_density, value)
+
+    def are_valid(self, dim: int) -> Array:
+        """Whether each column's parameters are in range."""
+        if self.are_uniform:
+            return jnp.ones(dim, bool)
+        return self.map(lambda m, x: inspection.has_valid_parameters(m) & x, jnp.ones(dim, bool))
+
+    def map(self, function: Callable[[Any, Array], Array], value: Array) -> Array:
+        """``function(margin, value)`` by column. Margins of one kind are traced just once."""
+        if not self.each:
+            return function(self.joint, value)
+
+        def apply(columns: np.ndarray, values: Array) -> Array:
+            if len(columns) == 1:
+                return function(self.each[columns[0]], values[..., 0])[..., None]
+            stacked = jax.tree.map(lambda *x: jnp.stack(x), *(self.each[c] for c in columns))
+            return jax.vmap(function, in_axes=(0, -1), out_axes=-1)(stacked, values)
+
+        kinds: list[Any] = []
+        labels = []
+        for margin in self.each:
+            kind = _kind(margin)
+            if kind not in kinds:
+                kinds.append(kind)
+            labels.append(kinds.index(kind))
+        return map_groups(np.array(labels), apply, value)
+
+    def _ends(self, of_margin: Callable[[Any], tuple[Any, Any]]) -> tuple[Any, Any]:
+        if not self.each:
+            return (0.0, 1.0) if self.are_uniform else of_margin(self.joint)
+        low, high = (
+            array_module(ends).stack(array_module(ends).broadcast_arrays(*ends), axis=-1)
+            for ends in zip(*map(of_margin, self.each), strict=True)
+        )
+        return low, high
+
+
+def _kind(margin: Any) -> Any:
+    """Equal for margins that can be stacked. A user's class may not survive being flattened."""
+    if not _is_stock(margin):
+        return object()
+    leaves, structure = jax.tree.flatten(margin)
+    return structure, [np.shape(leaf) for leaf in leaves]
+
+
+def _is_stock(margin: Any) -> bool:
+    parts = [margin, *getattr(margin, "transforms", ())]
+    is_stock = all(type(part).__module__.startswith("numpyro.") for part in parts)
+    return is_stock and all(map(_is_stock, inspection.components(margin)))

@@ -1,0 +1,82 @@
+"""The support of a row whose columns may each have other ends."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import constraints, transforms
+
+from numpyro_nac.concrete import is_concrete
+from numpyro_nac.margins.inspection import interior_point
+
+
+def column_support(low: Any, high: Any) -> constraints.Constraint:
+    """NumPyro's own constraint if all columns have the same kind of ends."""
+    if is_concrete(low, high):
+        has_low, has_high = np.isfinite(low), np.isfinite(high)
+        if has_low.all() and has_high.all():
+            is_unit = np.all(np.equal(low, 0) & np.equal(high, 1))
+            return constraints.unit_interval if is_unit else constraints.interval(low, high)
+        if has_low.all() and not has_high.any():
+            return constraints.greater_than(low) if np.any(low) else constraints.positive
+        if not has_low.any() and not has_high.any():
+            return constraints.real
+    return _Between(low, high)
+
+
+class _Ends:
+    def __init__(self, low: Any, high: Any) -> None:
+        self.low, self.high = low, high
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return (self.low, self.high), (("low", "high"), {})
+
+
+class _Between(_Ends, constraints.Constraint):
+    """low < x < high, where either end may be infinite."""
+
+    def __call__(self, x: Any) -> Any:
+        return (x > self.low) & (x < self.high)
+
+    def feasible_like(self, prototype: Any) -> Any:
+        return jnp.broadcast_to(interior_point(self.low, self.high), jnp.shape(prototype))
+
+
+class _BetweenTransform(_Ends, transforms.Transform):
+    """The identity, an exponential or a sigmoid, by which ends are finite."""
+
+    @property
+    def codomain(self) -> constraints.Constraint:
+        return _Between(self.low, self.high)
+
+    def _choose(self, x: Any, method: Any) -> Any:
+        has_low, has_high = jnp.isfinite(self.low), jnp.isfinite(self.high)
+        low = jnp.where(has_low, self.low, 0.0)
+        high = jnp.where(has_high, self.high, low + 1)
+        cases = [
+            (has_low & has_high, constraints.interval(low, high)),
+            (has_low & ~has_high, constraints.greater_than(low)),
+            (~has_low & has_high, constraints.less_than(high)),
+            (~has_low & ~has_high, constraints.real),
+        ]
+        return sum(jnp.where(applies, method(c, applies, x), 0.0) for applies, c in cases)
+
+    def __call__(self, x: Any) -> Any:
+        return self._choose(x, lambda c, ok, x: transforms.biject_to(c)(jnp.where(ok, x, 0.0)))
+
+    def _inverse(self, y: Any) -> Any:
+        def inverse(constraint: Any, applies: Any, y: Any) -> Any:
+            transform = transforms.biject_to(constraint)
+            return transform.inv(jnp.where(applies, y, transform(jnp.zeros_like(y))))
+
+        return self._choose(y, inverse)
+
+    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Any:
+        def log_slope(constraint: Any, applies: Any, x: Any) -> Any:
+            transform, x = transforms.biject_to(constraint), jnp.where(applies, x, 0.0)
+            return transform.log_abs_det_jacobian(x, transform(x))
+
+        return self._choose(x, log_slope)
+
+
+transforms.biject_to.register(_Between, lambda ends: _BetweenTransform(ends.low, ends.high))
