@@ -1,0 +1,296 @@
+"""What is known of a margin without data: its kind, its support, and whether it is valid."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from jax.core import Tracer
+from jax.typing import ArrayLike
+from numpyro.distributions import constraints, transforms
+
+MIXTURES = (dist.MixtureSameFamily, dist.MixtureGeneral)
+TRUNCATIONS = (
+    dist.LeftTruncatedDistribution,
+    dist.RightTruncatedDistribution,
+    dist.TwoSidedTruncatedDistribution,
+    dist.LeftTruncatedGamma,
+    dist.RightTruncatedGamma,
+    dist.TwoSidedTruncatedGamma,
+)
+_CENSORED = (
+    dist.LeftCensoredDistribution,
+    dist.RightCensoredDistribution,
+    dist.IntervalCensoredDistribution,
+)
+_WITH_ATOMS = (dist.Delta, dist.ZeroInflatedProbs, dist.HurdleProbs)
+_TAIL_METHODS = ("cdf", "log_cdf", "log_survival")
+_Bounds = tuple[Any, Any]
+
+
+def _owner(margin: dist.Distribution, method: str) -> type | None:
+    return next((cls for cls in type(margin).__mro__ if method in vars(cls)), None)
+
+
+def is_custom(margin: dist.Distribution, *methods: str) -> bool:
+    """Whether any of these methods comes from the user's code, not from NumPyro's."""
+    owners = (_owner(margin, method) for method in methods)
+    return any(cls and cls.__module__.partition(".")[0] != "numpyro" for cls in owners)
+
+
+def components(margin: dist.Distribution) -> list[dist.Distribution]:
+    """The distributions that one of NumPyro's wrappers is built on."""
+    if isinstance(margin, dist.MixtureGeneral):
+        return margin.component_distributions
+    if isinstance(margin, dist.MixtureSameFamily):
+        return [margin.component_distribution]
+    wrappers = (dist.ExpandedDistribution, dist.TransformedDistribution, *TRUNCATIONS)
+    return [margin.base_dist] if isinstance(margin, wrappers) else []
+
+
+def elementary_steps(chain: list[transforms.Transform]) -> list[transforms.Transform]:
+    """The same chain of transforms, with compositions and their inverses written out."""
+    steps = []
+    for step in chain:
+        if isinstance(step, transforms.ComposeTransform):
+            steps += elementary_steps(step.parts)
+        elif isinstance(step.inv, transforms.ComposeTransform):
+            steps += elementary_steps([part.inv for part in reversed(step.inv.parts)])
+        else:
+            steps.append(step)
+    return steps
+
+
+def direction(chain: list[transforms.Transform]) -> Any:
+    """1 where the chain increases and -1 where it decreases; concrete if it can be."""
+    with jax.ensure_compile_time_eval():
+        return math.prod(_static(step.sign) for step in chain)
+
+
+def check_margin(margin: object, label: str) -> None:
+    """Raise unless `margin` is a continuous, univariate distribution whose tails can be found."""
+    if isinstance(margin, type) and issubclass(margin, dist.Distribution):
+        name = margin.__name__
+        raise TypeError(
+            f"The class {name} was given as {label}; give an instance of it, {name}(...)."
+        )
+    if not isinstance(margin, dist.Distribution):
+        kind = f"{type(margin).__module__}.{type(margin).__name__}".removeprefix("builtins.")
+        raise TypeError(
+            f"An object of type {kind} was given as {label}; give a NumPyro distribution, such as "
+            "numpyro.distributions.Weibull(scale, concentration)."
+        )
+    fault = _fault(margin)
+    if fault:
+        part, complaint = fault
+        inside = "" if part is margin else f" (inside {type(margin).__name__})"
+        raise ValueError(f"{type(part).__name__}{inside} cannot be {label}: {complaint}.")
+
+
+def _fault(margin: Any) -> tuple[dist.Distribution, str] | None:
+    """The first part of a margin that is unusable, with the reason and the mend."""
+    if isinstance(margin, _CENSORED):
+        return margin, (
+            "it is already censored; give the uncensored distribution, and mark the cells with "
+            "right_censored, left_censored or interval_censored"
+        )
+    if isinstance(margin, dist.MaskedDistribution):
+        return margin, "it is masked; drop .mask(...), and mark the cells to skip with missing"
+    if margin.event_shape:
+        return margin, (
+            f"its event shape is {margin.event_shape}, but a margin is univariate; drop any "
+            ".to_event(...), and let the last batch axis run over the columns"
+        )
+    if isinstance(margin, _WITH_ATOMS):
+        return margin, "it has a point mass; give a continuous distribution, such as its base"
+    has_own_tails = is_custom(margin, *_TAIL_METHODS)
+    if is_custom(margin, "log_prob") and not has_own_tails:
+        if _owner(margin, "cdf") is not dist.Distribution:
+            return margin, (
+                "it overrides log_prob but inherits a cdf that need not match; give it a "
+                "log_survival, log_cdf or cdf method of its own"
+            )
+    elif components(margin) and not has_own_tails:
+        fault = next(filter(None, map(_fault, components(margin))), None)
+        return fault or _transform_fault(margin)
+    support = _declared_support(margin)
+    if support is None or constraints.is_dependent(support):
+        return margin, "it declares no support; set one, such as support = constraints.positive"
+    if support.is_discrete:
+        return margin, (
+            "it is discrete; give a continuous distribution, and mark rounded or counted values "
+            "as interval_censored"
+        )
+    has_cdf = _owner(margin, "cdf") is not dist.Distribution
+    is_known = isinstance(margin, dist.Kumaraswamy) and not is_custom(margin, "log_prob")
+    if not (has_own_tails or has_cdf or is_known):
+        return margin, "it has no CDF; subclass it with a log_survival, log_cdf or cdf method"
+    return None
+
+
+def _transform_fault(margin: dist.Distribution) -> tuple[dist.Distribution, str] | None:
+    if not isinstance(margin, dist.TransformedDistribution):
+        return None
+    bounds = support_bounds(margin.base_dist)
+    for step in elementary_steps(margin.transforms):
+        name = type(step).__name__
+        name = f"inverse {type(step.inv).__name__}" if name.startswith("_") else name
+        if not _has_sign(step):
+            return margin, (
+                f"its {name} is not known to be monotone; give a monotone transform a sign "
+                "property (1 or -1), or give the distribution a log_survival or log_cdf method"
+            )
+        fits = _fits_domain(step, bounds)
+        if not isinstance(fits, Tracer) and not np.all(fits):
+            return margin, (
+                f"its {name} is monotone only on {step.domain}, but its input runs from "
+                f"{bounds[0]} to {bounds[1]}; use a base distribution that stays in that domain"
+            )
+        bounds = _push(step, bounds)
+    return None
+
+
+def _has_sign(step: transforms.Transform) -> bool:
+    try:
+        return direction([step]) is not None
+    except NotImplementedError:
+        return False
+
+
+def _static(value: Any) -> Any:
+    """A NumPy array in place of a concrete JAX one, so that arithmetic on it is not traced."""
+    return (
+        np.asarray(value) if isinstance(value, Array) and not isinstance(value, Tracer) else value
+    )
+
+
+def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """`where`, whose result is concrete if the condition and the chosen side are."""
+    if not isinstance(condition, Tracer) and (np.all(condition) or not np.any(condition)):
+        return if_true if np.all(condition) else if_false
+    is_traced = any(isinstance(value, Tracer) for value in (condition, if_true, if_false))
+    return (jnp if is_traced else np).where(condition, if_true, if_false)
+
+
+def interior_point(low: ArrayLike, high: ArrayLike) -> Any:
+    """A point strictly between two ends, either of which may be infinite."""
+    has_low, has_high = low != -math.inf, high != math.inf
+    start, stop = _where(has_low, low, 0.0), _where(has_high, high, 0.0)
+    above = _where(has_high, (start + stop) / 2, start + abs(start) + 1)
+    return _where(has_low, above, stop - abs(stop) - 1)
+
+
+def _declared_support(margin: dist.Distribution) -> constraints.Constraint | None:
+    # Levy forgets its support when it crosses a jit boundary.
+    return constraints.greater_than(margin.loc) if isinstance(margin, dist.Levy) else margin.support
+
+
+def _ends(constraint: constraints.Constraint) -> _Bounds:
+    low = getattr(constraint, "lower_bound", -math.inf)
+    return _static(low), _static(getattr(constraint, "upper_bound", math.inf))
+
+
+def _natural_ends(step: transforms.Transform) -> tuple[_Bounds, _Bounds]:
+    """The ends of the domain and of the codomain, ignoring any narrowing that was declared."""
+    line, half_line = (-math.inf, math.inf), (0.0, math.inf)
+    if any(isinstance(side, transforms.AffineTransform) for side in (step, step.inv)):
+        return line, line
+    if isinstance(step, transforms.ExpTransform):
+        return line, half_line
+    return _ends(step.domain), _ends(step.codomain)
+
+
+def _fits_domain(step: transforms.Transform, bounds: _Bounds) -> Any:
+    (start, stop), _ = _natural_ends(step)
+    # Negated, so that a NaN end is left for the check of the parameters.
+    return ((bounds[0] < start) | (bounds[1] > stop)) == np.False_
+
+
+def _push(step: transforms.Transform, bounds: _Bounds) -> _Bounds:
+    """The image of an interval. The domain's own ends are never put through the transform."""
+    domain, (bottom, top) = _natural_ends(step)
+    is_open = [end == limit for end, limit in zip(bounds, domain, strict=True)]
+    if not any(isinstance(flag, Tracer) or not np.all(flag) for flag in is_open):
+        return bottom, top
+    is_rising = direction([step]) > 0
+    limits = _where(is_rising, bottom, top), _where(is_rising, top, bottom)
+    with jax.ensure_compile_time_eval():
+        first, last = (
+            _where(flag, limit, _static(step(_where(flag, interior_point(*domain), end))))
+            for flag, limit, end in zip(is_open, limits, bounds, strict=True)
+        )
+    return _where(is_rising, first, last), _where(is_rising, last, first)
+
+
+def _hull(intervals: list[_Bounds]) -> _Bounds:
+    low, high = intervals[0]
+    for start, stop in intervals[1:]:
+        low, high = _where(start < low, start, low), _where(stop > high, stop, high)
+    return low, high
+
+
+def support_bounds(margin: dist.Distribution) -> tuple[ArrayLike, ArrayLike]:
+    """The ends of the support. They are concrete unless they depend on traced parameters."""
+    # These declare their support exactly, from parameters that their transforms hold traced.
+    if is_custom(margin, "log_prob") or isinstance(margin, dist.Pareto | dist.LogUniform):
+        return _ends(_declared_support(margin))
+    if isinstance(margin, dist.ExpandedDistribution):
+        return support_bounds(margin.base_dist)
+    if isinstance(margin, dist.MixtureGeneral):
+        return _hull([support_bounds(part) for part in components(margin)])
+    if isinstance(margin, dist.MixtureSameFamily):
+        low, high = support_bounds(margin.component_distribution)
+        return low.min(-1) if np.ndim(low) else low, high.max(-1) if np.ndim(high) else high  # type: ignore[union-attr]
+    if isinstance(margin, dist.TransformedDistribution) and all(map(_has_sign, margin.transforms)):
+        bounds = support_bounds(margin.base_dist)
+        for step in elementary_steps(margin.transforms):
+            bounds = _push(step, bounds)
+        return bounds
+    return _ends(_declared_support(margin))
+
+
+def has_valid_parameters(margin: dist.Distribution) -> Array:
+    """True for each member of the batch whose parameters are all finite and in range."""
+    checks = [has_valid_parameters(part) for part in components(margin)]
+    if isinstance(margin, dist.MixtureSameFamily):
+        checks = [jnp.atleast_1d(checks[0]).all(-1)]
+    if isinstance(margin, MIXTURES):
+        checks.append(has_valid_parameters(margin.mixing_distribution))
+    if isinstance(margin, dist.TransformedDistribution) and all(map(_has_sign, margin.transforms)):
+        bounds = support_bounds(margin.base_dist)
+        for step in elementary_steps(margin.transforms):
+            checks += [abs(direction([step])) > 0, _fits_domain(step, bounds)]
+            numbers = (vars(step) | vars(step.inv)).items()
+            checks += [jnp.isfinite(v) for k, v in numbers if k in ("loc", "scale", "exponent")]
+            bounds = _push(step, bounds)
+    # A subclass that renames its parameters still has to meet its parents' constraints.
+    inherited = [vars(cls).get("arg_constraints") for cls in reversed(type(margin).__mro__)]
+    tables = [table for table in (*inherited, margin.arg_constraints) if isinstance(table, dict)]
+    for name, constraint in {k: v for table in tables for k, v in table.items()}.items():
+        if vars(margin).get(name) is None:
+            continue
+        value = jnp.asarray(vars(margin)[name])
+        if not constraints.is_dependent(constraint):
+            event_axes = tuple(range(-constraint.event_dim, 0))
+            checks.append(constraint(value) & jnp.isfinite(value).all(event_axes))
+        elif not isinstance(margin, TRUNCATIONS):  # whose ends may be infinite
+            checks.append(jnp.isfinite(value))
+    if isinstance(margin, (dist.Uniform, dist.DoublyTruncatedPowerLaw, *TRUNCATIONS)):
+        checks.append(jnp.less(*support_bounds(margin)))
+    is_valid = jnp.asarray(True)
+    for check in checks:
+        is_valid &= _per_member(jnp.asarray(check), margin.batch_shape)
+    return is_valid
+
+
+def _per_member(check: Array, batch_shape: tuple[int, ...]) -> Array:
+    """Fold away the trailing axes of a vector parameter, such as piecewise hazards."""
+    while check.ndim > len(batch_shape) or any(
+        size not in (1, full)
+        for size, full in zip(check.shape[::-1], batch_shape[::-1], strict=False)
+    ):
+        check = check.all(-1)
+    return check

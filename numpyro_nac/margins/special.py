@@ -1,0 +1,242 @@
+"""Log tail probabilities of the standard normal, gamma, beta and Student-t laws.
+
+In the right variable the last three densities are log-concave, and one fixed quadrature rule
+integrates any tail of them. Unlike a series or a continued fraction, it costs the same for every
+shape, has nothing to converge, and can be differentiated in everything to any order.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.special import erfc
+from jax.typing import ArrayLike
+
+_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+# B_2n / (2n (2n - 1)), highest order first.
+_STIRLING = (1 / 156, -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
+# That series is exact above this, and smaller arguments are raised by it.
+_SHIFT = 12
+_ERROR_AT_SHIFT = float(np.polyval(_STIRLING, _SHIFT**-2)) / _SHIFT
+# ((1 + a)(1 + a / 2) ... (1 + a / 11) - 1) / a, highest order first.
+_RISING = tuple((np.poly(-np.arange(1, _SHIFT))[:-1] / math.factorial(_SHIFT - 1)).tolist())
+# (-1)^n (2n - 1)!!, highest order first.
+_MILLS = tuple((-1.0) ** n * math.prod(range(1, 2 * n, 2)) for n in range(18, 0, -1))
+# The quadrature stops where the integrand has fallen by this many e-folds.
+_DEPTH = 38.0
+# The side that is integrated changes this far past the mode. For tiny shapes the mode itself is
+# too far from the bend in the density for the nodes to resolve both.
+_PAST_MODE = 0.25
+
+
+def _quadrature_rule(size: int, warp: float) -> tuple[np.ndarray, np.ndarray]:
+    """Gauss-Legendre on (0, 1), crowded towards 0 by s = (e^(warp t) - 1) / (e^warp - 1)."""
+    t, weights = np.polynomial.legendre.leggauss(size)
+    grown = np.expm1(warp * (t + 1) / 2)
+    return grown / math.expm1(warp), weights / 2 * warp * (1 + grown) / math.expm1(warp)
+
+
+_RULE = _quadrature_rule(32, 1.8)
+
+
+def _log_integral(
+    drop: Callable[[Array], Array], slope: Array, bend: Array, reach: float, last_slope: Array
+) -> Array:
+    """log of the integral of e^-drop(s) over s > 0.
+
+    `drop` is convex, starts as slope s + bend s^2 / 2, and has `last_slope` beyond `reach`.
+    """
+    # The root of that quadratic is within a factor of 8 of where drop = _DEPTH; bisect from there.
+    slope, bend = lax.stop_gradient((jnp.maximum(slope, 0.0) / 2, bend))
+    guess = jnp.minimum(_DEPTH / (slope + jnp.hypot(slope, jnp.sqrt(_DEPTH / 2 * bend))), reach)
+
+    def bisect(end: Array, factor: Array) -> tuple[Array, None]:
+        is_deep = drop(jnp.minimum(end / factor, reach)) > _DEPTH
+        return jnp.where(is_deep, end / factor, end), None
+
+    end, _ = lax.scan(bisect, 8 * guess, jnp.asarray(8.0 ** (0.5 ** np.arange(6)), guess.dtype))
+    end = lax.stop_gradient(jnp.minimum(end, reach))
+
+    # Recomputing each term in the backward pass keeps the memory at that of the data.
+    @jax.checkpoint
+    def add_node(total: Array, node: tuple[Array, Array]) -> tuple[Array, None]:
+        return total + node[1] * jnp.exp(-drop(end * node[0])), None
+
+    remainder = jnp.where(end < reach, 0.0, jnp.exp(-drop(end)) / (last_slope * reach))
+    nodes, weights = (jnp.asarray(column, end.dtype) for column in _RULE)
+    return jnp.log(end) + jnp.log(lax.scan(add_node, remainder, (nodes, weights))[0])
+
+
+def _unless_near_one(log_tail: Array) -> Array:
+    """NaN where the other tail would be mostly rounding error, as at shapes below 1e-9."""
+    return jnp.where(log_tail < -(float(jnp.finfo(log_tail.dtype).eps) ** 0.6), log_tail, jnp.nan)
+
+
+def _floats(*values: ArrayLike) -> list[Array]:
+    return [jnp.asarray(value, jnp.result_type(float)) for value in values]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _horner(coefficients: tuple[float, ...], x: Array) -> Array:
+    total = jnp.zeros_like(x)
+    for coefficient in coefficients:
+        total = total * x + coefficient
+    return total
+
+
+@_horner.defjvp
+def _horner_jvp(
+    coefficients: tuple[float, ...], primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    # One more polynomial compiles far faster than the product rule at every step.
+    slope = _horner(tuple(np.polyder(coefficients).tolist()), *primals)
+    return _horner(coefficients, *primals), slope * tangents[0]
+
+
+@jax.jit
+def _stirling_error(a: Array) -> Array:
+    """log Gamma(a) less Stirling's formula, so that large terms cancel on paper."""
+    is_large = a > _SHIFT
+    inverse = 1 / jnp.where(is_large, a, a + _SHIFT)
+    series = inverse * _horner(_STIRLING, inverse**2)
+    # log Gamma(1 + a) by recurrence, with every term of order a: `gammaln` is off by 1e-14 there.
+    a = jnp.where(is_large, 1.0, a)
+    raised = (_SHIFT - 0.5) * jnp.log1p(a / _SHIFT) + a * jnp.log(_SHIFT + a) - a
+    log_factorial = raised + (series - _ERROR_AT_SHIFT) - jnp.log1p(a * _horner(_RISING, a))
+    return jnp.where(is_large, series, log_factorial - (a + 0.5) * jnp.log(a) + a - _HALF_LOG_2PI)
+
+
+def _deviance(a: Array, excess: Array, log_x: Array) -> Array:
+    """a log(x / a) - (x - a), given excess = x - a."""
+    is_near = jnp.abs(excess) < a / 2
+    near = jnp.log1p(jnp.where(is_near, excess, 0.0) / a)
+    return a * jnp.where(is_near, near, log_x - jnp.log(a)) - excess
+
+
+def _log_peak(a: Array) -> Array:
+    """log(a^a e^-a / Gamma(a))."""
+    return 0.5 * jnp.log(a) - _HALF_LOG_2PI - _stirling_error(a)
+
+
+def log1p_square(x: Array) -> Array:
+    """log(1 + x^2), without overflow."""
+    is_far = jnp.abs(x) > 1e8
+    far = 2 * jnp.log(jnp.abs(jnp.where(is_far, x, 1.0)))
+    return jnp.where(is_far, far, jnp.log1p(jnp.where(is_far, 0.0, x) ** 2))
+
+
+@jax.jit
+def normal_log_tail(z: Array) -> Array:
+    """log P(Z > z) for z >= 0. JAX's `log_ndtr` loses its derivatives' digits far out."""
+    switch = 10.0 if z.dtype == jnp.float64 else 6.0
+    is_far = z > switch
+    far, near = jnp.where(is_far, z, switch), jnp.where(is_far, 0.0, z)
+    inverse_square = (1 / far) ** 2
+    mills = (1 + inverse_square * _horner(_MILLS, inverse_square)) / far
+    log_factor = jnp.log(jnp.where(is_far, mills, erfc(near / math.sqrt(2)) / 2))
+    return log_factor - jnp.where(is_far, far**2 / 2 + _HALF_LOG_2PI, 0.0)
+
+
+def cauchy_log_tail(z: Array) -> Array:
+    """log P(Z > z) for z >= 0."""
+    is_far = z > 1e8
+    near = jnp.log(jnp.arctan2(1.0, jnp.where(is_far, 1.0, z)))
+    return jnp.where(is_far, -jnp.log(jnp.where(is_far, z, 1.0)), near) - math.log(math.pi)
+
+
+def secant_log_tail(z: Array) -> Array:
+    """log P(Z > z) for z >= 0 and the density 1 / (pi cosh z), which is that of log |Cauchy|."""
+    is_far = z > 20
+    near = jnp.log(jnp.arctan(jnp.exp(-jnp.where(is_far, 0.0, z))))
+    return jnp.where(is_far, -z, near) + math.log(2 / math.pi)
+
+
+@jax.jit
+def gamma_log_kernel(a: ArrayLike, rate: ArrayLike, value: ArrayLike) -> Array:
+    """log(x^a e^-x / Gamma(a)) at x = rate * value: the log density of log x."""
+    a, rate, value = _floats(a, rate, value)
+    return _deviance(a, rate * value - a, jnp.log(rate) + jnp.log(value)) + _log_peak(a)
+
+
+@jax.jit
+def gamma_log_tail(a: ArrayLike, rate: ArrayLike, value: ArrayLike) -> tuple[Array, Array]:
+    """The log probability of one tail of Gamma(a, rate), and whether it is the upper one."""
+    a, rate, value = _floats(a, rate, value)
+    x = rate * value
+    is_upper = x > a + _PAST_MODE
+    sign = jnp.where(is_upper, 1.0, -1.0)
+
+    def drop(s: Array) -> Array:  # s is the distance in log x
+        return x * jnp.expm1(sign * s) - a * sign * s
+
+    log_integral = _log_integral(drop, sign * (x - a), x, reach=36.0, last_slope=a)
+    return _unless_near_one(gamma_log_kernel(a, rate, value) + log_integral), is_upper
+
+
+def _mirrored(a: Array, b: Array, x: Array) -> tuple[Array, Array, Array]:
+    """The same point of the same beta law, measured from the nearer end."""
+    is_high = x > 0.5
+    return jnp.where(is_high, b, a), jnp.where(is_high, a, b), jnp.where(is_high, 1 - x, x)
+
+
+@jax.jit
+def beta_log_kernel(a: ArrayLike, b: ArrayLike, x: ArrayLike) -> Array:
+    """log(x^a (1 - x)^b / B(a, b)): the log density of logit x."""
+    a, b, x = _floats(a, b, x)
+    log_peak = _log_peak(a) + _log_peak(b) - _log_peak(a + b)
+    log_total = jnp.log(a + b)
+    a, b, x = _mirrored(a, b, x)
+    excess = x * b - (1 - x) * a
+    first = _deviance(a, excess, log_total + jnp.log(x))
+    return log_peak + first + _deviance(b, -excess, log_total + jnp.log1p(-x))
+
+
+@jax.jit
+def beta_log_tail(a: ArrayLike, b: ArrayLike, x: ArrayLike) -> tuple[Array, Array]:
+    """The log probability of one tail of Beta(a, b), and whether it is the upper one."""
+    a, b, x = _floats(a, b, x)
+    near, far, p = _mirrored(a, b, x)
+    total = a + b
+    is_inward = p * (total + 2 * _PAST_MODE) > near + _PAST_MODE
+    sign = jnp.where(is_inward, 1.0, -1.0)
+
+    def drop(s: Array) -> Array:  # s is the distance in logit x
+        return total * jnp.log1p(p * jnp.expm1(sign * s)) - near * sign * s
+
+    slope, bend = sign * (total * p - near), total * p * (1 - p)
+    last_slope = jnp.where(is_inward, far, near)
+    log_integral = _log_integral(drop, slope, bend, reach=36.0, last_slope=last_slope)
+    return _unless_near_one(beta_log_kernel(a, b, x) + log_integral), is_inward != (x > 0.5)
+
+
+@jax.jit
+def student_log_density(df: ArrayLike, z: ArrayLike) -> Array:
+    df, z = _floats(df, z)
+    errors = _stirling_error((df + 1) / 2) - _stirling_error(df / 2)
+    log_mode = (df * jnp.log1p(1 / df) - 1) / 2 + errors - _HALF_LOG_2PI
+    return log_mode - (df + 1) / 2 * log1p_square(z / jnp.sqrt(df))
+
+
+@jax.jit
+def student_log_tail(df: ArrayLike, z: ArrayLike) -> Array:
+    """log P(T > z) for z >= 0.
+
+    With z = sqrt(df) sinh(w) the density is cosh(w)^-df, which is smooth through z = 0, where
+    the usual incomplete beta function has an infinite slope.
+    """
+    df, z = _floats(df, z)
+    sinh = z / jnp.sqrt(df)
+    capped = jnp.minimum(sinh, 1e8)
+    tanh = capped * lax.rsqrt(1 + capped**2)
+
+    def drop(s: Array) -> Array:  # df log(cosh s + tanh w sinh s)
+        grown = jnp.expm1(s)
+        return df * jnp.log1p((grown + tanh * (grown + 2)) * (grown / (2 * grown + 2)))
+
+    log_jacobian = (jnp.log(df) + log1p_square(sinh)) / 2
+    log_integral = _log_integral(drop, df * tanh, df / (1 + capped**2), reach=18.0, last_slope=df)
+    return student_log_density(df, z) + log_jacobian + log_integral

@@ -1,0 +1,291 @@
+"""A margin's log density, and its tail probabilities with their digits at either end."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array, lax, nn
+from jax.core import Tracer
+from jax.scipy.special import erf
+from jax.typing import ArrayLike
+from numpyro.distributions.transforms import PowerTransform
+
+from numpyro_nac.logspace import Level, log1mexp, log_exprel, log_softplus, softplus
+from numpyro_nac.margins import inspection, special
+from numpyro_nac.margins.inspection import MIXTURES, TRUNCATIONS, is_custom
+
+_LOG_2 = math.log(2)
+# A value with the log odds of lying below it, or None for an end that is not truncated.
+_Point = tuple[Array, Array] | None
+
+
+def tail_level(margin: dist.Distribution, value: ArrayLike, *, survival: bool) -> Level:
+    """P(X > value) if `survival`, else P(X <= value), for values strictly inside the support.
+
+    A margin that offers only a `cdf` gives NaN where that is within 4e-10 of 0 or 1 (7e-5 in
+    float32), since its tails may then be mostly rounding error.
+    """
+    x = jnp.asarray(value, jnp.result_type(float))
+    shape = jnp.broadcast_shapes(x.shape, margin.batch_shape)
+    return Level(*(jnp.broadcast_to(field, shape) for field in _level(margin, x, survival)))
+
+
+def log_density(margin: dist.Distribution, value: ArrayLike) -> Array:
+    """The margin's log density, for values strictly inside the support."""
+    x = jnp.asarray(value, jnp.result_type(float))
+    return jnp.broadcast_to(_density(margin, x), jnp.broadcast_shapes(x.shape, margin.batch_shape))
+
+
+def _level(m: Any, x: Array, survival: bool) -> Level:
+    if is_custom(m, "log_survival") and is_custom(m, "log_cdf"):
+        upper, lower = m.log_survival(x), m.log_cdf(x)
+        return _from_tail(jnp.where(upper < lower, upper, lower), upper < lower, survival)
+    for method, is_upper in (("log_survival", True), ("log_cdf", False)):
+        if is_custom(m, method):
+            convert = Level.from_log if is_upper == survival else Level.from_log_complement
+            return convert(getattr(m, method)(x))
+    if is_custom(m, "cdf"):
+        return _from_cdf(m.cdf(x), survival)
+    if is_custom(m, "log_prob"):
+        inspection.check_margin(m, "a margin")  # raises: no inherited formula can be trusted
+    if isinstance(m, dist.ExpandedDistribution):
+        return _level(m.base_dist, x, survival)
+    if isinstance(m, dist.TransformedDistribution):
+        return _transformed_level(m, x, survival)
+    if isinstance(m, MIXTURES):
+        log_weights, odds = _log_weights(m), _each_component(_log_odds_anywhere, m, x)
+        below, above = (nn.logsumexp(log_weights - softplus(s * odds), -1) for s in (-1, 1))
+        return _from_log_odds(below - above, survival)
+    if isinstance(m, TRUNCATIONS):
+        low, high, point = (*_truncation_points(m), _locate(m.base_dist, x))
+        odds = _log_mass(m.base_dist, low, point) - _log_mass(m.base_dist, point, high)
+        return _from_log_odds(odds, survival)
+    return _family_level(m, x, survival)
+
+
+def _family_level(m: Any, x: Array, survival: bool) -> Level:
+    def upper(level: Level) -> Level:
+        return level if survival else _complement(level)
+
+    def lower(level: Level) -> Level:
+        return _complement(level) if survival else level
+
+    def symmetric(log_tail: Any) -> Level:
+        z = (x - m.loc) / m.scale
+        # Not abs, whose derivative at 0 need not agree with the side chosen.
+        return _from_tail(log_tail(jnp.where(z > 0, z, -z)), z > 0, survival)
+
+    match m:
+        case dist.Weibull():
+            return upper(Level.from_loglog(_weibull_log_hazard(m, x)))
+        case dist.Exponential():
+            return upper(Level(-m.rate * x, jnp.log(m.rate) + jnp.log(x)))
+        case dist.Gompertz():
+            log_growth = jnp.log(m.rate) + jnp.log(x) + log_exprel(m.rate * x)
+            return upper(Level.from_loglog(jnp.log(m.concentration) + log_growth))
+        case dist.Kumaraswamy():
+            loglog = jnp.log(m.concentration0) + _kumaraswamy_base(m, x).loglog
+            return upper(Level.from_loglog(loglog))
+        case dist.Gumbel():
+            return lower(Level.from_loglog((m.loc - x) / m.scale))
+        case dist.Dagum():
+            loglog = log_softplus(m.sharpness * (jnp.log(m.scale) - jnp.log(x)))
+            return lower(Level.from_loglog(jnp.log(m.concentration) + loglog))
+        case dist.Logistic():
+            return _from_log_odds((x - m.loc) / m.scale, survival)
+        case dist.Normal():
+            return symmetric(special.normal_log_tail)
+        case dist.StudentT():
+            return symmetric(lambda z: special.student_log_tail(m.df, z))
+        case dist.Cauchy():
+            return symmetric(special.cauchy_log_tail)
+        case dist.Laplace():
+            return symmetric(lambda z: -z - _LOG_2)
+        case dist.SoftLaplace():
+            return symmetric(special.secant_log_tail)
+        case dist.HalfCauchy():
+            z = jnp.log(x) - jnp.log(m.scale)
+            return _from_tail(special.secant_log_tail(jnp.where(z > 0, z, -z)), z > 0, survival)
+        case dist.HalfNormal():
+            return _half_normal_level(x / m.scale, survival)
+        case dist.Levy():
+            return _half_normal_level(jnp.sqrt(m.scale) * lax.rsqrt(x - m.loc), not survival)
+        case dist.Uniform():
+            is_upper = m.high - x < x - m.low
+            share = jnp.where(is_upper, m.high - x, x - m.low) / (m.high - m.low)
+            return _from_share(share, is_upper, survival)
+        case dist.Gamma():
+            return _from_tail(*special.gamma_log_tail(m.concentration, m.rate, x), survival)
+        case dist.Beta():
+            tail = special.beta_log_tail(m.concentration1, m.concentration0, x)
+            return _from_tail(*tail, survival)
+    return _from_cdf(m.cdf(x), survival)
+
+
+def _density(m: Any, x: Array) -> Array:
+    if is_custom(m, "log_prob") or isinstance(m, dist.FoldedDistribution):
+        return m.log_prob(x)
+    if isinstance(m, MIXTURES):
+        return nn.logsumexp(_log_weights(m) + _each_component(_density_anywhere, m, x), -1)
+    if isinstance(m, TRUNCATIONS):
+        return _density(m.base_dist, x) - _log_mass(m.base_dist, *_truncation_points(m))
+    match m:
+        case dist.ExpandedDistribution():
+            return _density(m.base_dist, x)
+        case dist.TransformedDistribution():
+            total = 0.0
+            for step in reversed(inspection.elementary_steps(m.transforms)):
+                y, x = x, step.inv(x)
+                if isinstance(step, PowerTransform):  # NumPyro's y / x overflows
+                    total += jnp.log(x) - jnp.log(y) - jnp.log(jnp.abs(step.exponent))
+                else:
+                    total -= step.log_abs_det_jacobian(x, y)
+            return total + _density(m.base_dist, x)
+        case dist.Weibull():
+            log_hazard = _weibull_log_hazard(m, x)
+            return jnp.log(m.concentration) - jnp.log(x) + log_hazard - jnp.exp(log_hazard)
+        case dist.Gamma():
+            return special.gamma_log_kernel(m.concentration, m.rate, x) - jnp.log(x)
+        case dist.Beta():
+            log_kernel = special.beta_log_kernel(m.concentration1, m.concentration0, x)
+            return log_kernel - jnp.log(x) - jnp.log1p(-x)
+        case dist.Kumaraswamy():
+            a, b = m.concentration1, m.concentration0
+            return jnp.log(a * b) + (a - 1) * jnp.log(x) + (b - 1) * _kumaraswamy_base(m, x).log
+        case dist.StudentT():
+            return special.student_log_density(m.df, (x - m.loc) / m.scale) - jnp.log(m.scale)
+        case dist.Cauchy():
+            return -special.log1p_square((x - m.loc) / m.scale) - jnp.log(math.pi * m.scale)
+        case dist.HalfCauchy():
+            return -special.log1p_square(x / m.scale) - jnp.log(math.pi / 2 * m.scale)
+        case dist.Levy():
+            gap = x - m.loc
+            return (jnp.log(m.scale / (2 * math.pi)) - m.scale / gap - 3 * jnp.log(gap)) / 2
+    return m.log_prob(x)
+
+
+def _weibull_log_hazard(m: dist.Weibull, x: Array) -> Array:
+    """The log of the cumulative hazard."""
+    return m.concentration * (jnp.log(x) - jnp.log(m.scale))
+
+
+def _kumaraswamy_base(m: dist.Kumaraswamy, x: Array) -> Level:
+    """The level 1 - x^a."""
+    return _complement(Level.from_log(m.concentration1 * jnp.log(x)))
+
+
+def _half_normal_level(z: Array, survival: bool) -> Level:
+    is_upper = z > 0.7
+    below = jnp.log(erf(jnp.where(is_upper, 0.7, z) / math.sqrt(2)))
+    log_tail = jnp.where(is_upper, _LOG_2 + special.normal_log_tail(z), below)
+    return _from_tail(log_tail, is_upper, survival)
+
+
+def _complement(level: Level) -> Level:
+    """1 - u. Each field comes from the form of u that still holds it."""
+    log = level.log_complement
+    is_linear = level.log < -40
+    return Level(log, jnp.where(is_linear, level.log, jnp.log(-jnp.where(is_linear, -1.0, log))))
+
+
+def _from_tail(log_tail: Array, is_upper: Array, survival: bool) -> Level:
+    """The level, given the log probability of whichever tail is not close to 1."""
+    is_wanted = is_upper == survival
+    other = Level.from_log_complement(log_tail)
+    loglog = jnp.where(is_wanted, jnp.log(-log_tail), other.loglog)
+    return Level(jnp.where(is_wanted, log_tail, other.log), loglog)
+
+
+def _from_share(tail: Array, is_upper: Array, survival: bool) -> Level:
+    """The level, given the probability of the smaller tail."""
+    return Level.from_log(jnp.where(is_upper == survival, jnp.log(tail), jnp.log1p(-tail)))
+
+
+def _from_log_odds(odds: Array, survival: bool) -> Level:
+    """The level, given log(CDF / survival)."""
+    against = odds if survival else -odds
+    return Level(-softplus(against), log_softplus(against))
+
+
+def _from_cdf(cdf: Array, survival: bool) -> Level:
+    is_upper = cdf > 0.5
+    tail = jnp.where(is_upper, 1 - cdf, cdf)
+    # The lower tail is no safer: many a CDF is written as 1 - exp(-H).
+    has_digits = tail > float(jnp.finfo(tail.dtype).eps) ** 0.6
+    level = _from_share(jnp.where(has_digits, tail, 0.5), is_upper, survival)
+    return Level(*(jnp.where(has_digits, field, jnp.nan) for field in level))
+
+
+def _log_odds(m: dist.Distribution, x: Array) -> Array:
+    level = _level(m, x, True)
+    return level.log_complement - level.log
+
+
+def _transformed_level(m: dist.TransformedDistribution, x: Array, survival: bool) -> Level:
+    sign = inspection.direction(m.transforms)
+    for step in reversed(m.transforms):
+        x = step.inv(x)
+    if not isinstance(sign, Tracer) and (np.all(sign > 0) or np.all(sign < 0)):
+        return _level(m.base_dist, x, survival == np.all(sign > 0).item())
+    return _from_log_odds(sign * _log_odds(m.base_dist, x), survival)
+
+
+def _anywhere(function: Any, m: dist.Distribution, x: Array, below: float, above: float) -> Array:
+    """`function(m, x)` inside the support, and the given constants on either side of it."""
+    low, high = inspection.support_bounds(m)
+    inside = lax.stop_gradient(inspection.interior_point(low, high))
+    result = function(m, jnp.where((x <= low) | (x >= high), inside, x))
+    return jnp.where(x <= low, below, jnp.where(x >= high, above, result))
+
+
+def _log_odds_anywhere(m: dist.Distribution, x: Array) -> Array:
+    return _anywhere(_log_odds, m, x, -math.inf, math.inf)
+
+
+def _density_anywhere(m: dist.Distribution, x: Array) -> Array:
+    return _anywhere(_density, m, x, -math.inf, -math.inf)
+
+
+def _log_weights(mixture: dist.Distribution) -> Array:
+    return nn.log_softmax(mixture.mixing_distribution.logits)
+
+
+def _each_component(function: Any, mixture: dist.Distribution, x: Array) -> Array:
+    """`function(component, x)`, with the components on a last axis."""
+    if isinstance(mixture, dist.MixtureSameFamily):
+        return function(mixture.component_distribution, x[..., None])
+    results = [function(part, x) for part in mixture.component_distributions]
+    return jnp.stack(jnp.broadcast_arrays(*results), -1)
+
+
+def _locate(m: dist.Distribution, x: ArrayLike) -> _Point:
+    x = jnp.asarray(x, jnp.result_type(float))
+    return x, _log_odds_anywhere(m, x)
+
+
+def _truncation_points(m: dist.Distribution) -> list[_Point]:
+    return [
+        _locate(m.base_dist, getattr(m, end)) if hasattr(m, end) else None
+        for end in ("low", "high")
+    ]
+
+
+def _log_mass(m: dist.Distribution, start: _Point, stop: _Point) -> Array:
+    """log P(a < X <= b), as F(b) S(a) (1 - odds(a) / odds(b))."""
+    outer = sum(-softplus(sign * end[1]) for sign, end in ((1, start), (-1, stop)) if end)
+    if start is None or stop is None:
+        return jnp.asarray(outer)
+    (a, odds_a), (b, odds_b) = start, stop
+    # Close odds leave no digits in their ratio, but Simpson's rule is exact if the density is flat.
+    is_close = odds_b - odds_a < 1e-3
+    inside = lax.stop_gradient(inspection.interior_point(*inspection.support_bounds(m)))
+    left, right = jnp.where(is_close, a, inside), jnp.where(is_close, b, inside)
+    first, middle, last = _density(m, jnp.stack([left, (left + right) / 2, right]))
+    is_close &= jnp.abs(first - last) < 0.01
+    mean = (jnp.exp(first - middle) + 4 + jnp.exp(last - middle)) / 6
+    simpson = middle + jnp.log(mean * jnp.where(is_close, right - left, 1.0))
+    return jnp.where(
+        is_close, simpson, outer + log1mexp(jnp.where(is_close, -1.0, odds_a - odds_b))
+    )
