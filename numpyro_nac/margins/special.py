@@ -187,7 +187,8 @@ def _mirrored(a: Array, b: Array, x: Array) -> tuple[Array, Array, Array]:
 def beta_log_kernel(a: ArrayLike, b: ArrayLike, x: ArrayLike) -> Array:
     """log(x^a (1 - x)^b / B(a, b)): the log density of logit x."""
     a, b, x = _floats(a, b, x)
-    log_peak = _log_peak(a) + _log_peak(b) - _log_peak(a + b)
+    peaks = _log_peak(jnp.stack(jnp.broadcast_arrays(a, b, a + b)))  # stacked to compile once
+    log_peak = peaks[0] + peaks[1] - peaks[2]
     log_total = jnp.log(a + b)
     a, b, x = _mirrored(a, b, x)
     excess = x * b - (1 - x) * a
@@ -216,8 +217,8 @@ def beta_log_tail(a: ArrayLike, b: ArrayLike, x: ArrayLike) -> tuple[Array, Arra
 @jax.jit
 def student_log_density(df: ArrayLike, z: ArrayLike) -> Array:
     df, z = _floats(df, z)
-    errors = _stirling_error((df + 1) / 2) - _stirling_error(df / 2)
-    log_mode = (df * jnp.log1p(1 / df) - 1) / 2 + errors - _HALF_LOG_2PI
+    errors = _stirling_error(jnp.stack([df + 1, df]) / 2)
+    log_mode = (df * jnp.log1p(1 / df) - 1) / 2 + (errors[0] - errors[1]) - _HALF_LOG_2PI
     return log_mode - (df + 1) / 2 * log1p_square(z / jnp.sqrt(df))
 
 

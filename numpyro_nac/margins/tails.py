@@ -117,10 +117,11 @@ def _family_level(m: Any, x: Array, survival: bool) -> Level:
             share = jnp.where(is_upper, m.high - x, x - m.low) / (m.high - m.low)
             return _from_share(share, is_upper, survival)
         case dist.Gamma():
-            return _from_tail(*special.gamma_log_tail(m.concentration, m.rate, x), survival)
+            log_tail, is_upper = special.gamma_log_tail(m.concentration, m.rate, x)
+            return _from_tail(log_tail, is_upper, survival)
         case dist.Beta():
-            tail = special.beta_log_tail(m.concentration1, m.concentration0, x)
-            return _from_tail(*tail, survival)
+            log_tail, is_upper = special.beta_log_tail(m.concentration1, m.concentration0, x)
+            return _from_tail(log_tail, is_upper, survival)
     return _from_cdf(m.cdf(x), survival)
 
 
@@ -135,7 +136,7 @@ def _density(m: Any, x: Array) -> Array:
         case dist.ExpandedDistribution():
             return _density(m.base_dist, x)
         case dist.TransformedDistribution():
-            total = 0.0
+            total = jnp.zeros_like(x)
             for step in reversed(inspection.elementary_steps(m.transforms)):
                 y, x = x, step.inv(x)
                 if isinstance(step, PowerTransform):  # NumPyro's y / x overflows
