@@ -59,7 +59,7 @@ def log_mass(joint: Joint, cells: Cells, most_two_sided: int) -> Array:
     """The log of the joint density in the observed cells, integrated over the others' bounds.
 
     ``most_two_sided`` sets the number of corners if the cells are traced, and 0 promises that
-    there are none. A row that has more, or whose corners cancel, is NaN.
+    there are none. A row that has more, or that loses its digits, is NaN.
     """
     low, high = map(keep_concrete, joint.margins.bounds())
     near, far = (cells.lower, cells.upper) if joint.survival else (cells.upper, cells.lower)
@@ -79,16 +79,17 @@ def log_mass(joint: Joint, cells: Cells, most_two_sided: int) -> Array:
         result, is_lost = _log_box_mass(joint, near_side, far, observed, two_sided, most_two_sided)
     result += jnp.where(observed, log_density, 0.0).sum(axis=-1)
     is_possible = is_possible.all(axis=-1) & joint.is_valid()
-    if (
-        is_concrete(is_lost, is_possible)
-        and (row := first_index(is_lost & is_possible)) is not None
-    ):
+    # A hazard beyond the floats is a probability of 0; any other NaN is a failure to compute.
+    is_possible &= ~jnp.any(near_side.loglog_u > math.log(jnp.finfo(result.dtype).max) - 20, -1)
+    is_lost = is_possible & (is_lost | ~(result < jnp.inf))
+    if is_concrete(is_lost) and (row := first_index(is_lost)) is not None:
         raise FloatingPointError(
-            f"The corners of row {', '.join(map(str, row)) or 0} cancel, so its probability has "
-            f"lost its digits, or the row has more than max_two_sided such cells. {_LATENT_TIMES}"
+            f"The probability of row {', '.join(map(str, row)) or 0} has lost its digits, or the "
+            "row has more two-sided cells than max_two_sided. Its corners may cancel, or a margin "
+            "or generator that is given as a formula may be too far in its tail. docs/limits.md "
+            "has the mend for each."
         )
-    result = jnp.where(is_lost, jnp.nan, jnp.where(result < jnp.inf, result, -jnp.inf))
-    return jnp.where(is_possible, result, -jnp.inf)
+    return jnp.where(is_possible, jnp.where(is_lost, jnp.nan, result), -jnp.inf)
 
 
 def side(joint: Joint, bound: Any) -> Side:

@@ -1,17 +1,82 @@
-"""Elementary functions in logs that keep their digits, and finite gradients, in both tails.
+"""Elementary functions in logs that keep their digits, and finite derivatives, in both tails.
 
-Each branch of a `where` gets an argument that is safe for it, or its NaN would reach the gradient.
+Their derivatives are stated, which is both safer and shorter than differentiating their branches.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 # Below this, log(f(exp(x))) = x to double precision for any f(y) = y + O(y^2).
 _LINEAR = -40.0
+
+_Function = Callable[[Array], Array]
+
+
+def _with_slope(slope: Callable[[Array, Array], Array]) -> Callable[[_Function], _Function]:
+    """Give a function the derivative ``slope(x, function(x))``."""
+
+    def decorate(function: _Function) -> _Function:
+        wrapped = jax.custom_jvp(function)
+        wrapped.defjvps(lambda tangent, value, x: tangent * slope(x, value))
+        return wrapped
+
+    return decorate
+
+
+@_with_slope(lambda x, value: -jnp.exp(x - value))
+def log1mexp(x: Array) -> Array:
+    """log(1 - e^x) for x < 0."""
+    return jnp.where(x > -math.log(2), jnp.log(-jnp.expm1(x)), jnp.log1p(-jnp.exp(x)))
+
+
+@_with_slope(lambda x, value: lax.logistic(x))
+def softplus(x: Array) -> Array:
+    """log(1 + e^x)."""
+    return jnp.maximum(x, 0.0) + jnp.log1p(jnp.exp(-jnp.abs(x)))
+
+
+@_with_slope(lambda x, value: jnp.exp(-softplus(-x) - value))
+def log_softplus(x: Array) -> Array:
+    """log(log(1 + e^x))."""
+    return jnp.where(x < _LINEAR, x, jnp.log(softplus(x)))
+
+
+def _log_exprel_slope(x: Array, _: Array) -> Array:
+    is_small = jnp.abs(x) < 0.05
+    small, size = jnp.where(is_small, x, 0.0), jnp.where(is_small, 1.0, jnp.abs(x))
+    series = small * (1 / 12 - small**2 * (1 / 720 - small**2 * (1 / 30240 - small**2 / 1209600)))
+    falling = 1 / size + jnp.exp(-size) / jnp.expm1(-size)
+    return jnp.where(is_small, 0.5 + series, jnp.where(x > 0, 1 - falling, falling))
+
+
+@_with_slope(_log_exprel_slope)
+def log_exprel(x: Array) -> Array:
+    """log((e^x - 1) / x), smooth through 0."""
+    size = jnp.abs(x)
+    series = x / 2 + x**2 * (1 / 24 - x**2 * (1 / 2880 - x**2 / 181440))
+    return jnp.where(size < 0.02, series, jnp.maximum(x, 0.0) + jnp.log(-jnp.expm1(-size) / size))
+
+
+@_with_slope(lambda x, value: jnp.exp(x - value - jnp.exp(x)))
+def _log_complement(loglog_u: Array) -> Array:
+    return jnp.where(loglog_u < _LINEAR, loglog_u, log1mexp(-jnp.exp(loglog_u)))
+
+
+@_with_slope(lambda x, value: -jnp.exp((x - _log_complement(x)) - (jnp.exp(x) + value)))
+def _loglog_complement(loglog_u: Array) -> Array:
+    log_u = -jnp.exp(loglog_u)
+    return jnp.where(log_u < _LINEAR, log_u, jnp.log(-_log_complement(loglog_u)))
+
+
+@_with_slope(lambda x, value: jnp.exp(x - value - log1mexp(x)))
+def _loglog_from_log_complement(x: Array) -> Array:
+    return jnp.where(x < _LINEAR, x, jnp.log(-log1mexp(x)))
 
 
 class Level(NamedTuple):
@@ -33,69 +98,31 @@ class Level(NamedTuple):
     @classmethod
     def from_log_complement(cls, log_complement: Array) -> "Level":
         """The level u, given log(1 - u)."""
-        is_linear = log_complement < _LINEAR
-        log_u = log1mexp(log_complement)
-        loglog_u = jnp.log(-jnp.where(is_linear, -1.0, log_u))
-        return cls(log_u, jnp.where(is_linear, log_complement, loglog_u))
+        return cls(log1mexp(log_complement), _loglog_from_log_complement(log_complement))
 
     @property
     def log_complement(self) -> Array:
         """log(1 - u)"""
-        is_linear = self.loglog < _LINEAR
-        return jnp.where(is_linear, self.loglog, log1mexp(jnp.where(is_linear, -1.0, self.log)))
+        return _log_complement(self.loglog)
 
     def complement(self) -> "Level":
         """The level 1 - u."""
-        is_linear, log_complement = self.log < _LINEAR, self.log_complement
-        loglog = jnp.log(-jnp.where(is_linear, -1.0, log_complement))
-        return Level(log_complement, jnp.where(is_linear, self.log, loglog))
+        return Level(self.log_complement, _loglog_complement(self.loglog))
 
 
-def log1mexp(x: Array) -> Array:
-    """log(1 - e^x) for x < 0."""
-    is_near = x > -math.log(2)
-    near = jnp.log(-jnp.expm1(jnp.where(is_near, x, -1.0)))
-    return jnp.where(is_near, near, jnp.log1p(-jnp.exp(jnp.where(is_near, -1.0, x))))
-
-
-def softplus(x: Array) -> Array:
-    """log(1 + e^x), with derivatives that are accurate in both tails."""
-    is_positive = x > 0
-    return jnp.where(is_positive, x, 0.0) + jnp.log1p(jnp.exp(jnp.where(is_positive, -x, x)))
-
-
+@jax.custom_jvp
 def log_add(x: Array, y: Array) -> Array:
-    """log(e^x + e^y) for finite x and y."""
-    is_larger = x > y
-    gap = jnp.where(is_larger, y - x, x - y)
-    return jnp.where(is_larger, x, y) + jnp.log1p(jnp.exp(gap))
+    """log(e^x + e^y), where one of them may be -inf."""
+    return jnp.logaddexp(x, y)
 
 
-def log_sum(terms: Array) -> Array:
-    """The log of the sum of exp(terms) over the first axis, where any or all may be -inf."""
-    if len(terms) == 1:
-        return terms[0]
-    top = lax.stop_gradient(terms.max(axis=0))
-    is_empty = top == -jnp.inf
-    total = jnp.sum(jnp.exp(terms - jnp.where(is_empty, 0.0, top)), axis=0)
-    return top + jnp.log(jnp.where(is_empty, 1.0, total))
+log_add.defjvps(
+    lambda tangent, _, x, y: tangent * lax.logistic(x - y),
+    lambda tangent, _, x, y: tangent * lax.logistic(y - x),
+)
 
 
-def log_softplus(x: Array) -> Array:
-    """log(log(1 + e^x))."""
-    is_linear = x < _LINEAR
-    return jnp.where(is_linear, x, jnp.log(softplus(jnp.where(is_linear, 0.0, x))))
-
-
-def log_exprel(x: Array) -> Array:
-    """log((e^x - 1) / x), smooth through 0."""
-    is_small = jnp.abs(x) < 0.02
-    small = jnp.where(is_small, x, 0.0)
-    series = small / 2 + small**2 * (1 / 24 - small**2 * (1 / 2880 - small**2 / 181440))
-    size = jnp.where(is_small, 1.0, jnp.abs(x))
-    return jnp.where(is_small, series, jnp.maximum(x, 0.0) + jnp.log(-jnp.expm1(-size) / size))
-
-
+@_with_slope(lambda x, value: value)
 def capped_exp(x: Array) -> Array:
     """e^x, saturating at the square root of the largest float, so that 0 * e^x stays 0."""
     return jnp.exp(jnp.minimum(x, 0.5 * math.log(jnp.finfo(x.dtype).max)))
@@ -106,7 +133,7 @@ def log1p_product(weight: ArrayLike, log_x: Array) -> tuple[Array, Array]:
 
     The weight stays out of logs, so the derivatives in it survive at weight = 0.
     """
-    shift = lax.stop_gradient(jnp.maximum(jnp.log(weight) + log_x, 0.0))
+    shift = jnp.maximum(jnp.log(jnp.abs(lax.stop_gradient(weight))) + lax.stop_gradient(log_x), 0.0)
     term = weight * capped_exp(log_x - shift)
     total = jnp.exp(-shift) + term
     return shift + jnp.log(total), term / total

@@ -13,8 +13,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_nac.concrete import as_float_array, first_index, is_concrete
+from numpyro_nac.kernel.layout import Segments
 from numpyro_nac.kernel.series import PowerSeries, Series
-from numpyro_nac.logspace import Level, log_sum
+from numpyro_nac.logspace import Level
 
 Expansion = tuple[Array, Series | PowerSeries]
 """The log of a function's value, and the series of its absolute slope."""
@@ -80,11 +81,15 @@ class Generator:
         """h = parent.psi^-1 o psi at t, with h' to the given order."""
         raise NotImplementedError
 
-    def _sum_leaves(self, level: Level, present: Array, observed: Array) -> tuple[Array, Array]:
-        """Over the first axis: the log of the present leaves' t, and the observed ones' slopes."""
-        log_t, log_slope = self._invert(level)
+    def _sum_leaves(
+        self, leaves: Segments, loglog_u: Array, observed: Array, count: Array
+    ) -> tuple[Array, Array]:
+        """The log of each node's sum of t over its leaves, and the observed ones' log |dt/du|."""
+        present = loglog_u != -jnp.inf
+        level = Level.from_loglog(jnp.where(present, loglog_u, 0.0))
+        log_t, log_slope = jax.tree.map(leaves.spread, self)._invert(level)
         return (
-            log_sum(jnp.where(present, log_t, -jnp.inf)),
+            leaves.log_sum(jnp.where(present, log_t, -jnp.inf)),
             jnp.sum(jnp.where(observed, log_slope, 0.0), axis=0),
         )
 

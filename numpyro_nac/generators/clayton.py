@@ -8,6 +8,7 @@ from numpyro.distributions import constraints
 
 from numpyro_nac.generators.base import Expansion
 from numpyro_nac.generators.family import OneParameterFamily, Range
+from numpyro_nac.kernel.layout import Segments
 from numpyro_nac.kernel.series import PowerSeries
 from numpyro_nac.logspace import Level, log_exprel, log_softplus, softplus
 
@@ -38,16 +39,19 @@ class Clayton(OneParameterFamily):
         log_t = log_theta + level.loglog + log_exprel(-self.theta * level.log)
         return log_t, log_theta - (self.theta + 1) * level.log
 
-    def _sum_leaves(self, level: Level, present: Array, observed: Array) -> tuple[Array, Array]:
-        # The sum of expm1(power), scaled by its largest term: one exponential a leaf.
-        power = jnp.where(present, -self.theta * level.log, 0.0)
-        top = lax.stop_gradient(power.max(axis=0))
-        total = jnp.sum(jnp.expm1(power - top) - jnp.expm1(-top), axis=0)
+    def _sum_leaves(
+        self, leaves: Segments, loglog_u: Array, observed: Array, count: Array
+    ) -> tuple[Array, Array]:
+        # The sum of expm1(power), scaled by its largest term: no logarithm for each leaf.
+        hazard = jnp.exp(loglog_u)
+        power = leaves.spread(self.theta) * hazard
+        top = jnp.maximum(leaves.max(power), 0.0)
+        total = leaves.sum(jnp.expm1(power - leaves.spread(top)) - leaves.spread(jnp.expm1(-top)))
         # psi is smooth at 0, so a floor far below theta costs no digits and keeps the log finite.
         floor = lax.stop_gradient(jnp.minimum(self.theta, 1)) * jnp.finfo(top.dtype).eps ** 2
         log_t = top + jnp.log(jnp.maximum(total, floor + jnp.finfo(top.dtype).tiny))
-        log_slope = jnp.log(self.theta) - (self.theta + 1) * level.log
-        return log_t, jnp.sum(jnp.where(observed, log_slope, 0.0), axis=0)
+        log_jacobian = jnp.sum(jnp.where(observed, power + hazard, 0.0), axis=0)
+        return log_t, log_jacobian + jnp.sum(count * jnp.log(self.theta), axis=0)
 
     def _expand_root(self, log_t: Array, order: int) -> Expansion:
         log_base = softplus(log_t)

@@ -11,9 +11,9 @@ from jax import Array
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel.contraction import Node, log_mixed_derivative
-from numpyro_nac.kernel.layout import Stack, pick, plan
+from numpyro_nac.kernel.layout import Segments, Stack, pick, plan
 from numpyro_nac.kernel.rows import as_rows, map_rows
-from numpyro_nac.logspace import Level, log_sum
+from numpyro_nac.logspace import Level
 from numpyro_nac.tree import Tree
 
 
@@ -84,24 +84,22 @@ def _block(
         """The stack's log h (log psi at the root), its node, and its leaves' log |dt/du|."""
         generator = generator_at(stack.nodes)
         count = jnp.zeros((len(stack.nodes), cells.shape[-1]), cells.dtype)
-        terms, children, log_jacobian = [], [], count[0]
-        if len(stack.leaves):
-            own, seen = pick(cells, stack.leaves, -jnp.inf), pick(observed, stack.leaves)
-            count = seen.sum(axis=0, dtype=count.dtype)
+        terms, owners, children, log_jacobian = [], [], [], count[0]
+        if len(stack.columns):
+            own, seen = pick(cells, stack.columns), pick(observed, stack.columns)
+            count = stack.leaves.sum(seen.astype(cells.dtype))
             if are_levels:
-                present = own != -jnp.inf
-                level = Level.from_loglog(jnp.where(present, own, 0.0))
-                log_t, log_slope = generator._sum_leaves(level, present, seen)
-                own = jnp.where(present.any(axis=0), log_t, -jnp.inf)[None]
-                log_jacobian = log_slope.sum(axis=0)
+                own, log_jacobian = generator._sum_leaves(stack.leaves, own, seen, count)
             terms.append(own)
+            owners.append(np.arange(len(own)) if are_levels else stack.leaves.owners)
         for child in stack.children:
-            log_h, node, child_jacobian = climb(child, stack.nodes[child.owners])
-            terms.append(pick(log_h, child.slots, -jnp.inf))
+            log_h, node, child_jacobian = climb(child, stack.nodes[child.siblings.owners])
+            terms.append(log_h)
+            owners.append(child.siblings.owners)
             children.append(node)
             log_jacobian += child_jacobian
 
-        log_t = log_sum(jnp.concatenate(terms))
+        log_t = Segments(np.concatenate(owners), len(stack.nodes)).log_sum(jnp.concatenate(terms))
         is_empty = log_t == -jnp.inf
         log_t, order = jnp.where(is_empty, 0.0, log_t), stack.degree - 1
         if parent_nodes is None:

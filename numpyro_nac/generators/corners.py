@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from numpyro_nac.generators.copula import log_argument_derivative
 from numpyro_nac.generators.nodes import NodeGenerators
-from numpyro_nac.logspace import log_sum
+from numpyro_nac.logspace import log_add
 from numpyro_nac.tree import Tree
 
 _GAUSS_POINTS = (0.5 - math.sqrt(1 / 12), 0.5 + math.sqrt(1 / 12))
@@ -35,8 +35,7 @@ class Boxes(NamedTuple):
 
     def at(self, fraction: Array | float) -> Array:
         """log t at a positive fraction of each cell's width."""
-        shifted = self.log_width + jnp.log(fraction)
-        return log_sum(jnp.stack(jnp.broadcast_arrays(self.log_t, shifted)))
+        return log_add(self.log_t, self.log_width + jnp.log(fraction))
 
     @property
     def rank(self) -> Array:

@@ -1,14 +1,17 @@
 """The series that Frank, Joe and AMH share: that of w = z / (1 - z), where z falls as e^-t."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from numpyro_nac.kernel.polynomial import convolve, degrees, pad
-from numpyro_nac.kernel.series import Series, constant, reach, running_product
+from numpyro_nac.kernel.polynomial import correlate, degrees, pad, times
+from numpyro_nac.kernel.series import Series, constant, feed_back, multiply, reach, running_product
 from numpyro_nac.logspace import log_exprel
+
+_Pair = tuple[Array, Array]
 
 
 class Odds(NamedTuple):
@@ -21,7 +24,7 @@ class Odds(NamedTuple):
 
     def coefficients(self, weight: Array | float = 1.0) -> Array:
         """Of 1 + weight * (w(t - step * x) / w - 1)."""
-        return pad(weight * self.stretch * self.shape, 1, 0, 1.0)
+        return pad(times(weight * self.stretch, self.shape), 1, 0, 1.0)
 
 
 def expand_odds(z: Array, log_complement: Array, order: int) -> Odds:
@@ -32,7 +35,7 @@ def expand_odds(z: Array, log_complement: Array, order: int) -> Odds:
     log_step = lax.stop_gradient(log_complement + log_stretch)
     stretch = jnp.exp(log_step - log_complement)
     increments = running_product(jnp.exp(log_step) / (degrees(order - 1, log_step) + 2))
-    return Odds(log_step, stretch, _feed_back(increments, z * stretch))
+    return Odds(log_step, stretch, _geometric_sum(increments, z * stretch))
 
 
 def expand_sibuya_edge(z: Array, y: Array, a: Array, b: Array, order: int) -> Series:
@@ -45,36 +48,43 @@ def expand_sibuya_edge(z: Array, y: Array, a: Array, b: Array, order: int) -> Se
         return constant(log_slope)
     odds = expand_odds(z, -y, order)
     drag = jnp.exp(odds.log_step + log_slope)
-    drive = b * z * odds.stretch * odds.coefficients()
+    drive = times(b * z * odds.stretch, odds.coefficients())
 
-    def advance(
-        carry: tuple[Array, ...], step: tuple[Array, Array]
-    ) -> tuple[tuple[Array, ...], None]:
-        (slopes, rates), (k, next_drive) = carry, step
-        # rates holds the coefficients of step * (1 + b w - g), latest first.
-        slope = jnp.sum(slopes * rates, axis=0) / k
-        rates = jnp.concatenate([(next_drive - drag * slope)[None], rates[:-1]])
-        return (slopes.at[k].set(slope), rates), None
-
-    first_rate = drive[0] + drag * jnp.expm1(-log_slope)
-    start = pad(jnp.ones_like(first_rate)[None], 0, order), pad(first_rate[None], 0, order)
-    (slopes, _), _ = lax.scan(advance, start, (jnp.arange(1, order + 1), drive[1:]))
-    return Series(log_slope, odds.log_step, slopes)
+    rates = jnp.concatenate([(drive[0] + drag * jnp.expm1(-log_slope))[None], drive[1:order]])
+    return Series(log_slope, odds.log_step, _logistic_growth(rates, drag))
 
 
 @jax.custom_jvp
-def _feed_back(increments: Array, gain: Array) -> Array:
+def _logistic_growth(rates: Array, drag: Array) -> Array:
+    """The series G that starts at 1 and obeys G' = G (rates - drag (G - 1))."""
+
+    def advance(carry: tuple[Array, Array], step: tuple[Array, Array]) -> tuple[Any, None]:
+        (known, net_rates), (k, rate) = carry, step  # net_rates has its latest term first
+        latest = correlate(known[:-1], net_rates) / k
+        net_rates = jnp.concatenate([rate - drag * latest, net_rates[:-1]])
+        return (lax.dynamic_update_slice_in_dim(known, latest, k, 0), net_rates), None
+
+    order = len(rates)
+    start = pad(jnp.ones_like(rates[:1]), 0, order), pad(rates[:1], 0, order - 1)
+    return lax.scan(advance, start, (np.arange(1, order + 1), pad(rates[1:], 0, 1)))[0][0]
+
+
+@_logistic_growth.defjvp
+def _logistic_growth_jvp(primals: _Pair, tangents: _Pair) -> _Pair:
+    # The relative change r obeys r' = d rates - d drag (G - 1) - drag G r.
+    growth, order = _logistic_growth(*primals), len(primals[0])
+    sources = tangents[0] - times(tangents[1], pad(growth[1:-1], 1, 0))
+    relative = feed_back(sources, -primals[1] * growth, 1 / np.arange(1, order + 1))
+    return growth, pad(multiply(relative, growth[:-1]), 1, 0)
+
+
+@jax.custom_jvp
+def _geometric_sum(increments: Array, gain: Array) -> Array:
     """E / (1 - gain x E), for a series E that is held constant."""
-
-    def advance(pending: Array, _: None) -> tuple[Array, Array]:
-        return pad(pending[1:], 0, 1) + gain * pending[0] * increments, pending[0]
-
-    return lax.scan(advance, increments, length=len(increments))[1]
+    return feed_back(increments, gain * increments, np.ones(len(increments)))
 
 
-@_feed_back.defjvp
-def _feed_back_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    shape = _feed_back(*primals)
-    return shape, pad(convolve(shape, shape)[: len(shape) - 1], 1, 0) * tangents[1]
+@_geometric_sum.defjvp
+def _geometric_sum_jvp(primals: _Pair, tangents: _Pair) -> _Pair:
+    shape = _geometric_sum(*primals)
+    return shape, times(tangents[1], pad(multiply(shape, shape)[:-1], 1, 0))

@@ -8,6 +8,7 @@ from numpyro.distributions import constraints
 
 from numpyro_nac.generators.base import Expansion
 from numpyro_nac.generators.family import OneParameterFamily, Range
+from numpyro_nac.kernel.polynomial import times
 from numpyro_nac.kernel.series import (
     PowerSeries,
     Series,
@@ -51,7 +52,8 @@ class Gumbel(OneParameterFamily):
             return log_psi, constant(log_hazard + log_psi)
         # -psi' decays at the rate t^-b / theta + b / t.
         log_excess, share = log1p_product(b, -log_t - log_hazard)
-        coefficients = share + (1 - share) * binomial_coefficients(b, order - 1)
+        binomial = binomial_coefficients(b, order - 1)
+        coefficients = binomial + times(share, 1 - binomial)
         decay = Series(log_hazard + log_excess, log_t, coefficients)
         return log_psi, from_log_derivative(log_hazard + log_psi, decay)
 

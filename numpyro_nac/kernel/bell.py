@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from numpyro_nac.kernel.polynomial import correlate, degrees, pad
+from numpyro_nac.kernel.polynomial import correlate, degrees, pad, resize, times
 from numpyro_nac.kernel.series import (
     PowerSeries,
     Series,
@@ -45,19 +45,30 @@ def child_log_rate(slope: Series | PowerSeries, parent_log_rate: Array, degree: 
     return log_combined_rate(inherited, growth - slope.log_step)
 
 
-def monomial(count: Array, degree: int, dtype: Any) -> Array:
+def monomial(count: Array, degree: int) -> Array:
     """The polynomial z^count."""
-    return (degrees(degree + 1, count) == count).astype(dtype)
+    return (degrees(degree + 1, count) == count).astype(count.dtype)
 
 
-def cross_series(beta: Array, slope: Series, log_share: Array, log_rate: Array) -> Array:
-    """Cross any edge. The cost is cubic in the degree."""
+def cross_series(
+    beta: Array, slope: Series, log_share: Array, log_rate: Array, sizes: np.ndarray
+) -> Array:
+    """Cross any edge. The cost is cubic in the degree, so small nodes go without their padding."""
     size, log_reach = len(beta), math.log(reach(len(beta) - 1))
     k = degrees(size, log_share)
     log_weights = log_factorials(size, log_share) - k * log_reach
-    increments = restep(slope, log_reach - log_rate) / k[1:]
-    projected = _project_on_powers(beta * jnp.exp(log_weights), increments)
-    return projected * jnp.exp(jnp.maximum(k - 1, 0) * log_share - log_weights)
+    weights = beta * np.exp(log_weights)
+    increments = restep(slope, log_reach - log_rate) * (1 / k[1:])
+    large = int(np.sum(2 * sizes > sizes[0])) if sizes[0] > 8 else len(sizes)
+    parts = [_project_on_powers(weights[:, :large], increments[:, :large])]
+    if large < len(sizes):
+        small = _project_on_powers(
+            weights[: sizes[large] + 1, large:], increments[: sizes[large], large:]
+        )
+        parts.append(resize(small, size))
+    return jnp.concatenate(parts, axis=1) * jnp.exp(
+        times(log_share, np.maximum(k - 1, 0)) - log_weights
+    )
 
 
 def cross_power(
@@ -79,7 +90,7 @@ def cross_power(
     weights = capped_exp(k * _log_curvature_share(slope, log_rate, degree))
     steps = jnp.arange(degree + 1), _tabulate(diagonals, slope.exponent, shared), weights
     alpha, _ = lax.scan(add_diagonal, jnp.zeros_like(beta), steps)
-    return alpha * jnp.exp(jnp.maximum(k - 1, 0) * log_share)
+    return alpha * jnp.exp(times(log_share, np.maximum(k - 1, 0)))
 
 
 def cross_power_monomial(
@@ -89,15 +100,17 @@ def cross_power_monomial(
 
     def table_row(exponent: Array, count: Array) -> Array:
         table = _power_table(exponent, degree)
-        chosen = monomial(count, degree, table.dtype)
-        if table.shape[-1] == 1:
-            return jnp.einsum("jkg,jgr->kgr", table[..., 0], chosen, precision="highest")
-        return jnp.sum(table * chosen[:, None], axis=0)
+        if table.shape[-1] > 1:
+            return jnp.take_along_axis(table, count.astype(np.int32)[None, None], axis=0)[0]
+        by_count = jnp.moveaxis(table[..., 0], 0, -1)
+        starts = np.arange(0, by_count.size, degree + 1, np.int32).reshape(degree + 1, -1, 1)
+        index = starts + lax.optimization_barrier(count.astype(np.int32))
+        return by_count.ravel().at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
     k = degrees(degree + 1, log_share)
-    gaps = jnp.maximum(count - k, 0)
+    gaps = jnp.maximum(lax.stop_gradient(count) - k, 0)
     log_curvature = _log_curvature_share(slope, log_rate, degree)
-    weights = capped_exp(jnp.maximum(k - 1, 0) * log_share + gaps * log_curvature)
+    weights = capped_exp(times(log_share, np.maximum(k - 1, 0)) + times(log_curvature, gaps))
     return _tabulate(table_row, slope.exponent, shared, count) * weights
 
 
@@ -135,7 +148,9 @@ def _tabulate(table: Callable[..., Array], exponent: Array, shared: bool, *count
         primals: tuple[Array, ...], tangents: tuple[Array, ...]
     ) -> tuple[Array, Array]:
         slope = _tabulate(derivative, primals[0], shared, *primals[1:])
-        return evaluate(*primals), slope * tangents[0]
+        return evaluate(*primals), times(
+            tangents[0], slope
+        ) if slope.ndim == 3 else slope * tangents[0]
 
     return evaluate(exponent, *counts)
 
@@ -164,7 +179,7 @@ def _project_on_powers_jvp(
     tangent = jnp.zeros_like(weights)
     if not isinstance(d_increments, SymbolicZero):
         # d H^k = k H^(k - 1) dH, and the residues already hold the rest.
-        moved = pad(jnp.sum(residues[:-1, 1:] * d_increments, axis=1), 1, 0)
+        moved = pad(lax.map(lambda r: correlate(d_increments, r[1:])[0], residues[:-1]), 1, 0)
         tangent += degrees(len(weights), weights[0]) * moved
     if not isinstance(d_weights, SymbolicZero):
         tangent += _power_residues(d_weights, increments)[:, 0]

@@ -54,7 +54,7 @@ def log_mixed_derivative(root: Node, log_psi: Array, shared: bool) -> Array:
     for factor in sorted(factors, key=len, reverse=True):
         moments = correlate(factor, moments)
         is_observed |= _has_observed(factor)
-    is_positive = moments[0] > 0
+    is_positive = ~(moments[0] <= 0)  # NaN stays NaN
     log_sum = jnp.where(is_positive, jnp.log(jnp.where(is_positive, moments[0], 1.0)), -jnp.inf)
     return jnp.where(is_observed, slope.log_value - log_rate + log_sum + log_scale, log_psi)[0]
 
@@ -65,11 +65,12 @@ def _has_observed(polynomial: Array) -> Array:
 
 def _factors(node: Node, log_rate: Array, shared: bool) -> tuple[list[Array], Array]:
     """The polynomials whose product is the node's, and each row's log of what was taken out."""
-    factors, log_scale = [], jnp.sum(node.count * log_rate, axis=0)
-    if len(node.stack.leaves):
-        factors.append(bell.monomial(node.count, len(node.stack.leaves), log_rate.dtype))
+    factors, log_scale = [], jnp.zeros_like(log_rate[0])
+    if len(node.stack.columns):
+        factors.append(bell.monomial(node.count, int(node.stack.leaves.sizes.max())))
+        log_scale = jnp.sum(node.count * log_rate, axis=0)
     for child in node.children:
-        alpha, child_scale = _cross(child, pick(log_rate, child.stack.owners), shared)
+        alpha, child_scale = _cross(child, child.stack.siblings.spread(log_rate), shared)
         factors += _by_parent(alpha, child.stack)
         log_scale += child_scale
     return factors, log_scale
@@ -83,35 +84,38 @@ def _cross(node: Node, parent_log_rate: Array, shared: bool) -> tuple[Array, Arr
     (beta, *others), log_scale = _factors(node, log_rate, shared)
     for factor in others:
         beta = convolve(beta, factor)[: degree + 1]
+    log_taken = jnp.where(_has_observed(beta), log_share, 0.0)
     if isinstance(slope, Series):
-        alpha = bell.cross_series(beta, slope, log_share, log_rate)
+        alpha = bell.cross_series(beta, slope, log_share, log_rate, node.stack.sizes)
     elif node.children:
         alpha = bell.cross_power(beta, slope, log_share, log_rate, shared)
     else:
         alpha = bell.cross_power_monomial(node.count, degree, slope, log_share, log_rate, shared)
-    total = lax.stop_gradient(jnp.sum(jnp.abs(alpha), axis=0))
-    log_taken = jnp.log(total) + jnp.where(_has_observed(beta), log_share, 0.0)
-    return alpha / total, log_scale + jnp.sum(log_taken, axis=0)
+    size = jnp.abs(lax.stop_gradient(alpha))
+    total = correlate(size, jnp.ones_like(size))[0]
+    return alpha * (1 / total), log_scale + jnp.sum(log_taken + jnp.log(total), axis=0)
 
 
 def _by_parent(alpha: Array, stack: Stack) -> list[Array]:
     """A few polynomials for each parent, whose product is that of its children in ``stack``."""
-    slots, sizes = stack.slots, np.append(stack.sizes, 0)[stack.slots]
-    siblings = _fill_with_ones(alpha, slots)
+    slots = stack.siblings.table()
+    siblings, sizes = _pick_or_one(alpha, slots), np.append(stack.sizes, 0)[slots]
     while len(sizes) > _MOST_FACTORS:
         half = -(-len(sizes) // 2)
         partners = np.arange(half, 2 * half)
         partners[partners == len(sizes)] = -1
-        siblings = convolve(siblings[:, :half], _fill_with_ones(siblings, partners))
+        siblings = convolve(siblings[:, :half], _pick_or_one(siblings, partners))
         sizes = sizes[:half] + np.vstack([sizes, 0 * sizes[0]])[partners]
         siblings = siblings[: sizes.max() + 1]
-    return [siblings[: size + 1, slot] for slot, size in enumerate(sizes.max(axis=1))]
+    return [
+        f[: size + 1]
+        for f, size in zip(jnp.unstack(siblings, axis=1), sizes.max(axis=1), strict=True)
+    ]
 
 
-def _fill_with_ones(polynomials: Array, index: np.ndarray) -> Array:
+def _pick_or_one(polynomials: Array, index: np.ndarray) -> Array:
     """Pick along the second axis, with the polynomial 1 where the index is -1."""
-    if (index >= 0).all():
-        return pick(polynomials, index, axis=1)
-    return jnp.concatenate(
-        [pick(polynomials[:1], index, 1.0, 1), pick(polynomials[1:], index, 0.0, 1)]
-    )
+    if (index < 0).any():
+        one = pad(jnp.ones_like(polynomials[:1, :1]), 0, len(polynomials) - 1)
+        polynomials = jnp.concatenate([polynomials, one], axis=1)
+    return pick(polynomials, index % polynomials.shape[1], axis=1)

@@ -6,29 +6,77 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from numpyro_nac.kernel.polynomial import pad
+# A node is padded to at most this many times its size, or else starts another stack.
+_MOST_PADDING = 5
+
+
+class Segments(NamedTuple):
+    """Items on an array's first axis, each owned by one of a stack's nodes."""
+
+    owners: np.ndarray
+    num_nodes: int
+
+    def spread(self, values: Array) -> Array:
+        """Give each item its owner's value."""
+        # Without the barrier, XLA computes a node's value anew for each of its items.
+        return pick(lax.optimization_barrier(values), self.owners)
+
+    def sum(self, items: Array) -> Array:
+        return lax.optimization_barrier(self._reduce(jnp.sum, jax.ops.segment_sum, items))
+
+    def max(self, items: Array) -> Array:
+        """The largest of each node's items, as a constant; -inf if it has none."""
+        return self._reduce(jnp.max, jax.ops.segment_max, lax.stop_gradient(items))
+
+    def log_sum(self, terms: Array) -> Array:
+        """The log of each node's sum of exp(terms), where any or all may be -inf."""
+        if np.array_equal(self.owners, np.arange(self.num_nodes)):
+            return terms
+        top = self.max(terms)
+        is_empty = top == -jnp.inf
+        total = self.sum(jnp.exp(terms - self.spread(jnp.where(is_empty, 0.0, top))))
+        return top + jnp.log(jnp.where(is_empty, 1.0, total))
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.bincount(self.owners, minlength=self.num_nodes)
+
+    def table(self) -> np.ndarray:
+        """(most items, nodes): each node's items, padded with -1."""
+        table = np.full((self.sizes.max(), self.num_nodes), -1)
+        for node in range(self.num_nodes):
+            items = np.flatnonzero(self.owners == node)
+            table[: len(items), node] = items
+        return table
+
+    def _reduce(
+        self, whole: Callable[..., Array], each: Callable[..., Array], items: Array
+    ) -> Array:
+        if self.num_nodes == 1:
+            return whole(items, axis=0, keepdims=True)
+        return each(items, self.owners.astype(np.int32), self.num_nodes, mode="promise_in_bounds")
 
 
 class Stack(NamedTuple):
-    """Nodes that are computed as one array. In ``leaves`` and ``slots``, -1 is padding."""
+    """Nodes that are computed as one array, the largest first."""
 
     nodes: np.ndarray
     """The nodes' numbers in the tree."""
     sizes: np.ndarray
     """How many leaves each has at or below it."""
-    leaves: np.ndarray
-    """(most leaves, nodes): each node's own columns."""
-    owners: np.ndarray
-    """Each node's parent, as a position in the parent stack."""
-    slots: np.ndarray
-    """(most siblings, parent stack's nodes): each parent's children, as positions in this stack."""
+    columns: np.ndarray
+    """The nodes' own leaves."""
+    leaves: Segments
+    """Which node owns each of those columns."""
+    siblings: Segments
+    """Which node of the parent stack owns each node."""
     children: tuple["Stack", ...]
 
     @property
     def degree(self) -> int:
-        return int(self.sizes.max())
+        return int(self.sizes[0])
 
     def walk(self) -> Iterator["Stack"]:
         yield self
@@ -38,52 +86,48 @@ class Stack(NamedTuple):
 
 def plan(parents: Sequence[int], column_nodes: Sequence[int], kinds: Sequence[Hashable]) -> Stack:
     """The root's stack. Nodes share a stack if they match in kind and height, and about in size."""
-    leaves: list[list[int]] = [[] for _ in parents]
-    for column, node in enumerate(column_nodes):
-        leaves[node].append(column)
     children: list[list[int]] = [[] for _ in parents]
-    sizes, heights = [len(own) for own in leaves], [0] * len(parents)
+    sizes, heights = np.bincount(column_nodes, minlength=len(parents)), [0] * len(parents)
     for node in range(len(parents) - 1, 0, -1):
         parent = parents[node]
         children[parent].append(node)
         sizes[parent] += sizes[node]
         heights[parent] = max(heights[parent], heights[node] + 1)
 
-    def build(nodes: list[int], above: list[int]) -> Stack:
+    def build(nodes: list[int], siblings: Segments) -> Stack:
+        positions = np.full(len(parents), -1)
+        positions[nodes] = np.arange(len(nodes))
         buckets: dict[Hashable, list[list[int]]] = {}
         for child in sorted((c for n in nodes for c in children[n]), key=lambda c: (-sizes[c], c)):
             similar = buckets.setdefault((kinds[child], heights[child]), [])
-            # Padding a node to under twice its size costs less than another stack.
-            if not similar or 2 * sizes[child] <= sizes[similar[-1][0]] > 4:
+            if not similar or _MOST_PADDING * max(sizes[child], 3) < sizes[similar[-1][0]]:
                 similar.append([])
             similar[-1].append(child)
-        positions = {node: position for position, node in enumerate(above)}
-        owners = [positions[parents[node]] for node in nodes]
-        slots: list[list[int]] = [[] for _ in above]
-        for position, owner in enumerate(owners):
-            slots[owner].append(position)
-        return Stack(
-            nodes=np.array(nodes),
-            sizes=np.array([sizes[node] for node in nodes]),
-            leaves=_padded([leaves[node] for node in nodes]),
-            owners=np.array(owners),
-            slots=_padded(slots),
-            children=tuple(build(b, nodes) for similar in buckets.values() for b in similar),
+        owners = positions[np.asarray(column_nodes)]
+        columns = np.flatnonzero(owners >= 0)
+        below = tuple(
+            build(bucket, Segments(positions[np.take(parents, bucket)], len(nodes)))
+            for similar in buckets.values()
+            for bucket in similar
         )
+        leaves = Segments(owners[columns], len(nodes))
+        return Stack(np.array(nodes), sizes[nodes], columns, leaves, siblings, below)
 
-    return build([0], [-1])
+    return build([0], Segments(np.zeros(1, int), 1))
 
 
-def pick(values: Array, index: np.ndarray, fill: float = 0.0, axis: int = 0) -> Array:
-    """``values`` at a fixed index along ``axis``, with ``fill`` where the index is -1."""
+def pick(values: Array, index: np.ndarray, axis: int = 0) -> Array:
+    """``values`` at a fixed index along ``axis``, without a gather where a slice will do."""
     shape = values.shape[:axis] + index.shape + values.shape[axis + 1 :]
-    if np.array_equal(index.ravel(), np.arange(values.shape[axis])):
-        return values.reshape(shape)
-    if values.shape[axis] == 1 and not index.any():
-        return jnp.broadcast_to(jnp.expand_dims(values, range(axis, axis + index.ndim - 1)), shape)
-    if (index < 0).any():
-        values = jnp.moveaxis(pad(jnp.moveaxis(values, axis, 0), 0, 1, fill), 0, axis)
-    return jnp.take(values, index % values.shape[axis], axis=axis, mode="clip")
+    start, flat = int(index.flat[0]), index.ravel()
+    if np.array_equal(flat, np.arange(start, start + index.size)):
+        return lax.slice_in_dim(values, start, start + index.size, axis=axis).reshape(shape)
+    if (flat == start).all():
+        one = lax.index_in_dim(values, start, axis, keepdims=False)
+        return jnp.broadcast_to(jnp.expand_dims(one, range(axis, axis + index.ndim)), shape)
+    return values.at[(slice(None),) * axis + (index.astype(np.int32),)].get(
+        mode="promise_in_bounds"
+    )
 
 
 def map_groups(labels: np.ndarray, function: Callable[..., Any], *arrays: Any) -> Any:
@@ -99,10 +143,3 @@ def map_groups(labels: np.ndarray, function: Callable[..., Any], *arrays: Any) -
         return jnp.concatenate(full, axis=-1)[..., order]
 
     return jax.tree.map(join, *(function(g, *(a[..., g] for a in arrays)) for g in groups))
-
-
-def _padded(lists: list[list[int]]) -> np.ndarray:
-    table = np.full((max(map(len, lists)), len(lists)), -1)
-    for position, items in enumerate(lists):
-        table[: len(items), position] = items
-    return table

@@ -8,9 +8,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+
+# Up to this many terms, a sum is one fused loop; longer ones would be slow to compile.
+_MOST_UNROLLED = 16
 
 
 def convolve(a: Array, b: Array) -> Array:
@@ -21,6 +25,11 @@ def convolve(a: Array, b: Array) -> Array:
 def correlate(a: Array, c: Array) -> Array:
     """b[k] = sum_j a[j] c[k + j], for each k at which all of ``a`` fits inside ``c``."""
     return _correlate_p.bind(*_align(a, c))
+
+
+def times(scalar: Array, a: Array) -> Array:
+    """``scalar * a``. The transpose of a broadcast would be a far slower sum over the degrees."""
+    return convolve(scalar[None], jnp.asarray(a))
 
 
 def resize(a: Array, size: int) -> Array:
@@ -34,9 +43,9 @@ def pad(a: Array, before: int, after: int, value: float = 0.0) -> Array:
     return lax.pad(a, jnp.asarray(value, a.dtype), widths)
 
 
-def degrees(size: int, like: Array) -> Array:
+def degrees(size: int, like: Array) -> np.ndarray:
     """0, 1, ..., size - 1 on a new first axis that broadcasts against ``like``."""
-    return lax.broadcasted_iota(like.dtype, (size,) + (1,) * like.ndim, 0)
+    return np.arange(size, dtype=like.dtype).reshape((size,) + (1,) * like.ndim)
 
 
 def _align(a: Array, b: Array) -> list[Array]:
@@ -47,6 +56,11 @@ def _align(a: Array, b: Array) -> list[Array]:
 def _convolve_loop(a: Array, b: Array) -> Array:
     short, long = sorted((a, b), key=len)
 
+    if len(short) == 1:
+        return lax.optimization_barrier(short[0]) * long
+    if len(short) <= _MOST_UNROLLED:
+        return _correlate_loop(short[::-1], pad(long, len(short) - 1, len(short) - 1))
+
     def add_term(j: Array, total: Array) -> Array:
         window = lax.dynamic_slice_in_dim(total, j, len(long))
         return lax.dynamic_update_slice_in_dim(total, window + short[j] * long, j, 0)
@@ -56,6 +70,12 @@ def _convolve_loop(a: Array, b: Array) -> Array:
 
 def _correlate_loop(a: Array, c: Array) -> Array:
     size = len(c) - len(a) + 1
+    if len(a) <= _MOST_UNROLLED:
+        # Without the barriers, XLA repeats whatever it fuses in for each term or for each use.
+        if size > 1:
+            a, c = lax.optimization_barrier((a, c))
+        terms = (a[j] * c[j : j + size] for j in range(1, len(a)))
+        return lax.optimization_barrier(sum(terms, a[0] * c[:size]))
 
     def add_term(j: Array, total: Array) -> Array:
         return total + a[j] * lax.dynamic_slice_in_dim(c, j, size)

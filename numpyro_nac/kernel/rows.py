@@ -79,9 +79,8 @@ def _in_blocks(function: Callable[..., Any], block_size: int, arrays: tuple[Arra
 
     def run(start: Array | int) -> Any:
         rows = (a if len(a) == 1 else lax.dynamic_slice_in_dim(a, start, size) for a in arrays)
-        return function(
-            *(jnp.broadcast_to(jnp.moveaxis(a, 0, -1), (*a.shape[1:], size)) for a in rows)
-        )
+        moved = (lax.optimization_barrier(jnp.moveaxis(a, 0, -1)) for a in rows)
+        return function(*(jnp.broadcast_to(a, (*a.shape[:-1], size)) for a in moved))
 
     if size == num_rows:
         return run(0)

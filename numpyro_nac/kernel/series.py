@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_nac.kernel.polynomial import convolve, degrees, pad
+from numpyro_nac.kernel.polynomial import convolve, degrees, pad, resize, times
 from numpyro_nac.logspace import capped_exp
 
 
@@ -42,10 +42,10 @@ def reach(order: int) -> float:
     return max(order / math.e, 1.0)
 
 
-def log_factorials(size: int, like: Array) -> Array:
+def log_factorials(size: int, like: Array) -> np.ndarray:
     """log 0!, ..., log (size - 1)! on a new first axis that broadcasts against ``like``."""
     values = np.array([math.lgamma(k + 1) for k in range(size)], like.dtype)
-    return jnp.asarray(values.reshape((size,) + (1,) * like.ndim))
+    return values.reshape((size,) + (1,) * like.ndim)
 
 
 def log_growth(series: Series) -> Array:
@@ -68,7 +68,7 @@ def log_combined_rate(log_first: Array, log_second: Array) -> Array:
 def restep(series: Series, log_step: Array) -> Array:
     """The coefficients for another step. Zeros stay zeros, however much longer that step is."""
     powers = degrees(len(series.coefficients), log_step)
-    return series.coefficients * capped_exp(powers * (log_step - series.log_step))
+    return series.coefficients * capped_exp(times(log_step - series.log_step, powers))
 
 
 def running_product(factors: Array) -> Array:
@@ -99,24 +99,55 @@ def from_log_derivative(log_value: Array, decay: Series) -> Series:
     order = len(decay.coefficients)
     log_rate = log_combined_rate(decay.log_value, log_growth(decay) - decay.log_step)
     log_step = math.log(reach(order)) - log_rate
-    slope = jnp.exp(decay.log_value + log_step) * restep(decay, log_step)
+    slope = times(jnp.exp(decay.log_value + log_step), restep(decay, log_step))
     return Series(log_value, log_step, exp_of_integral(slope))
+
+
+def feed_back(sources: Array, terms: Array, scales: np.ndarray) -> Array:
+    """Solve c[k] = scales[k] (sources[k] + sum_j terms[j] c[k - 1 - j]), linear in the sources."""
+
+    def advance(pending: Array, scale: Array) -> tuple[Array, Array]:
+        latest = scale * pending[0]
+        return pad(pending[1:], 0, 1) + times(latest, terms), latest
+
+    terms = resize(terms, len(sources))
+    sources = jnp.broadcast_to(sources, jnp.broadcast_shapes(sources.shape, terms.shape))
+    return lax.scan(advance, sources, scales.astype(sources.dtype))[1]
+
+
+def multiply(a: Array, b: Array) -> Array:
+    """The product of two series, to the order of the longer."""
+    return convolve(a, b)[: max(len(a), len(b))]
+
+
+def integral(a: Array) -> Array:
+    return pad(a * (1 / (degrees(len(a), a[0]) + 1)), 1, 0)
+
+
+def derivative(a: Array) -> Array:
+    return a[1:] * degrees(len(a), a[0])[1:]
+
+
+@jax.custom_jvp
+def divide(numerator: Array, denominator: Array) -> Array:
+    """The quotient of two series, to the numerator's order. The denominator starts at 1."""
+    return feed_back(numerator, -denominator[1:], np.ones(len(numerator)))
+
+
+@divide.defjvp
+def _divide_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    quotient, size = divide(*primals), len(primals[0])
+    change = tangents[0] - convolve(quotient, tangents[1])[:size]
+    return quotient, feed_back(change, -primals[1][1:], np.ones(size))
 
 
 @jax.custom_jvp
 def exp_of_integral(slope: Array) -> Array:
     """The coefficients of exp(integral of slope): k c[k] = sum_j slope[j] c[k - 1 - j]."""
-
-    def advance(pending: Array, k: Array) -> tuple[Array, Array]:
-        latest = pending[0] / k
-        return pad(pending[1:], 0, 1) + latest * slope, latest
-
-    orders = jnp.arange(1, len(slope) + 1, dtype=slope.dtype)
-    return pad(lax.scan(advance, slope, orders)[1], 1, 0, 1.0)
+    return pad(feed_back(slope, slope, 1 / np.arange(1, len(slope) + 1)), 1, 0, 1.0)
 
 
 @exp_of_integral.defjvp
 def _exp_of_integral_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     result, (tangent,) = exp_of_integral(*primals), tangents
-    integral = tangent / (degrees(len(tangent), tangent[0]) + 1)
-    return result, pad(convolve(integral, result[:-1])[: len(tangent)], 1, 0)
+    return result, pad(multiply(integral(tangent)[1:], result[:-1]), 1, 0)
