@@ -26,6 +26,11 @@ EVENT = jnp.asarray(np.random.default_rng(1).random((30, 3)) < 0.7)
 Y = np.linspace(-1.0, 2.0, 12)
 
 
+@jax.jit
+def log_prob(theta, scale):
+    return joint(theta, scale, EVENT).log_prob(TIME)
+
+
 def joint(theta, scale, event):
     return nac.NestedArchimedean(
         TREE, nac.Clayton(theta), dist.Weibull(scale, 1.0), survival=True, right_censored=~event
@@ -49,12 +54,13 @@ def normal_model(y=None, spread=1.0):
 
 
 def run_mcmc(model, *args, chains=1, extra_fields=(), **kwargs):
+    """Several chains are compiled as one program, set-up included, which is much quicker."""
     mcmc = MCMC(
         NUTS(model, max_tree_depth=5),
         num_warmup=60,
         num_samples=70,
         num_chains=chains,
-        chain_method="vectorized",
+        chain_method=lambda chain: jax.jit(lambda inputs: jax.lax.map(chain, inputs)),
         progress_bar=False,
     )
     mcmc.run(KEY, *args, extra_fields=extra_fields, **kwargs)
@@ -93,7 +99,9 @@ def mcmc():
 
 @pytest.fixture(scope="module")
 def fits(mcmc):
-    svi = run_svi(copula_model, TIME, EVENT, batch=10, steps=300)
+    # Hiding the data spares the guide's set-up a slow, uncompiled gradient.
+    guide = autoguide.AutoNormal(handlers.block(copula_model, hide=["time"]))
+    svi = run_svi(copula_model, TIME, EVENT, batch=10, guide=guide, steps=300)
     return {
         "mcmc": to_arviz(mcmc, TIME, event=EVENT),
         "svi": to_arviz(svi, TIME, EVENT, batch=10, num_samples=201),
@@ -120,7 +128,7 @@ class TestCopulaFit:
         assert pointwise.shape == {"mcmc": (2, 70, 30), "svi": (1, 201, 30)}[kind]
         for at in [(0, 0), (-1, 3), (0, 67), (-1, -1)]:
             theta, scale = (data.posterior[name].values[at] for name in ("theta", "scale"))
-            expected = joint(theta, scale, EVENT).log_prob(TIME)
+            expected = log_prob(theta, scale)
             np.testing.assert_allclose(pointwise.values[at], expected, rtol=1e-9)
         assert data.observed_data["time"].dims == ("patient", "outcome")
         assert tuple(data.observed_data["outcome"].values) == TREE.columns
