@@ -48,6 +48,7 @@ class Censoring:
         for name, given in arguments.items():
             if given is None:
                 continue
+            refuse_reordered_table(given, tree, name)
             array = _as_mask(given, name) if name in MASKS else as_float_array(given, name)
             if array.shape[-1:] not in ((), (1,), (tree.dim,)):
                 raise ValueError(
@@ -141,6 +142,16 @@ def find_cell(tree: Tree, mask: Any, *arrays: Any) -> FoundCell | None:
     row = f" of row {', '.join(map(str, index[:-1]))}" if index[:-1] else ""
     others = f" (and {mask.sum() - 1} more)" if mask.sum() > 1 else ""
     return FoundCell(f"column {tree.columns[index[-1]]!r}{row}{others}", [a[index] for a in full])
+
+
+def refuse_reordered_table(table: Any, tree: Tree, argument: str) -> None:
+    """Cells are read by position, so a table that has the tree's columns needs their order too."""
+    names = getattr(table, "columns", None)
+    if names is not None and set(names) == set(tree.columns) and tuple(names) != tree.columns:
+        raise ValueError(
+            f"{argument} has the columns {list(names)}, but the tree expects {list(tree.columns)}. "
+            "Reorder the table and its masks, as in frame[list(tree.columns)]."
+        )
 
 
 def _is_not_binary(array: Any) -> Any:

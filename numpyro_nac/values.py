@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpyro.util import find_stack_level
 
-from numpyro_nac.censoring import Censoring, find_cell
+from numpyro_nac.censoring import Censoring, find_cell, refuse_reordered_table
 from numpyro_nac.concrete import as_float_array, is_concrete, keep_concrete
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.tree import Tree
@@ -14,12 +14,7 @@ from numpyro_nac.tree import Tree
 
 def as_rows_of(value: Any, tree: Tree, batch_shape: tuple[int, ...]) -> Any:
     """``value`` as an array, if its shape fits."""
-    names = getattr(value, "columns", None)
-    if names is not None and set(names) == set(tree.columns) and tuple(names) != tree.columns:
-        raise ValueError(
-            f"value has the columns {list(names)}, but the tree expects {list(tree.columns)}. "
-            "Reorder the table and its masks, as in frame[list(tree.columns)]."
-        )
+    refuse_reordered_table(value, tree, "value")
     value = keep_concrete(as_float_array(value, "value"))
     if value.shape[-1:] != (tree.dim,):
         raise ValueError(
