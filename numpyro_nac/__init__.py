@@ -4,24 +4,38 @@ from numpyro_nac import datasets
 from numpyro_nac.distribution import NestedArchimedean
 from numpyro_nac.generators.amh import AMH
 from numpyro_nac.generators.base import Generator
-from numpyro_nac.generators.clayton import Clayton
+from numpyro_nac.generators.clayton import BB1, Clayton, Nelsen12
+from numpyro_nac.generators.flat import ACNet, Nelsen9, Nelsen17
 from numpyro_nac.generators.frank import Frank
-from numpyro_nac.generators.gumbel import Gumbel
+from numpyro_nac.generators.gumbel import Gumbel, Independence, InverseGaussian, Nelsen13
 from numpyro_nac.generators.joe import Joe
-from numpyro_nac.priors import NestingTransform, nesting_prior
+from numpyro_nac.generators.nesting import check_nesting
+from numpyro_nac.generators.neural import NeuralFamily
+from numpyro_nac.priors import nesting_prior
+from numpyro_nac.transforms import NestingTransform
 from numpyro_nac.tree import Tree
 from numpyro_nac.workflow import to_arviz
 
 __all__ = [
     "AMH",
+    "BB1",
+    "ACNet",
     "Clayton",
     "Frank",
     "Generator",
     "Gumbel",
+    "Independence",
+    "InverseGaussian",
     "Joe",
+    "Nelsen9",
+    "Nelsen12",
+    "Nelsen13",
+    "Nelsen17",
     "NestedArchimedean",
     "NestingTransform",
+    "NeuralFamily",
     "Tree",
+    "check_nesting",
     "datasets",
     "nesting_prior",
     "to_arviz",

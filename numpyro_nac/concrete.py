@@ -1,14 +1,26 @@
 """Tell data that can be checked now from data that JAX is tracing."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+T = TypeVar("T")
+
 
 def is_concrete(*pytrees: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(pytrees))
+
+
+def now(function: Callable[..., T], *args: Any) -> T:
+    """``function(*args)``, evaluated at once if the arguments are concrete, even under ``jit``."""
+    if not is_concrete(args):
+        return function(*args)
+    # Unlike ``ensure_compile_time_eval``, this lets inner loops be traced and compiled whole.
+    with jax.core.eval_context():
+        return function(*args)
 
 
 def array_module(*pytrees: Any) -> Any:

@@ -104,7 +104,7 @@ class NestedArchimedean(Distribution):
         )
         self._copies = np.zeros(())
         self._row_shape = self._broadcast_rows()
-        nesting.refuse_mixed_families(tree, self._generators)
+        nesting.refuse_invalid_families(tree, self._generators)
         super().__init__(self._row_shape, (tree.dim,), validate_args=validate_args)
         self._most_two_sided = self._count_two_sided(max_two_sided)
 

@@ -2,7 +2,7 @@
 
 import jax
 
-from numpyro_nac.tree import Tree
+from numpyro_nac.tree import Tree, sizes
 
 # By whether JAX computes in float64.
 MOST_COLUMNS = {True: 1000, False: 120}
@@ -17,13 +17,9 @@ def refuse_large_tree(tree: Tree) -> None:
             f"The tree has {tree.dim} columns, and the limit is {MOST_COLUMNS[is_double]}{hint}. "
             "Model fewer columns together."
         )
-    sizes = [0] * tree.num_nodes
-    for node in tree._column_nodes:
-        sizes[node] += 1
-    for node in range(tree.num_nodes - 1, 0, -1):
-        sizes[tree.parents[node]] += sizes[node]
-        if sizes[node] > MOST_IN_A_GROUP[is_double]:
+    for node, size in enumerate(sizes(tree)):
+        if node and size > MOST_IN_A_GROUP[is_double]:
             raise ValueError(
-                f"Node {tree.node_names[node]!r} holds {sizes[node]} columns, and the limit below "
+                f"Node {tree.node_names[node]!r} holds {size} columns, and the limit below "
                 f"the root is {MOST_IN_A_GROUP[is_double]}{hint}. Split it into sibling groups."
             )

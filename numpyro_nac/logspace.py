@@ -100,6 +100,14 @@ class Level(NamedTuple):
         """The level u, given log(1 - u)."""
         return cls(log1mexp(log_complement), _loglog_from_log_complement(log_complement))
 
+    @classmethod
+    def from_both(cls, log_u: Array, log_complement: Array) -> "Level":
+        """The level from whichever of log u and log(1 - u) holds its digits."""
+        is_low = log_u < log_complement
+        low = cls.from_log(jnp.where(is_low, log_u, -1.0))
+        high = cls.from_log_complement(jnp.where(is_low, -1.0, log_complement))
+        return cls(*(jnp.where(is_low, *pair) for pair in zip(low, high, strict=True)))
+
     @property
     def log_complement(self) -> Array:
         """log(1 - u)"""

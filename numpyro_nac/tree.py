@@ -100,6 +100,22 @@ def require_tree(tree: object) -> None:
         raise TypeError(f"tree is {tree!r:.80}. Pass a Tree, such as Tree([[0, 1], [2, 3]]).")
 
 
+def depths(tree: Tree) -> np.ndarray:
+    """How many edges lie above each node."""
+    found = [0]
+    for parent in tree.parents[1:]:
+        found.append(found[parent] + 1)
+    return np.array(found)
+
+
+def sizes(tree: Tree) -> np.ndarray:
+    """How many columns lie at or below each node."""
+    found = np.bincount(tree._column_nodes, minlength=tree.num_nodes)
+    for node in range(tree.num_nodes - 1, 0, -1):
+        found[tree.parents[node]] += found[node]
+    return found
+
+
 def outline(tree: Tree) -> Iterator[tuple[str, str, list[Column]]]:
     """For each node in pre-order: the branch lines that lead to it, its name and its leaves."""
     last_child = {parent: node for node, parent in enumerate(tree.parents)}

@@ -1,7 +1,7 @@
 """The family of Ali, Mikhail and Haq."""
 
 import math
-from typing import Any
+from typing import Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -26,6 +26,7 @@ class AMH(OneParameterFamily):
     """
 
     arg_constraints = {"theta": constraints.interval(-1.0, 1.0)}
+    nesting_order = {"theta": "increasing"}
     _range = Range(0.0, 1.0, includes_low=True)
     _pair_range = Range(-1.0, 1.0, includes_low=True)
     _tau_range = Range((5 - 8 * math.log(2)) / 3, 1 / 3, includes_low=True)
@@ -43,7 +44,7 @@ class AMH(OneParameterFamily):
         # theta / tau falls from 5.51 to 3 over the range.
         low, high = jnp.minimum(3 * tau, 5.6 * tau), jnp.maximum(3 * tau, 5.6 * tau)
         low, high = jnp.maximum(low, -1.0), jnp.minimum(high, 1 - jnp.finfo(tau.dtype).epsneg)
-        return solve_increasing(lambda theta: cls._tau_from_theta(theta) - tau, low, high)
+        return solve_increasing(lambda x: cls._tau_from_theta(x) - tau, low, low, high, 0.0)
 
     def _invert(self, level: Level) -> tuple[Array, Array]:
         # e^t - 1 = (1 - theta) (1 - u) / u
@@ -59,16 +60,20 @@ class AMH(OneParameterFamily):
         log_psi = jnp.log1p(-self.theta) - t - log_complement
         odds = expand_odds(self.theta * jnp.exp(-t), log_complement, order + 1)
         coefficients = (degrees(order + 1, log_psi) + 1) * odds.shape
-        return log_psi, Series(log_psi - log_complement, odds.log_step, coefficients)
+        return log_psi, (Series(log_psi - log_complement, odds.log_step, coefficients),)
 
-    def _expand_edge(self, parent: Any, log_t: Array, order: int) -> Expansion:
+    def _expand_hazard(self, log_t: Array, order: int) -> Expansion:
+        independent = type(self)(jnp.zeros_like(self.theta), validate_args=False)
+        return self._expand_edge(independent, log_t, order)
+
+    def _expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
         # e^h - 1 = (e^t - 1) / (1 - kappa), so h' = 1 + w, at z = kappa e^-t.
         kappa = (self.theta - parent.theta) / (1 - parent.theta)
         gap, t = (1 - self.theta) / (1 - parent.theta), jnp.exp(log_t)
         log_h = log_softplus(log_t + log_exprel(t) - jnp.log(gap))
         log_complement = jnp.log(gap - kappa * jnp.expm1(-t))
         if order == 0:
-            return log_h, constant(-log_complement)
+            return log_h, (constant(-log_complement),)
         z = kappa * jnp.exp(-t)
         odds = expand_odds(z, log_complement, order)
-        return log_h, Series(-log_complement, odds.log_step, odds.coefficients(z))
+        return log_h, (Series(-log_complement, odds.log_step, odds.coefficients(z)),)

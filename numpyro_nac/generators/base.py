@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -12,19 +13,25 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_nac.concrete import as_float_array, first_index, is_concrete
+from numpyro_nac.concrete import as_float_array, first_index, is_concrete, now
+from numpyro_nac.generators import formula, measures
 from numpyro_nac.kernel.layout import Segments
-from numpyro_nac.kernel.series import PowerSeries, Series
+from numpyro_nac.kernel.series import Slopes
 from numpyro_nac.logspace import Level
 
-Expansion = tuple[Array, Series | PowerSeries]
-"""The log of a function's value, and the series of its absolute slope."""
+Expansion = tuple[Array, Slopes]
+"""The log of a composed function's value, and its parts' absolute slopes, innermost first."""
+
+_ORDERS = {
+    "increasing": (operator.le, "at least"),
+    "decreasing": (operator.ge, "at most"),
+    "equal": (operator.eq, "equal to"),
+}
 
 
 class Requirement(NamedTuple):
-    """A condition on a parameter: where it holds, and how to say it."""
+    """A condition on parameters: where it holds, and a clause that states it."""
 
-    parameter: str
     holds: Any
     text: str
 
@@ -32,15 +39,45 @@ class Requirement(NamedTuple):
 class Generator:
     """An Archimedean generator psi, with a batch of parameters.
 
-    In a tree, the last batch axis runs over the nodes. A subclass gets its constructor, its
-    pytree structure and its validation from ``arg_constraints``.
+    In a tree, the last batch axis runs over the nodes. To define a family, subclass this with
+    ``arg_constraints``, which gives the constructor, the pytree structure and the validation, and
+    with ``psi``, written for a scalar ``t`` and one node's parameters. ``psi_inverse`` is optional.
+
+    Attributes:
+        nesting_order: How each parameter must move from a parent to its child: ``"increasing"``,
+            ``"decreasing"`` or ``"equal"``. Trees that break a declared order are refused.
+
+    >>> from numpyro.distributions import constraints
+    >>> class Power(Generator):
+    ...     arg_constraints = {"theta": constraints.positive}
+    ...     nesting_order = {"theta": "increasing"}
+    ...     def psi(self, t):
+    ...         return (1 + t) ** (-1 / self.theta)
+    >>> round(float(Power(2.0).kendall_tau()), 6)
+    0.5
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}
+    arg_constraints: ClassVar[Mapping[str, Any]] = {}
+    nesting_order: ClassVar[Mapping[str, str]] = {}
+
+    _is_exact: ClassVar[bool] = False
+    """Whether the expansions are closed forms in logs, and not taken from the formula."""
+    _most_columns: ClassVar[float] = np.inf
+    _nests: ClassVar[bool] = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
+        order = cls.nesting_order
+        if order and not (
+            isinstance(order, Mapping)
+            and order.keys() == cls.arg_constraints.keys()
+            and set(order.values()) <= _ORDERS.keys()
+        ):
+            raise TypeError(
+                f"{cls.__name__}.nesting_order is {order!r}. Map each of "
+                f"{list(cls.arg_constraints)} to one of {list(_ORDERS)}."
+            )
 
     def __init__(self, *args: Any, validate_args: bool | None = None, **kwargs: Any) -> None:
         family, kind = type(self).__name__, inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -63,46 +100,113 @@ class Generator:
         """The generator, falling from 1 at t = 0 to 0 at infinity."""
         raise NotImplementedError(f"{type(self).__name__} must define psi(self, t).")
 
+    def psi_inverse(self, u: ArrayLike) -> Array:
+        """The t at which psi(t) = u; NaN if it cannot be found."""
+        u = jnp.asarray(u, float)
+        is_inside = (u > 0) & (u < 1)
+        log_t, _ = self._invert(Level.from_log(jnp.log(jnp.where(is_inside, u, 0.5))))
+        return jnp.select([is_inside, u == 1, u == 0], [jnp.exp(log_t), 0.0, jnp.inf], jnp.nan)
+
+    def kendall_tau(self) -> Array:
+        """Kendall's tau of two columns that this generator couples."""
+        return measures.kendall_tau(self)
+
+    def tail_dependence(self) -> tuple[Array, Array]:
+        """The coefficients of lower and of upper tail dependence."""
+        return measures.tail_dependence(self)
+
+    @classmethod
+    def from_tau(cls, tau: ArrayLike) -> Self:
+        """The member of a family with one parameter that has this Kendall's tau."""
+        if [constraint.event_dim for constraint in cls.arg_constraints.values()] != [0]:
+            raise TypeError(
+                f"Kendall's tau sets one number, but {cls.__name__} has the parameters "
+                f"{list(cls.arg_constraints)}. Pass them to {cls.__name__}(...) instead."
+            )
+        value = as_float_array(tau, "tau")
+        parameter = now(cls._parameter_from_tau, value)
+        if is_concrete(parameter) and (index := first_index(np.isnan(parameter))) is not None:
+            raise ValueError(
+                f"No {cls.__name__} copula has tau = {np.asarray(value)[index]}. Choose a tau "
+                f"{getattr(cls, '_tau_range', None) or 'that it reaches'}, or another family."
+            )
+        return cls(parameter)
+
     def __repr__(self) -> str:
-        values = ", ".join(f"{name}={getattr(self, name)}" for name in self.arg_constraints)
+        with np.printoptions(threshold=12):
+            values = ", ".join(f"{name}={getattr(self, name)}" for name in self.arg_constraints)
         return f"{type(self).__name__}({values})"
 
-    # The likelihood calls these with parameters shaped (nodes, rows), and never forms t itself.
+    # What the likelihood calls. Parameters broadcast against the arguments, and t comes as its log.
 
     def _invert(self, level: Level) -> tuple[Array, Array]:
         """log t and log |dt/du|, for t = psi^-1(u)."""
-        raise NotImplementedError
+        return formula.invert(self, level, type(self).psi_inverse is not Generator.psi_inverse)
 
     def _expand_root(self, log_t: Array, order: int) -> Expansion:
-        """psi at t, with -psi' to the given order."""
-        raise NotImplementedError
-
-    def _expand_edge(self, parent: Any, log_t: Array, order: int) -> Expansion:
-        """h = parent.psi^-1 o psi at t, with h' to the given order."""
-        raise NotImplementedError
+        """psi at t, with slopes to the given order."""
+        log_psi, slope = formula.expand_root(self, log_t, order)
+        return log_psi, (slope,)
 
     def _sum_leaves(
         self, leaves: Segments, loglog_u: Array, observed: Array, count: Array
     ) -> tuple[Array, Array]:
         """The log of each node's sum of t over its leaves, and the observed ones' log |dt/du|."""
         present = loglog_u != -jnp.inf
-        level = Level.from_loglog(jnp.where(present, loglog_u, 0.0))
+        level = Level.from_loglog(jnp.where(present, loglog_u, -1.0))
         log_t, log_slope = jax.tree.map(leaves.spread, self)._invert(level)
         return (
             leaves.log_sum(jnp.where(present, log_t, -jnp.inf)),
             jnp.sum(jnp.where(observed, log_slope, 0.0), axis=0),
         )
 
+    @classmethod
+    def _parameter_from_tau(cls, tau: Array) -> Array:
+        return measures.parameter_from_tau(cls, jnp.asarray(tau))
+
     def _requirements(self, is_pair: bool) -> list[Requirement]:
         """The parameters' ranges, which may be wider for a flat pair than in any other tree."""
-        return [
-            Requirement(name, constraint(getattr(self, name)), f"in {constraint}")
-            for name, constraint in self.arg_constraints.items()
-        ]
+        requirements = []
+        for name, constraint in self.arg_constraints.items():
+            value = getattr(self, name)
+            is_finite = jnp.isfinite(value).all(axis=tuple(range(-constraint.event_dim, 0)))
+            text = f"{name} must be finite and meet the constraint {constraint}"
+            requirements.append(Requirement(constraint(value) & is_finite, text))
+        if not self._is_exact:
+            starts_at_one, ends_at_zero = formula.has_right_ends(self)
+            requirements.append(Requirement(starts_at_one, "psi(0) must be 1"))
+            requirements.append(Requirement(ends_at_zero, "psi(t) must fall to 0 as t grows"))
+        return requirements
 
-    def _nesting_requirements(self, parent: Any) -> list[Requirement]:
-        """What makes the edge from ``parent`` down to this generator valid."""
-        return []
+    def _order_requirements(self, parent: Self) -> list[Requirement]:
+        """The family's declared order, on the edge from ``parent`` down to this generator."""
+        requirements = []
+        for name, order in self.nesting_order.items():
+            compare, words = _ORDERS[order]
+            holds = compare(getattr(parent, name), getattr(self, name))
+            holds = holds.all(axis=tuple(range(-self.arg_constraints[name].event_dim, 0)))
+            requirements.append(
+                Requirement(holds, f"a child's {name} must be {words} its parent's")
+            )
+        return requirements
+
+    def _validate(self) -> None:
+        family, shapes = type(self).__name__, self._batch_shapes()
+        try:
+            np.broadcast_shapes(*shapes.values())
+        except ValueError:
+            raise ValueError(
+                f"{family}'s parameters have the shapes {shapes}. Make them broadcast together."
+            ) from None
+        if not self._is_exact:
+            formula.refuse_unsupported(self)
+        if not is_concrete(self):
+            return
+        for holds, text in now(self._requirements, True):
+            index = first_index(~np.broadcast_to(holds, self.batch_shape))
+            if index is not None:
+                where = f" at index {list(index)} (node {index[-1]})" if index else ""
+                raise ValueError(f"{self._at(index)}{where} is not valid: {text}.")
 
     def _batch_shapes(self) -> dict[str, tuple[int, ...]]:
         shapes = {name: np.shape(getattr(self, name)) for name in self.arg_constraints}
@@ -117,25 +221,12 @@ class Generator:
         dims = [constraint.event_dim for constraint in self.arg_constraints.values()]
         return self._unflatten(fixed, list(map(function, values, dims)))
 
-    def _validate(self) -> None:
-        family, shapes = type(self).__name__, self._batch_shapes()
-        try:
-            np.broadcast_shapes(*shapes.values())
-        except ValueError:
-            raise ValueError(
-                f"{family}'s parameters have the shapes {shapes}. Make them broadcast together."
-            ) from None
-        if not is_concrete(self):
-            return
-        with jax.ensure_compile_time_eval():
-            requirements = self._requirements(is_pair=True)
-        for name, holds, text in requirements:
-            if (index := first_index(~np.asarray(holds))) is not None:
-                where = f"[{', '.join(map(str, index))}] (node {index[-1]})" if index else ""
-                raise ValueError(
-                    f"{family}'s {name}{where} is {np.asarray(getattr(self, name))[index]}. "
-                    f"It must be {text}."
-                )
+    def _at(self, index: tuple[int, ...]) -> Self:
+        """One member of a concrete batch."""
+        shape = self.batch_shape
+        return self._map(
+            lambda x, dim: np.broadcast_to(x, shape + np.shape(x)[np.ndim(x) - dim :])[index]
+        )
 
     def _flatten(self) -> tuple[list[Any], tuple[tuple[str, Any], ...]]:
         fixed = [item for item in vars(self).items() if item[0] not in self.arg_constraints]

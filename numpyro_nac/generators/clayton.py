@@ -1,19 +1,23 @@
-"""Clayton's family."""
+"""The families with lower tail dependence: (1 + t^(1/delta))^(-1/theta) and its two sections."""
 
-from typing import Any
+from typing import Self
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
-from numpyro_nac.generators.base import Expansion
-from numpyro_nac.generators.family import OneParameterFamily, Range
+from numpyro_nac.generators.base import Expansion, Requirement
+from numpyro_nac.generators.family import OneParameterFamily, Range, ratio
+from numpyro_nac.generators.links import ChainFamily, Link, Power, Shifted, shifted_power
+from numpyro_nac.kernel import series
 from numpyro_nac.kernel.layout import Segments
-from numpyro_nac.kernel.series import PowerSeries
-from numpyro_nac.logspace import Level, log_exprel, log_softplus, softplus
+from numpyro_nac.kernel.polynomial import pad, times
+from numpyro_nac.kernel.series import Series, binomial_coefficients
+from numpyro_nac.logspace import log_softplus, softplus
 
 
-class Clayton(OneParameterFamily):
+class Clayton(ChainFamily, OneParameterFamily):
     """psi(t) = (1 + t)^(-1/theta), for theta > 0. It has lower tail dependence.
 
     >>> float(Clayton(2.0).kendall_tau())
@@ -21,6 +25,7 @@ class Clayton(OneParameterFamily):
     """
 
     arg_constraints = {"theta": constraints.positive}
+    nesting_order = {"theta": "increasing"}
     _range = Range(0.0)
     _tau_range = Range(0.0, 1.0)
 
@@ -34,10 +39,11 @@ class Clayton(OneParameterFamily):
     def _theta_from_tau(cls, tau: Array) -> Array:
         return 2 * tau / (1 - tau)
 
-    def _invert(self, level: Level) -> tuple[Array, Array]:
-        log_theta = jnp.log(self.theta)
-        log_t = log_theta + level.loglog + log_exprel(-self.theta * level.log)
-        return log_t, log_theta - (self.theta + 1) * level.log
+    def _hazard_links(self) -> list[Link]:
+        return [Shifted(-jnp.log(self.theta))]
+
+    def _edge_links(self, parent: Self) -> list[Link]:
+        return [shifted_power(*ratio(parent.theta, self.theta))]
 
     def _sum_leaves(
         self, leaves: Segments, loglog_u: Array, observed: Array, count: Array
@@ -53,15 +59,82 @@ class Clayton(OneParameterFamily):
         log_jacobian = jnp.sum(jnp.where(observed, power + hazard, 0.0), axis=0)
         return log_t, log_jacobian + jnp.sum(count * jnp.log(self.theta), axis=0)
 
-    def _expand_root(self, log_t: Array, order: int) -> Expansion:
-        log_base = softplus(log_t)
-        log_psi = -log_base / self.theta
-        log_slope = log_psi - log_base - jnp.log(self.theta)
-        return log_psi, PowerSeries(log_slope, log_base, 1 / self.theta + 1)
 
-    def _expand_edge(self, parent: Any, log_t: Array, order: int) -> Expansion:
-        # h = (1 + t)^a - 1
-        a, b = self._ratio(parent)
-        log_a, log_base = jnp.log(a), softplus(log_t)
-        log_h = log_a + log_softplus(log_t) + log_exprel(a * log_base)
-        return log_h, PowerSeries(log_a - b * log_base, log_base, b)
+class Nelsen12(ChainFamily, OneParameterFamily):
+    """psi(t) = 1 / (1 + t^(1/theta)), for theta >= 1. It has dependence in both tails."""
+
+    arg_constraints = {"theta": constraints.greater_than_eq(1.0)}
+    nesting_order = {"theta": "increasing"}
+    _range = Range(1.0, includes_low=True)
+    _tau_range = Range(1 / 3, 1.0, includes_low=True)
+
+    def kendall_tau(self) -> Array:
+        return 1 - jnp.divide(2, 3 * self.theta)
+
+    def tail_dependence(self) -> tuple[Array, Array]:
+        return jnp.exp2(-1 / self.theta), 2 - jnp.exp2(1 / self.theta)
+
+    @classmethod
+    def _theta_from_tau(cls, tau: Array) -> Array:
+        return 1 + (3 * tau - 1) / (3 * (1 - tau))
+
+    def _hazard_links(self) -> list[Link]:
+        return [Power(*ratio(1.0, self.theta)), Shifted(0.0)]
+
+    def _edge_links(self, parent: Self) -> list[Link]:
+        return [Power(*ratio(parent.theta, self.theta))]
+
+
+class BB1(ChainFamily):
+    """psi(t) = (1 + t^(1/delta))^(-1/theta), for theta > 0 and delta >= 1.
+
+    It has dependence in both tails. In a tree, all its nodes share theta, and delta increases.
+    """
+
+    arg_constraints = {"theta": constraints.positive, "delta": constraints.greater_than_eq(1.0)}
+    nesting_order = {"theta": "equal", "delta": "increasing"}
+    theta: Array
+    delta: Array
+
+    def __init__(
+        self, theta: ArrayLike, delta: ArrayLike, *, validate_args: bool | None = None
+    ) -> None:
+        super().__init__(theta, delta, validate_args=validate_args)
+
+    def kendall_tau(self) -> Array:
+        return 1 - jnp.divide(2, self.delta * (self.theta + 2))
+
+    def tail_dependence(self) -> tuple[Array, Array]:
+        upper = jnp.broadcast_to(2 - jnp.exp2(1 / self.delta), self.batch_shape)
+        return jnp.exp2(-1 / (self.theta * self.delta)), upper
+
+    def _requirements(self, is_pair: bool) -> list[Requirement]:
+        return [
+            Requirement(Clayton._range.contains(self.theta), f"theta must be {Clayton._range}"),
+            Requirement(Nelsen12._range.contains(self.delta), f"delta must be {Nelsen12._range}"),
+        ]
+
+    def _hazard_links(self) -> list[Link]:
+        return [Power(*ratio(1.0, self.delta)), Shifted(-jnp.log(self.theta))]
+
+    def _edge_links(self, parent: Self) -> list[Link]:
+        return [Power(*ratio(parent.delta, self.delta))]
+
+    def _expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
+        # h = ((1 + w)^a - 1)^parent.delta, with w = t^(1/delta) and a the thetas' ratio. A valid
+        # tree has a = 1, but each theta has a derivative of its own, so keep the first order in
+        # a - 1: h = t^p (1 + excess (1 + w) log(1 + w) / w).
+        (p, b), q = ratio(parent.delta, self.delta), 1 / self.delta
+        excess = parent.delta * (parent.theta - self.theta) / self.theta
+        log_w = q * log_t
+        fall = binomial_coefficients(-q, order + 1)[1:]
+        base = pad(times(lax.logistic(log_w), fall), 1, 0, 1.0)
+        log_slope = series.divide(series.derivative(pad(fall, 1, 0)), base)
+        first = jnp.exp(log_softplus(log_w) + softplus(-log_w))
+        logarithm = jnp.concatenate([first[None], series.integral(log_slope)[1:]])
+        change = series.multiply(
+            series.multiply(base, logarithm), binomial_coefficients(q - p, order + 1)
+        )
+        terms = binomial_coefficients(b, order) - times(excess / p, series.derivative(change))
+        slope = Series(jnp.log(p * terms[0]) - b * log_t, log_t, times(1 / terms[0], terms))
+        return p * log_t + excess * first, (slope,)

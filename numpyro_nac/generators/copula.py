@@ -2,12 +2,14 @@
 
 import math
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from numpyro_nac.generators import edges
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel.contraction import Node, log_mixed_derivative
@@ -54,7 +56,7 @@ def _log_derivative(
         return jnp.zeros(shape, cells.dtype)
     root = plan(tree.parents, tree._column_nodes, generators.group_of)
     return map_rows(
-        partial(_block, root, math.prod(generators.batch_shape) == 1, are_levels),
+        partial(_block, tree, root, math.prod(generators.batch_shape) == 1, are_levels),
         _block_size(root),
         jax.tree.map(lambda x: x.astype(cells.dtype), generators.as_rows(shape)),
         as_rows(cells, shape),
@@ -68,7 +70,15 @@ def _block_size(root: Stack) -> int:
     return int(np.clip(2**21 // (table_entries + 50 * root.degree), 1, 256))
 
 
+class _Leaves(NamedTuple):
+    """For each node of a group, the log of its leaves' total t, and how many are observed."""
+
+    log_t: Array
+    count: Array
+
+
 def _block(
+    tree: Tree,
     root: Stack,
     shared: bool,
     are_levels: bool,
@@ -76,39 +86,66 @@ def _block(
     cells: Array,
     observed: Array,
 ) -> Array:
-    def generator_at(nodes: np.ndarray) -> Generator:
-        generator, positions = generators.locate(nodes)
-        return jax.tree.map(lambda x: jnp.moveaxis(pick(x, positions), -1, 1), generator)
+    """Arrays come with their rows last."""
+    groups = tuple(jax.tree.map(lambda x: jnp.moveaxis(x, -1, 1), g) for g in generators.groups)
+    generators = NodeGenerators(groups, generators.group_of)
+    column_nodes = np.array(tree._column_nodes)
+    leaves, log_jacobian = {}, 0.0
+    for group in np.unique(np.take(generators.group_of, column_nodes)).tolist():
+        columns = np.flatnonzero(np.take(generators.group_of, column_nodes) == group)
+        generator, owners = generators.locate(column_nodes[columns])
+        segments = Segments(owners, len(generators.members(group)))
+        own, seen = pick(cells, columns), pick(observed, columns)
+        count = segments.sum(seen.astype(cells.dtype))
+        if are_levels:
+            log_t, log_slopes = generator._sum_leaves(segments, own, seen, count)
+            log_jacobian += log_slopes
+        else:
+            log_t = segments.log_sum(own)
+        leaves[group] = _Leaves(log_t, count)
 
-    def climb(stack: Stack, parent_nodes: np.ndarray | None) -> tuple[Array, Node, Array]:
-        """The stack's log h (log psi at the root), its node, and its leaves' log |dt/du|."""
-        generator = generator_at(stack.nodes)
-        count = jnp.zeros((len(stack.nodes), cells.shape[-1]), cells.dtype)
-        terms, owners, children, log_jacobian = [], [], [], count[0]
-        if len(stack.columns):
-            own, seen = pick(cells, stack.columns), pick(observed, stack.columns)
-            count = stack.leaves.sum(seen.astype(cells.dtype))
-            if are_levels:
-                own, log_jacobian = generator._sum_leaves(stack.leaves, own, seen, count)
-            terms.append(own)
-            owners.append(np.arange(len(own)) if are_levels else stack.leaves.owners)
+    result = _from_leaves(root, shared, generators, leaves)
+    is_exact = all(edges.has_closed_form(p, c) for p, c in generators.pairs(tree))
+    if not (is_exact and all(generator._is_exact for generator in groups)):
+        # A formula's series can cancel. A nudge changes all its rounding, and nothing else.
+        eps = float(jnp.finfo(cells.dtype).eps)
+        nudged = {group: own._replace(log_t=own.log_t + 150 * eps) for group, own in leaves.items()}
+        again = _from_leaves(root, shared, *lax.stop_gradient((generators, nudged)))
+        size = jnp.maximum(jnp.abs(result + log_jacobian), 10.0)
+        is_steady = (again == result) | (jnp.abs(again - result) < eps**0.45 * size)
+        result = jnp.where(is_steady & ~jnp.isinf(again - result), result, jnp.nan)
+    return result + log_jacobian
+
+
+def _from_leaves(
+    root: Stack, shared: bool, generators: NodeGenerators, leaves: dict[int, _Leaves]
+) -> Array:
+    def at(nodes: np.ndarray, by_member: Any = None) -> Any:
+        generator, positions = generators.locate(nodes)
+        return jax.tree.map(lambda x: pick(x, positions), by_member or generator)
+
+    def climb(stack: Stack, parent: Generator | None) -> tuple[Array, Node]:
+        """The stack's log h, or log psi at the root, and its node."""
+        terms, owners, children, count = [], [], [], None
+        if stack.most_leaves:
+            log_t, count = at(stack.nodes, leaves[generators.group_of[stack.nodes[0]]])
+            terms.append(log_t)
+            owners.append(np.arange(len(stack.nodes)))
         for child in stack.children:
-            log_h, node, child_jacobian = climb(child, stack.nodes[child.siblings.owners])
+            log_h, node = climb(child, at(stack.nodes[child.siblings.owners]))
             terms.append(log_h)
             owners.append(child.siblings.owners)
             children.append(node)
-            log_jacobian += child_jacobian
 
         log_t = Segments(np.concatenate(owners), len(stack.nodes)).log_sum(jnp.concatenate(terms))
         is_empty = log_t == -jnp.inf
-        log_t, order = jnp.where(is_empty, 0.0, log_t), stack.degree - 1
-        if parent_nodes is None:
-            log_value, slope = generator._expand_root(log_t, order)
-            log_value = jnp.where(is_empty, 0.0, log_value)
+        log_t, order = jnp.where(is_empty, -3.0, log_t), stack.degree - 1
+        if parent is None:
+            log_value, slopes = at(stack.nodes)._expand_root(log_t, order)
         else:
-            log_value, slope = generator._expand_edge(generator_at(parent_nodes), log_t, order)
-            log_value = jnp.where(is_empty, -jnp.inf, log_value)
-        return log_value, Node(stack, count, slope, tuple(children)), log_jacobian
+            log_value, slopes = edges.expand_edge(parent, at(stack.nodes), log_t, order)
+        log_value = jnp.where(is_empty, 0.0 if parent is None else -jnp.inf, log_value)
+        return log_value, Node(stack, count, slopes, tuple(children))
 
-    log_psi, node, log_jacobian = climb(root, None)
-    return log_mixed_derivative(node, log_psi, shared) + log_jacobian
+    log_psi, node = climb(root, None)
+    return log_mixed_derivative(node, log_psi, shared)

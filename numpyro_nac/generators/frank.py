@@ -1,7 +1,7 @@
 """Frank's family."""
 
 import math
-from typing import Any
+from typing import Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,7 +9,7 @@ from jax.scipy.special import zeta
 from numpyro.distributions import constraints
 
 from numpyro_nac.generators.base import Expansion
-from numpyro_nac.generators.family import OneParameterFamily, Range
+from numpyro_nac.generators.family import OneParameterFamily, Range, ratio
 from numpyro_nac.generators.geometric import expand_odds, expand_sibuya_edge
 from numpyro_nac.kernel.series import Series, constant
 from numpyro_nac.logspace import Level, capped_exp, log_add, log_exprel, log_softplus
@@ -26,6 +26,7 @@ class Frank(OneParameterFamily):
     """
 
     arg_constraints = {"theta": constraints.real}
+    nesting_order = {"theta": "increasing"}
     _range = Range(0.0)
     _pair_range = Range(-math.inf, excludes_zero=True)
     _tau_range = Range(-1.0, 1.0, excludes_zero=True)
@@ -46,7 +47,7 @@ class Frank(OneParameterFamily):
     def _theta_from_tau(cls, tau: Array) -> Array:
         size = jnp.abs(tau)
         high = jnp.where(size < 0.1, 10 * size, 4 / (1 - size))
-        theta = solve_increasing(lambda theta: cls._tau_from_theta(theta) - size, 8 * size, high)
+        theta = solve_increasing(lambda x: cls._tau_from_theta(x) - size, high, 8 * size, high, 0.0)
         return jnp.sign(tau) * theta
 
     def _invert(self, level: Level) -> tuple[Array, Array]:
@@ -72,15 +73,24 @@ class Frank(OneParameterFamily):
         # -psi' = w / theta
         log_psi, log_slope, log_z, log_complement = self._state(log_t)
         if order == 0:
-            return log_psi, constant(log_slope)
+            return log_psi, (constant(log_slope),)
         odds = expand_odds(jnp.sign(self.theta) * capped_exp(log_z), log_complement, order)
-        return log_psi, Series(log_slope, odds.log_step, odds.coefficients())
+        return log_psi, (Series(log_slope, odds.log_step, odds.coefficients()),)
 
-    def _expand_edge(self, parent: Any, log_t: Array, order: int) -> Expansion:
-        log_psi, _, log_z, _ = self._state(log_t)
-        # theta (1 - psi) = log(1 + (e^theta - 1) (1 - e^-t))
+    def _log_complement(self, log_t: Array) -> Array:
+        """log(1 - psi), from theta (1 - psi) = log(1 + (e^theta - 1) (1 - e^-t))."""
         log_theta = jnp.log(self.theta)
         log_gap = log_theta + log_exprel(self.theta) + Level.from_loglog(log_t).log_complement
-        log_h, _ = parent._invert_both(log_psi, log_softplus(log_gap) - log_theta)
+        return log_softplus(log_gap) - log_theta
+
+    def _expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
+        log_psi, _, log_z, _ = self._state(log_t)
+        log_h, _ = parent._invert_both(log_psi, self._log_complement(log_t))
+        y, (a, b) = self.theta * jnp.exp(log_psi), ratio(parent.theta, self.theta)
+        return log_h, (expand_sibuya_edge(jnp.exp(log_z), y, a, b, order),)
+
+    def _expand_hazard(self, log_t: Array, order: int) -> Expansion:
+        log_psi, _, log_z, _ = self._state(log_t)
         y = self.theta * jnp.exp(log_psi)
-        return log_h, expand_sibuya_edge(jnp.exp(log_z), y, *self._ratio(parent), order)
+        slope = expand_sibuya_edge(jnp.exp(log_z), y, jnp.zeros_like(y), jnp.ones_like(y), order)
+        return Level.from_both(log_psi, self._log_complement(log_t)).loglog, (slope,)

@@ -8,8 +8,16 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_nac.kernel.polynomial import correlate, degrees, pad, times
-from numpyro_nac.kernel.series import Series, constant, feed_back, multiply, reach, running_product
-from numpyro_nac.logspace import log_exprel
+from numpyro_nac.kernel.series import (
+    Series,
+    constant,
+    feed_back,
+    from_log_derivative,
+    multiply,
+    reach,
+    running_product,
+)
+from numpyro_nac.logspace import log1p_product, log_exprel
 
 _Pair = tuple[Array, Array]
 
@@ -36,6 +44,18 @@ def expand_odds(z: Array, log_complement: Array, order: int) -> Odds:
     stretch = jnp.exp(log_step - log_complement)
     increments = running_product(jnp.exp(log_step) / (degrees(order - 1, log_step) + 2))
     return Odds(log_step, stretch, _geometric_sum(increments, z * stretch))
+
+
+def expand_decaying_slope(
+    log_slope: Array, weight: Array, z: Array, log_size: Array, log_complement: Array, order: int
+) -> Series:
+    """A slope that decays at the rate 1 + weight |w|, given z, log |z| and log(1 - z)."""
+    if order == 0:
+        return constant(log_slope)
+    log_decay, share = log1p_product(weight, log_size - log_complement)
+    odds = expand_odds(z, log_complement, order)
+    decay = Series(log_decay, odds.log_step, odds.coefficients(share)[:order])
+    return from_log_derivative(log_slope, decay)
 
 
 def expand_sibuya_edge(z: Array, y: Array, a: Array, b: Array, order: int) -> Series:
@@ -81,7 +101,7 @@ def _logistic_growth_jvp(primals: _Pair, tangents: _Pair) -> _Pair:
 @jax.custom_jvp
 def _geometric_sum(increments: Array, gain: Array) -> Array:
     """E / (1 - gain x E), for a series E that is held constant."""
-    return feed_back(increments, gain * increments, np.ones(len(increments)))
+    return feed_back(increments, gain * increments)
 
 
 @_geometric_sum.defjvp

@@ -1,25 +1,33 @@
-"""Gumbel's family."""
+"""The families whose hazard is one power law: Gumbel and its kin."""
 
-from typing import Any
+from typing import Self
 
 import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import constraints
 
 from numpyro_nac.generators.base import Expansion
-from numpyro_nac.generators.family import OneParameterFamily, Range
-from numpyro_nac.kernel.polynomial import times
-from numpyro_nac.kernel.series import (
-    PowerSeries,
-    Series,
-    binomial_coefficients,
-    constant,
-    from_log_derivative,
-)
-from numpyro_nac.logspace import Level, log1p_product
+from numpyro_nac.generators.family import OneParameterFamily, Range, ratio
+from numpyro_nac.generators.links import ChainFamily, Link, Power, Shifted, shifted_power
+from numpyro_nac.kernel.polynomial import pad, times
+from numpyro_nac.kernel.series import Series, binomial_coefficients
+from numpyro_nac.logspace import log1p_product, softplus
 
 
-class Gumbel(OneParameterFamily):
+class Independence(ChainFamily):
+    """psi(t) = e^-t. As a parent, it makes its children independent of each other."""
+
+    def kendall_tau(self) -> Array:
+        return jnp.zeros(())
+
+    def _hazard_links(self) -> list[Link]:
+        return []
+
+    def _edge_links(self, parent: Self) -> list[Link]:
+        return []
+
+
+class Gumbel(ChainFamily, OneParameterFamily):
     """psi(t) = exp(-t^(1/theta)), for theta >= 1. It has upper tail dependence.
 
     >>> float(Gumbel.from_tau(0.5).theta)
@@ -27,6 +35,7 @@ class Gumbel(OneParameterFamily):
     """
 
     arg_constraints = {"theta": constraints.greater_than_eq(1.0)}
+    nesting_order = {"theta": "increasing"}
     _range = Range(1.0, includes_low=True)
     _tau_range = Range(0.0, 1.0, includes_low=True)
 
@@ -40,24 +49,56 @@ class Gumbel(OneParameterFamily):
     def _theta_from_tau(cls, tau: Array) -> Array:
         return 1 / (1 - tau)
 
-    def _invert(self, level: Level) -> tuple[Array, Array]:
-        log_slope = jnp.log(self.theta) + (self.theta - 1) * level.loglog - level.log
-        return self.theta * level.loglog, log_slope
+    def _hazard_links(self) -> list[Link]:
+        return [Power(*ratio(1.0, self.theta))]
 
-    def _expand_root(self, log_t: Array, order: int) -> Expansion:
-        b = (self.theta - 1) / self.theta
-        log_psi = -jnp.exp(log_t / self.theta)
-        log_hazard = -jnp.log(self.theta) - b * log_t
-        if order == 0:
-            return log_psi, constant(log_hazard + log_psi)
-        # -psi' decays at the rate t^-b / theta + b / t.
-        log_excess, share = log1p_product(b, -log_t - log_hazard)
-        binomial = binomial_coefficients(b, order - 1)
-        coefficients = binomial + times(share, 1 - binomial)
-        decay = Series(log_hazard + log_excess, log_t, coefficients)
-        return log_psi, from_log_derivative(log_hazard + log_psi, decay)
+    def _edge_links(self, parent: Self) -> list[Link]:
+        return [Power(*ratio(parent.theta, self.theta))]
 
-    def _expand_edge(self, parent: Any, log_t: Array, order: int) -> Expansion:
-        # h = t^a
-        a, b = self._ratio(parent)
-        return a * log_t, PowerSeries(jnp.log(a) - b * log_t, log_t, b)
+
+class Nelsen13(ChainFamily, OneParameterFamily):
+    """psi(t) = exp(1 - (1 + t)^(1/theta)), for theta >= 1. It has no tail dependence.
+
+    A flat pair takes any theta > 0; below 1 its dependence is negative.
+    """
+
+    arg_constraints = {"theta": constraints.positive}
+    nesting_order = {"theta": "increasing"}
+    _range = Range(1.0, includes_low=True)
+    _pair_range = Range(0.0)
+    # The lower end is -e^2 E_1(2), the limit as theta falls to 0.
+    _tau_range = Range(-0.361328, 1.0)
+
+    def _hazard_links(self) -> list[Link]:
+        return [shifted_power(*ratio(1.0, self.theta))]
+
+    def _edge_links(self, parent: Self) -> list[Link]:
+        return [shifted_power(*ratio(parent.theta, self.theta))]
+
+
+class InverseGaussian(ChainFamily, OneParameterFamily):
+    """psi(t) = exp((1 - sqrt(1 + 2 theta^2 t)) / theta), for theta > 0. Its tau stays below 1/2."""
+
+    arg_constraints = {"theta": constraints.positive}
+    nesting_order = {"theta": "increasing"}
+    _range = Range(0.0)
+    _tau_range = Range(0.0, 0.5)
+
+    def _hazard_links(self) -> list[Link]:
+        return [Shifted(-jnp.log(2 * self.theta), 0.5, 0.5, self._log_scale)]
+
+    def _expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
+        # With R = sqrt(1 + 2 theta^2 t): h = t (1 + 2 gain / (R + 1)), and h' = 1 + gain / R.
+        gain, log_base = (
+            (self.theta - parent.theta) / parent.theta,
+            softplus(log_t - self._log_scale),
+        )
+        log_h = log_t + log1p_product(2 * gain, -softplus(log_base / 2))[0]
+        log_slope, share = log1p_product(gain, -log_base / 2)
+        binomial = binomial_coefficients(jnp.full((1,) * share.ndim, 0.5, share.dtype), order)
+        terms = pad(times(share, binomial)[1:], 1, 0, 1.0)
+        return log_h, (Series(log_slope, self._log_scale + log_base, terms),)
+
+    @property
+    def _log_scale(self) -> Array:
+        return -jnp.log(2 * self.theta) - jnp.log(self.theta)

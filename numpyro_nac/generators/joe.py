@@ -1,6 +1,6 @@
 """Joe's family."""
 
-from typing import Any
+from typing import Self
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,10 +8,9 @@ from jax.scipy.special import zeta
 from numpyro.distributions import constraints
 
 from numpyro_nac.generators.base import Expansion
-from numpyro_nac.generators.family import OneParameterFamily, Range
-from numpyro_nac.generators.geometric import expand_odds, expand_sibuya_edge
-from numpyro_nac.kernel.series import Series, constant, from_log_derivative
-from numpyro_nac.logspace import Level, log1p_product
+from numpyro_nac.generators.family import OneParameterFamily, Range, ratio
+from numpyro_nac.generators.geometric import expand_decaying_slope, expand_sibuya_edge
+from numpyro_nac.logspace import Level
 from numpyro_nac.solve import solve_increasing
 
 
@@ -23,6 +22,7 @@ class Joe(OneParameterFamily):
     """
 
     arg_constraints = {"theta": constraints.greater_than_eq(1.0)}
+    nesting_order = {"theta": "increasing"}
     _range = Range(1.0, includes_low=True)
     _tau_range = Range(0.0, 1.0, includes_low=True)
 
@@ -38,7 +38,7 @@ class Joe(OneParameterFamily):
     @classmethod
     def _theta_from_tau(cls, tau: Array) -> Array:
         low = 1 / (1 - tau)
-        return solve_increasing(lambda theta: cls._tau_from_theta(theta) - tau, low, 2 * low - 1)
+        return solve_increasing(lambda x: cls._tau_from_theta(x) - tau, low, low, 2 * low - 1)
 
     def _invert(self, level: Level) -> tuple[Array, Array]:
         # 1 - e^-t = (1 - u)^theta
@@ -52,17 +52,16 @@ class Joe(OneParameterFamily):
         gap = z.complement()
         log_psi = Level(gap.log / self.theta, gap.loglog - log_theta).log_complement
         log_slope = z.log - b * gap.log - log_theta
-        if order == 0:
-            return log_psi, constant(log_slope)
-        # -psi' decays at the rate 1 + b w.
-        log_decay, share = log1p_product(b, z.log - gap.log)
-        odds = expand_odds(jnp.exp(z.log), gap.log, order)
-        decay = Series(log_decay, odds.log_step, odds.coefficients(share)[:order])
-        return log_psi, from_log_derivative(log_slope, decay)
+        slope = expand_decaying_slope(log_slope, b, jnp.exp(z.log), z.log, gap.log, order)
+        return log_psi, (slope,)
 
-    def _expand_edge(self, parent: Any, log_t: Array, order: int) -> Expansion:
-        a, b = self._ratio(parent)
+    def _expand_hazard(self, log_t: Array, order: int) -> Expansion:
+        independent = type(self)(jnp.ones_like(self.theta), validate_args=False)
+        return self._expand_edge(independent, log_t, order)
+
+    def _expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
+        a, b = ratio(parent.theta, self.theta)
         z = Level.from_loglog(log_t)
         gap = z.complement()
         log_h = Level(a * gap.log, jnp.log(a) + gap.loglog).complement().loglog
-        return log_h, expand_sibuya_edge(jnp.exp(z.log), -gap.log, a, b, order)
+        return log_h, (expand_sibuya_edge(jnp.exp(z.log), -gap.log, a, b, order),)

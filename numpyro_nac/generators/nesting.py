@@ -1,73 +1,217 @@
 """Whether a tree's generators make a copula."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_nac.concrete import first_index, is_concrete
-from numpyro_nac.generators.base import Generator, Requirement
+from numpyro_nac.concrete import first_index, is_concrete, now
+from numpyro_nac.generators import edges
+from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.nodes import NodeGenerators
-from numpyro_nac.tree import Tree
+from numpyro_nac.kernel.composition import compose
+from numpyro_nac.logspace import Level
+from numpyro_nac.tree import Tree, require_tree, sizes
+
+# log(-log u) at which derivatives' signs are tested: u from 1e-12 to 1 - 1e-5.
+_GRID = np.linspace(-11.5, 3.3, 75)
 
 
-class _Check(NamedTuple):
-    nodes: np.ndarray
-    generator: Generator
-    parent: Generator | None
-    requirement: Requirement
+class NodeCheck(NamedTuple):
+    """The verdict on a node's generator and, below the root, on the edge from its parent."""
+
+    node: str
+    parent: str | None
+    valid: bool
+    reason: str
+
+    def __str__(self) -> str:
+        edge = self.node if self.parent is None else f"{self.parent} -> {self.node}"
+        return f"{edge}: {'valid' if self.valid else 'NOT valid'}. {self.reason}"
+
+
+@dataclass(frozen=True, repr=False)
+class NestingReport:
+    """A ``NodeCheck`` for each node, in order. It is true if all of them are valid."""
+
+    checks: tuple[NodeCheck, ...]
+
+    @property
+    def valid(self) -> bool:
+        return all(check.valid for check in self.checks)
+
+    def __bool__(self) -> bool:
+        return self.valid
+
+    def __iter__(self) -> Iterator[NodeCheck]:
+        return iter(self.checks)
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self.checks))
+
+
+def check_nesting(tree: Tree, generator: Any) -> NestingReport:
+    """Say for each edge whether it is valid, or where it fails.
+
+    Known pairs of families are judged by their conditions. For any other, the signs of the edge's
+    derivatives are tested on a grid, up to the order that the tree needs. A batch of parameters,
+    such as posterior draws, is valid only if all its members are.
+
+    >>> from numpyro_nac import AMH, Clayton, Tree
+    >>> check_nesting(Tree([0, {"pair": [1, 2]}]), [AMH(0.5), Clayton(2.0)])
+    root: valid. Its parameters are in range.
+    root -> pair: valid. It meets the known conditions.
+    """
+    require_tree(tree)
+    generators = NodeGenerators.from_argument(generator, tree)
+    if not is_concrete(generators):
+        raise TypeError("check_nesting needs the parameters' values. Call it outside jit and grad.")
+    faults: dict[int, str] = {}
+    for find in (_structural_faults, _parameter_faults, _root_faults, _edge_faults):
+        faults = dict(find(tree, generators)) | faults
+    reasons = ["Its parameters are in range."] + ["It meets the known conditions."] * tree.num_nodes
+    for nodes, parent, child in generators.edges(tree):
+        for node in [] if edges.has_closed_form(parent, child) else nodes:
+            reasons[node] = f"Its derivatives have the right signs up to order {sizes(tree)[node]}."
+    names = [*tree.node_names, None]
+    return NestingReport(
+        tuple(
+            NodeCheck(name, names[parent], node not in faults, faults.get(node, reasons[node]))
+            for node, (name, parent) in enumerate(zip(tree.node_names, tree.parents, strict=True))
+        )
+    )
 
 
 def is_valid(tree: Tree, generators: NodeGenerators) -> Array:
-    """For each batch element, whether all parameters are in range and all edges nest."""
+    """For each batch element, whether the parameters meet every known condition."""
     valid = jnp.ones(generators.batch_shape, bool)
-    for check in _checks(tree, generators):
-        valid &= jnp.all(check.requirement.holds, axis=-1)
+    for *_, holds, _ in _requirements(tree, generators):
+        valid &= jnp.all(holds, axis=-1)
     return valid
 
 
-def refuse_mixed_families(tree: Tree, generators: NodeGenerators) -> None:
-    for nodes, parent, child in generators.edges(tree):
-        if type(parent) is not type(child):
-            raise ValueError(
-                f"Node {tree.node_names[nodes[0]]!r} is {type(child).__name__} under a "
-                f"{type(parent).__name__} parent, which is not known to be a valid nesting. "
-                "Use one family for all nodes."
-            )
+def refuse_invalid_families(tree: Tree, generators: NodeGenerators) -> None:
+    """Raise if no parameters could make this tree valid."""
+    for _, fault in _structural_faults(tree, generators):
+        raise ValueError(fault)
 
 
 def refuse_invalid(tree: Tree, generators: NodeGenerators) -> None:
     """Raise for the first fault in parameters that are not being traced."""
-    if not is_concrete(generators):
-        return
-    with jax.ensure_compile_time_eval():
-        checks = list(_checks(tree, generators))
-    for nodes, generator, parent, (name, holds, text) in checks:
-        if (index := first_index(~np.asarray(holds))) is None:
-            continue
-        node = nodes[index[-1]]
-        row = f" in row {', '.join(map(str, index[:-1]))}" if index[:-1] else ""
-        found = (
-            f"Node {tree.node_names[node]!r} has {type(generator).__name__}'s {name} = "
-            f"{np.asarray(getattr(generator, name))[index]}{row}"
-        )
-        if parent is None:
-            raise ValueError(f"{found}. It must be {text}.")
-        raise ValueError(
-            f"{found}, and its parent {tree.node_names[tree.parents[node]]!r} has "
-            f"{np.asarray(getattr(parent, name))[index]}. To nest validly, a child's {name} must "
-            f"be {text}. nesting_prior and NestingTransform give only such parameters."
-        )
+    if is_concrete(generators):
+        for find in (_parameter_faults, _root_faults):
+            for _, fault in find(tree, generators):
+                raise ValueError(fault)
 
 
-def _checks(tree: Tree, generators: NodeGenerators) -> Iterator[_Check]:
+_Faults = Iterator[tuple[int, str]]
+
+
+def _structural_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
+    for node, group in enumerate(generators.group_of):
+        generator = generators.groups[group]
+        found = f"Node {tree.node_names[node]!r} is {type(generator).__name__}"
+        if tree.dim > generator._most_columns:
+            yield (
+                node,
+                f"{found}, which is valid only for a pair, not {tree.dim} columns. Use another family.",
+            )
+        elif tree.num_nodes > 1 and not generator._nests:
+            yield node, f"{found}, which does not nest. Use a flat tree, or another family."
+        elif node:
+            parent = generators.groups[generators.group_of[tree.parents[node]]]
+            if reason := edges.never_valid(parent, generator):
+                above = tree.node_names[tree.parents[node]]
+                yield node, f"{found}, under {above!r}: {reason}. Use one family for both."
+
+
+def _requirements(
+    tree: Tree, generators: NodeGenerators
+) -> list[tuple[np.ndarray, Generator, Generator | None, Any, str]]:
     is_pair = tree.dim <= 2 and tree.num_nodes == 1
+    found: list[Any] = []
     for group, generator in enumerate(generators.groups):
-        for requirement in generator._requirements(is_pair):
-            yield _Check(generators.members(group), generator, None, requirement)
+        found += [
+            (generators.members(group), generator, None, *r)
+            for r in generator._requirements(is_pair)
+        ]
     for nodes, parent, child in generators.edges(tree):
-        for requirement in child._nesting_requirements(parent):
-            yield _Check(nodes, child, parent, requirement)
+        found += [(nodes, child, parent, *r) for r in edges.requirements(parent, child)]
+    return found
+
+
+def _parameter_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
+    for nodes, generator, parent, holds, text in now(_requirements, tree, generators):
+        for node, index, row in _failures(nodes, ~np.asarray(holds)):
+            found = f"Node {tree.node_names[node]!r} has {generator._at(index)}{row}"
+            if parent is None:
+                yield node, f"{found}, but {text}."
+                continue
+            found += (
+                f", and its parent {tree.node_names[tree.parents[node]]!r} has {parent._at(index)}"
+            )
+            hint = (
+                " nesting_prior gives only valid ones." if type(parent) is type(generator) else ""
+            )
+            yield node, f"{found}. To nest validly, {text}.{hint}"
+
+
+def _root_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
+    nodes = np.zeros(1, int)
+    if not (root := generators.select(nodes))._is_exact:
+        for node, where in _wrong_signs(nodes, None, root, np.array([tree.dim])):
+            yield (
+                node,
+                (
+                    f"{type(root).__name__} is not valid for {tree.dim} columns: the derivative of psi "
+                    f"{where}. Use other parameters, another family or fewer columns."
+                ),
+            )
+
+
+def _edge_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
+    for nodes, parent, child in generators.edges(tree):
+        if not edges.has_closed_form(parent, child):
+            for node, where in _wrong_signs(nodes, parent, child, sizes(tree)[nodes]):
+                yield node, f"The derivative of the edge {where}, so the density can be negative."
+
+
+def _failures(nodes: np.ndarray, fails: np.ndarray) -> Iterator[tuple[int, tuple[int, ...], str]]:
+    """Each failing node, with its first failing index in the batch, and words for its row."""
+    for position in np.flatnonzero(fails.reshape(-1, len(nodes)).any(axis=0)):
+        rows = first_index(fails[..., position]) or ()
+        words = f" in row {', '.join(map(str, rows))}" if rows else ""
+        yield int(nodes[position]), (*rows, position), words
+
+
+def _wrong_signs(
+    nodes: np.ndarray, parent: Generator | None, child: Generator, orders: np.ndarray
+) -> _Faults:
+    is_wrong = np.array(now(_has_wrong_sign, parent, child, len(nodes), int(orders.max())))
+    is_wrong &= np.moveaxis(np.arange(len(is_wrong)) < orders[:, None], 1, 0).reshape(
+        len(is_wrong), *(1,) * (is_wrong.ndim - 2), -1
+    )
+    for node, index, row in _failures(nodes, is_wrong.any(axis=(0, 1))):
+        order, point = first_index(is_wrong[(..., *index)]) or (0, 0)
+        u = np.exp(-np.exp(_GRID[point]))
+        yield node, f"of order {order + 1} has the wrong sign at u = {u:.6g}{row}"
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _has_wrong_sign(parent: Any, child: Any, num_nodes: int, degree: int) -> Array:
+    """By order, grid point and batch element. Rounding noise is too small, or fails to repeat."""
+    batch = jnp.broadcast_shapes((num_nodes,), *(g.batch_shape for g in (parent, child) if g))
+    eps = float(jnp.finfo(jnp.result_type(float)).eps)
+    grid = jnp.asarray(_GRID[:, None] + np.arange(3) * eps**0.75)
+    grid = jnp.broadcast_to(grid.reshape(*grid.shape, *(1,) * len(batch)), grid.shape + batch)
+    log_t, _ = child._invert(Level.from_loglog(grid))
+    terms = own = compose(child._expand_root(log_t, degree - 1)[1], degree - 1).coefficients
+    if parent is not None:
+        terms = compose(edges.expand_edge(parent, child, log_t, degree - 1)[1], degree - 1)[2]
+    is_steady = jnp.ptp(terms, axis=2) < 1e-2 * jnp.abs(terms[:, :, 0])
+    return is_steady & (terms[:, :, 0] < -(eps**0.5) * jnp.abs(own[:, :, 0]))

@@ -11,9 +11,10 @@ import numpy as np
 
 from numpyro_nac.concrete import array_module
 from numpyro_nac.generators.base import Generator
+from numpyro_nac.generators.neural import NeuralFamily, NeuralGenerator
 from numpyro_nac.kernel.layout import map_groups
 from numpyro_nac.kernel.rows import as_rows
-from numpyro_nac.tree import Tree, one_each
+from numpyro_nac.tree import Tree, depths, one_each
 
 
 @jax.tree_util.register_dataclass
@@ -38,7 +39,19 @@ class NodeGenerators:
                 f"last axis must run over the tree's {tree.num_nodes} node(s). Give a value for "
                 "each node; for one value a row, add that axis, as in theta[:, None]."
             )
-        return cls((_broadcast(generator, (*shape[:-1], tree.num_nodes)),), (0,) * tree.num_nodes)
+        whole = cls((_broadcast(generator, (*shape[:-1], tree.num_nodes)),), (0,) * tree.num_nodes)
+        if not isinstance(generator, NeuralGenerator):
+            return whole
+        if generator._parents != tree.parents or shape[-1:] != (tree.num_nodes,):
+            raise ValueError("This neural generator is for another tree. Use NeuralFamily(tree).")
+        # A group for each depth, so that no node pays for the edges that it does not have.
+        levels = depths(tree)
+        groups = [
+            whole.select(np.flatnonzero(levels == level)) for level in range(levels.max() + 1)
+        ]
+        return cls(
+            tuple(g._at_depth(level) for level, g in enumerate(groups)), tuple(levels.tolist())
+        )
 
     @classmethod
     def _from_each(cls, generators: list[Any], tree: Tree) -> NodeGenerators:
@@ -46,6 +59,11 @@ class NodeGenerators:
         kinds = []
         for name, generator in zip(tree.node_names, generators, strict=True):
             _require_generator(generator, f"The generator of node {name!r}")
+            if isinstance(generator, NeuralGenerator):
+                raise ValueError(
+                    f"The generator of node {name!r} is neural, and so belongs to a whole tree. "
+                    "Pass family(weights) by itself, not in a list or a mapping."
+                )
             events = generator._map(lambda x, dim: np.shape(x)[np.ndim(x) - dim :])._flatten()[0]
             kinds.append((jax.tree.structure(generator), *events))
             members.setdefault(kinds[-1], []).append(generator)
@@ -76,7 +94,7 @@ class NodeGenerators:
     def members(self, group: int) -> np.ndarray:
         return np.flatnonzero(np.equal(self.group_of, group))
 
-    def select(self, nodes: np.ndarray) -> Generator:
+    def select(self, nodes: np.ndarray) -> Any:
         """One generator for these nodes of one group."""
         generator, positions = self.locate(nodes)
         return generator._map(lambda x, dim: array_module(x).take(x, positions, axis=-1 - dim))
@@ -95,6 +113,11 @@ class NodeGenerators:
             *arrays,
         )
 
+    def pairs(self, tree: Tree) -> list[tuple[Generator, Generator]]:
+        """The groups that meet as parent and child."""
+        found = {(self.group_of[p], self.group_of[n]) for n, p in enumerate(tree.parents) if n}
+        return [(self.groups[parent], self.groups[child]) for parent, child in sorted(found)]
+
     def edges(self, tree: Tree) -> Iterator[tuple[np.ndarray, Generator, Generator]]:
         """For each pair of groups that meets: the child nodes, their parents' generator, theirs."""
         children: dict[tuple[int, int], list[int]] = {}
@@ -108,6 +131,8 @@ def _require_generator(generator: Any, label: str) -> None:
     if isinstance(generator, type) and issubclass(generator, Generator):
         call = f"{generator.__name__}({', '.join(generator.arg_constraints)})"
         raise TypeError(f"{label} is the class {generator.__name__}. Give it parameters: {call}.")
+    if isinstance(generator, NeuralFamily):
+        raise TypeError(f"{label} is a NeuralFamily. Give it weights: family(weights).")
     if not isinstance(generator, Generator):
         raise TypeError(f"{label} is {generator!r:.80}. Pass a generator, such as Clayton(theta).")
 

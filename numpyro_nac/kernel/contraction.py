@@ -8,7 +8,7 @@ at most that and at least about exp(-dim / e) of it. Every other polynomial is s
 So whatever underflows is too small to matter, at any distance into the tails.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +17,7 @@ from jax import Array, lax
 from numpyro_nac.kernel import bell
 from numpyro_nac.kernel.layout import Stack, pick
 from numpyro_nac.kernel.polynomial import convolve, correlate, degrees, pad, resize
-from numpyro_nac.kernel.series import PowerSeries, Series, expand_power, log_factorials, log_growth
+from numpyro_nac.kernel.series import Series, Slopes, as_series, log_factorials, log_growth
 
 # More siblings than this are first multiplied in pairs, which bounds the program's length.
 _MOST_FACTORS = 12
@@ -27,10 +27,10 @@ class Node(NamedTuple):
     """What the rows say about one stack; arrays are (nodes, rows)."""
 
     stack: Stack
-    count: Array
-    """How many of the node's own leaves are observed."""
-    slope: Series | PowerSeries
-    """h' of the edge to the parent, or -psi' at the root, to the order ``stack.degree - 1``."""
+    count: Any
+    """How many of the node's own leaves are observed; None if it has none."""
+    slopes: Slopes
+    """Of the chain of functions that makes up the edge to the parent, or psi at the root."""
     children: tuple["Node", ...]
 
 
@@ -39,16 +39,19 @@ def log_mixed_derivative(root: Node, log_psi: Array, shared: bool) -> Array:
 
     ``shared`` says that all rows have the same parameters.
     """
-    slope, order = root.slope, root.stack.degree - 1
-    if isinstance(slope, PowerSeries):
-        slope = expand_power(slope, order)
+    order = root.stack.degree - 1
+    slope = as_series(root.slopes[-1], order)
     growth = log_growth(slope)
     growth = jnp.where(jnp.isneginf(growth), 0.0, growth)
     log_weights = log_factorials(order + 1, growth) - degrees(order + 1, growth) * growth
     moments = pad(slope.coefficients * jnp.exp(log_weights), 1, 0)
     log_rate = growth - slope.log_step
 
-    factors, log_scale = _factors(root, log_rate, shared)
+    if len(root.slopes) == 1:
+        factors, log_scale = _factors(root, log_rate, shared)
+    else:
+        alpha, log_scale = _cross(root._replace(slopes=root.slopes[:-1]), log_rate, shared)
+        factors = [alpha]
     moments = resize(moments, sum(len(factor) - 1 for factor in factors) + 1)
     is_observed = jnp.zeros(log_psi.shape, bool)
     for factor in sorted(factors, key=len, reverse=True):
@@ -66,8 +69,8 @@ def _has_observed(polynomial: Array) -> Array:
 def _factors(node: Node, log_rate: Array, shared: bool) -> tuple[list[Array], Array]:
     """The polynomials whose product is the node's, and each row's log of what was taken out."""
     factors, log_scale = [], jnp.zeros_like(log_rate[0])
-    if len(node.stack.columns):
-        factors.append(bell.monomial(node.count, int(node.stack.leaves.sizes.max())))
+    if node.stack.most_leaves:
+        factors.append(bell.monomial(node.count, node.stack.most_leaves))
         log_scale = jnp.sum(node.count * log_rate, axis=0)
     for child in node.children:
         alpha, child_scale = _cross(child, child.stack.siblings.spread(log_rate), shared)
@@ -78,22 +81,28 @@ def _factors(node: Node, log_rate: Array, shared: bool) -> tuple[list[Array], Ar
 
 def _cross(node: Node, parent_log_rate: Array, shared: bool) -> tuple[Array, Array]:
     """The node's polynomial in its parent's variable."""
-    slope, degree = node.slope, node.stack.degree
-    log_rate = bell.child_log_rate(slope, parent_log_rate, degree)
-    log_share = parent_log_rate + slope.log_value - log_rate
-    (beta, *others), log_scale = _factors(node, log_rate, shared)
+    degree, log_rates = node.stack.degree, [parent_log_rate]
+    for slope in reversed(node.slopes):
+        log_rates.insert(0, bell.child_log_rate(slope, log_rates[0], degree))
+    (beta, *others), log_scale = _factors(node, log_rates[0], shared)
     for factor in others:
         beta = convolve(beta, factor)[: degree + 1]
-    log_taken = jnp.where(_has_observed(beta), log_share, 0.0)
-    if isinstance(slope, Series):
-        alpha = bell.cross_series(beta, slope, log_share, log_rate, node.stack.sizes)
-    elif node.children:
-        alpha = bell.cross_power(beta, slope, log_share, log_rate, shared)
-    else:
-        alpha = bell.cross_power_monomial(node.count, degree, slope, log_share, log_rate, shared)
-    size = jnp.abs(lax.stop_gradient(alpha))
-    total = correlate(size, jnp.ones_like(size))[0]
-    return alpha * (1 / total), log_scale + jnp.sum(log_taken + jnp.log(total), axis=0)
+    beta = resize(beta, degree + 1)
+    has_observed = _has_observed(beta)
+    for link, slope in enumerate(node.slopes):
+        log_rate = log_rates[link]
+        log_share = log_rates[link + 1] + slope.log_value - log_rate
+        if isinstance(slope, Series):
+            beta = bell.cross_series(beta, slope, log_share, log_rate, node.stack.sizes)
+        elif link or node.children:
+            beta = bell.cross_power(beta, slope, log_share, log_rate, shared)
+        else:
+            beta = bell.cross_power_monomial(node.count, degree, slope, log_share, log_rate, shared)
+        size = jnp.abs(lax.stop_gradient(beta))
+        total = correlate(size, jnp.ones_like(size))[0]
+        log_scale += jnp.sum(jnp.where(has_observed, log_share, 0.0) + jnp.log(total), axis=0)
+        beta *= 1 / total
+    return beta, log_scale
 
 
 def _by_parent(alpha: Array, stack: Stack) -> list[Array]:

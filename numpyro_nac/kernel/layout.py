@@ -66,10 +66,8 @@ class Stack(NamedTuple):
     """The nodes' numbers in the tree."""
     sizes: np.ndarray
     """How many leaves each has at or below it."""
-    columns: np.ndarray
-    """The nodes' own leaves."""
-    leaves: Segments
-    """Which node owns each of those columns."""
+    most_leaves: int
+    """The most leaves that hang directly from one of them."""
     siblings: Segments
     """Which node of the parent stack owns each node."""
     children: tuple["Stack", ...]
@@ -87,7 +85,8 @@ class Stack(NamedTuple):
 def plan(parents: Sequence[int], column_nodes: Sequence[int], kinds: Sequence[Hashable]) -> Stack:
     """The root's stack. Nodes share a stack if they match in kind and height, and about in size."""
     children: list[list[int]] = [[] for _ in parents]
-    sizes, heights = np.bincount(column_nodes, minlength=len(parents)), [0] * len(parents)
+    own = np.bincount(column_nodes, minlength=len(parents))
+    sizes, heights = own.copy(), [0] * len(parents)
     for node in range(len(parents) - 1, 0, -1):
         parent = parents[node]
         children[parent].append(node)
@@ -103,15 +102,12 @@ def plan(parents: Sequence[int], column_nodes: Sequence[int], kinds: Sequence[Ha
             if not similar or _MOST_PADDING * max(sizes[child], 3) < sizes[similar[-1][0]]:
                 similar.append([])
             similar[-1].append(child)
-        owners = positions[np.asarray(column_nodes)]
-        columns = np.flatnonzero(owners >= 0)
         below = tuple(
             build(bucket, Segments(positions[np.take(parents, bucket)], len(nodes)))
             for similar in buckets.values()
             for bucket in similar
         )
-        leaves = Segments(owners[columns], len(nodes))
-        return Stack(np.array(nodes), sizes[nodes], columns, leaves, siblings, below)
+        return Stack(np.array(nodes), sizes[nodes], int(own[nodes].max()), siblings, below)
 
     return build([0], Segments(np.zeros(1, int), 1))
 

@@ -32,6 +32,9 @@ class PowerSeries(NamedTuple):
     exponent: Array
 
 
+Slopes = tuple[Series | PowerSeries, ...]
+
+
 def constant(log_value: Array) -> Series:
     """A series of order zero."""
     return Series(log_value, jnp.zeros_like(log_value), jnp.ones_like(log_value)[None])
@@ -87,11 +90,27 @@ def binomial_coefficients(exponent: Array, order: int, step: Array | float = 1.0
     return running_product((exponent + k) * step / (k + 1))
 
 
-def expand_power(series: PowerSeries, order: int) -> Series:
+def as_series(series: Series | PowerSeries, order: int) -> Series:
     """Write out a power's coefficients, on a step short enough for a large exponent."""
+    if isinstance(series, Series):
+        return series
     step = lax.stop_gradient(1 / (1 + series.exponent / reach(order)))
     coefficients = binomial_coefficients(series.exponent, order, step)
     return Series(series.log_value, series.log_step + jnp.log(step), coefficients)
+
+
+def mix_powers(powers: PowerSeries, order: int) -> Series:
+    """The sum of the powers along their first axis."""
+    log_value = jax.nn.logsumexp(powers.log_value, axis=0)
+    if order == 0:
+        return constant(log_value)
+    parts, log_shares = as_series(powers, order), powers.log_value - log_value
+    log_last = log_shares + order * (log_growth(parts) - parts.log_step)
+    log_rate = jax.nn.logsumexp(lax.stop_gradient(log_last), axis=0) / order
+    log_step = math.log(reach(order)) - log_rate
+    scales = times(log_step - parts.log_step, degrees(order + 1, log_shares)) + log_shares
+    terms = parts.coefficients * capped_exp(scales)
+    return Series(log_value, log_step, sum(jnp.unstack(terms, axis=1), jnp.zeros(())))
 
 
 def from_log_derivative(log_value: Array, decay: Series) -> Series:
@@ -103,7 +122,7 @@ def from_log_derivative(log_value: Array, decay: Series) -> Series:
     return Series(log_value, log_step, exp_of_integral(slope))
 
 
-def feed_back(sources: Array, terms: Array, scales: np.ndarray) -> Array:
+def feed_back(sources: Array, terms: Array, scales: np.ndarray | None = None) -> Array:
     """Solve c[k] = scales[k] (sources[k] + sum_j terms[j] c[k - 1 - j]), linear in the sources."""
 
     def advance(pending: Array, scale: Array) -> tuple[Array, Array]:
@@ -112,6 +131,7 @@ def feed_back(sources: Array, terms: Array, scales: np.ndarray) -> Array:
 
     terms = resize(terms, len(sources))
     sources = jnp.broadcast_to(sources, jnp.broadcast_shapes(sources.shape, terms.shape))
+    scales = np.ones(len(sources)) if scales is None else scales
     return lax.scan(advance, sources, scales.astype(sources.dtype))[1]
 
 
@@ -131,14 +151,14 @@ def derivative(a: Array) -> Array:
 @jax.custom_jvp
 def divide(numerator: Array, denominator: Array) -> Array:
     """The quotient of two series, to the numerator's order. The denominator starts at 1."""
-    return feed_back(numerator, -denominator[1:], np.ones(len(numerator)))
+    return feed_back(numerator, -denominator[1:])
 
 
 @divide.defjvp
 def _divide_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     quotient, size = divide(*primals), len(primals[0])
     change = tangents[0] - convolve(quotient, tangents[1])[:size]
-    return quotient, feed_back(change, -primals[1][1:], np.ones(size))
+    return quotient, feed_back(change, -primals[1][1:])
 
 
 @jax.custom_jvp

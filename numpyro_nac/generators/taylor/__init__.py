@@ -1,0 +1,9 @@
+"""Taylor-mode differentiation of a user's JAX function, to any order.
+
+``jax.experimental.jet`` lacks several common operations, loses ``log1p`` and ``expm1`` near 0, and
+unrolls its recurrences, so that order 50 does not compile.
+"""
+
+from numpyro_nac.generators.taylor.interpreter import UnsupportedOperationError, expand
+
+__all__ = ["UnsupportedOperationError", "expand"]

@@ -1,0 +1,210 @@
+"""Run a jaxpr on Taylor series."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
+
+from numpyro_nac.generators.taylor import algebra
+from numpyro_nac.generators.taylor.algebra import Taylor, exp, from_slope, log, power
+from numpyro_nac.kernel.polynomial import pad, resize
+
+
+class UnsupportedOperationError(NotImplementedError):
+    """The argument is the name of an operation that has no Taylor rule."""
+
+
+def expand(function: Callable[..., Array], t: Array, step: Array, order: int, *args: Any) -> Array:
+    """The coefficients of x -> function(t + step * x, *args), on a new first axis."""
+    closed = jax.make_jaxpr(function)(t, *args)
+    variable = Taylor(jnp.stack([t, step]), max(order, 1))
+    (result,) = _run(closed, [variable, *jax.tree.leaves(args)])
+    return resize(variable.constant(result).coefficients(), order + 1)
+
+
+def _run(closed: Any, inputs: Sequence[Any]) -> list[Any]:
+    jaxpr = getattr(closed, "jaxpr", closed)
+    known = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
+    known.update(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(variable: Any) -> Any:
+        return variable.val if isinstance(variable, Literal) else known[variable]
+
+    for equation in jaxpr.eqns:
+        outputs = _apply(jaxpr, equation, [read(v) for v in equation.invars])
+        known.update(zip(equation.outvars, outputs, strict=True))
+    return [read(v) for v in jaxpr.outvars]
+
+
+def _apply(jaxpr: Any, equation: Any, inputs: list[Any]) -> list[Any]:
+    name, params = equation.primitive.name, equation.params
+    moving = [x for x in inputs if isinstance(x, Taylor)]
+    if not moving:
+        return _evaluate(jaxpr, equation, *inputs)
+    if name in _CALLS:
+        return _run(params.get("call_jaxpr", params.get("jaxpr")), inputs)
+    evaluate = partial(_evaluate, jaxpr, equation)
+    if name in _FLAT or not any(
+        jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in equation.outvars
+    ):
+        return evaluate(*map(_value, inputs))
+    if name == "cond":
+        outcomes = [_run(branch, inputs[1:]) for branch in params["branches"]]
+        return [_select(inputs[0], *choices) for choices in zip(*outcomes, strict=True)]
+    if name == "integer_pow":
+        return [algebra.integer_power(inputs[0], params["y"])]
+    if name == "pow" and not isinstance(inputs[1], Taylor):
+        return [power(*inputs)]
+    if name == "dot_general" and len(moving) == 2:
+        return [_bilinear(evaluate, *inputs)]
+    if name == "reduce_prod":
+        return [_product(inputs[0], params["axes"])]
+    if name in _RULES:
+        return [_RULES[name](*map(moving[0].constant, inputs))]
+    if name in _PIECEWISE_LINEAR:
+        return _linear(evaluate, inputs)
+    raise UnsupportedOperationError(name)
+
+
+def _evaluate(jaxpr: Any, equation: Any, *inputs: Any) -> list[Any]:
+    """One equation on plain arrays, with any custom derivative intact."""
+    given = {
+        v: x for v, x in zip(equation.invars, inputs, strict=True) if not isinstance(v, Literal)
+    }
+    if equation.primitive.name not in _CALLS:
+        outputs = equation.primitive.bind(*inputs, **equation.params)
+        return outputs if equation.primitive.multiple_results else [outputs]
+    alone = jaxpr.replace(
+        constvars=[],
+        invars=list(given),
+        outvars=equation.outvars,
+        eqns=[equation],
+        debug_info=jaxpr.debug_info._replace(arg_names=None, result_paths=None),
+        **({"consts": []} if hasattr(jaxpr, "consts") else {}),
+    )
+    return jaxpr_as_fun(ClosedJaxpr(alone, []))(*given.values())
+
+
+def _value(x: Any) -> Any:
+    return x.value if isinstance(x, Taylor) else x
+
+
+def _linear(function: Callable[..., list[Any]], inputs: Sequence[Any]) -> list[Any]:
+    """Near a point, every higher coefficient goes through the function's linearisation."""
+    moving = {i: x for i, x in enumerate(inputs) if isinstance(x, Taylor)}
+    order = next(iter(moving.values())).order
+    terms = [x.coefficients() for x in moving.values()]
+    size = max(2, *map(len, terms))
+
+    def of_moving(*values: Array) -> list[Any]:
+        replaced = dict(zip(moving, values, strict=True))
+        return function(*(replaced.get(i, x) for i, x in enumerate(inputs)))
+
+    values, higher = jax.vmap(partial(jax.jvp, of_moving), (None, 0), (None, 0))(
+        [x[0] for x in terms], [resize(x, size)[1:] for x in terms]
+    )
+    return [
+        value
+        if rest.dtype == jax.dtypes.float0
+        else Taylor(jnp.concatenate([value[None], rest]), order)
+        for value, rest in zip(values, higher, strict=True)
+    ]
+
+
+def _bilinear(function: Callable[..., list[Any]], x: Taylor, y: Taylor) -> Taylor:
+    size, right = x.order + 1, resize(y.coefficients(), x.order + 1)
+
+    def horner(total: Array, left: Array) -> tuple[Array, None]:
+        return pad(total[:-1], 1, 0) + jax.vmap(lambda term: function(left, term)[0])(right), None
+
+    zero = jnp.zeros((size, *function(x.value, y.value)[0].shape), right.dtype)
+    return Taylor(lax.scan(horner, zero, x.coefficients(), reverse=True)[0], x.order)
+
+
+def _product(x: Taylor, axes: Sequence[int]) -> Taylor:
+    terms = jnp.moveaxis(x.coefficients(), [axis + 1 for axis in axes], range(len(axes)))
+    factors = terms.reshape(-1, *terms.shape[len(axes) :])
+    return reduce(Taylor.__mul__, (Taylor(factor, x.order) for factor in factors))
+
+
+def _select(index: Array, *choices: Any) -> Any:
+    def choose(*values: Array) -> list[Array]:
+        return [lax.select_n(index, *values)]
+
+    is_moving = any(isinstance(choice, Taylor) for choice in choices)
+    return (_linear(choose, choices) if is_moving else choose(*choices))[0]
+
+
+def _sign(x: Taylor) -> Array:
+    """The sign just beside the point, so that max and abs agree at a tie, as logaddexp needs."""
+    value, slope = resize(x.coefficients(), 2)
+    return jnp.where(jnp.where(value == 0, slope, value) < 0, -1.0, 1.0)
+
+
+def _larger(x: Taylor, y: Taylor, sign: float = 1.0) -> Taylor:
+    x, y = x._align(y)
+    return _select(sign * _sign(x - y) > 0, y, x)
+
+
+def _cube_root(x: Taylor) -> Taylor:
+    return power(x * _sign(x), 1 / 3) * _sign(x)
+
+
+def _gaussian(x: Taylor) -> Taylor:
+    return exp(-(x * x)) * (2 / math.sqrt(math.pi))
+
+
+_RULES: dict[str, Callable[..., Taylor]] = {
+    "add": Taylor.__add__,
+    "add_any": Taylor.__add__,
+    "sub": Taylor.__sub__,
+    "neg": Taylor.__neg__,
+    "mul": Taylor.__mul__,
+    "div": Taylor.__truediv__,
+    "abs": lambda x: x * _sign(x),
+    "max": _larger,
+    "min": partial(_larger, sign=-1.0),
+    "square": lambda x: x * x,
+    "sqrt": lambda x: power(x, 0.5),
+    "rsqrt": lambda x: power(x, -0.5),
+    "cbrt": _cube_root,
+    "pow": lambda x, y: exp(y * log(x)),
+    "exp": exp,
+    "exp2": lambda x: exp(x * math.log(2)),
+    "expm1": algebra.expm1,
+    "log": log,
+    "log2": lambda x: log(x) / math.log(2),
+    "log1p": algebra.log1p,
+    "logistic": algebra.logistic,
+    "tanh": lambda x: (algebra.logistic(x * 2.0) * 2.0).with_value(jnp.tanh(x.value)),
+    "sinh": lambda x: ((exp(x) - exp(-x)) / 2.0).with_value(jnp.sinh(x.value)),
+    "cosh": lambda x: (exp(x) + exp(-x)) / 2.0,
+    "asinh": from_slope(jnp.arcsinh, lambda x: power(x * x + 1.0, -0.5)),
+    "acosh": from_slope(jnp.arccosh, lambda x: power((x - 1.0) * (x + 1.0), -0.5)),
+    "atanh": from_slope(jnp.arctanh, lambda x: power((-x + 1.0) * (x + 1.0), -1.0)),
+    "atan": from_slope(jnp.arctan, lambda x: x.constant(1.0) / (x * x + 1.0)),
+    "erf": from_slope(lax.erf, _gaussian),
+    "erfc": from_slope(lax.erfc, lambda x: -_gaussian(x)),
+}
+_CALLS = {
+    "jit",
+    "pjit",
+    "closed_call",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "remat2",
+    "checkpoint",
+}
+# Constant near almost every point.
+_FLAT = {"sign", "stop_gradient"}
+_PIECEWISE_LINEAR = {
+    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "pad", "tile", "copy"),
+    *("concatenate", "stack", "unstack", "split", "slice", "dynamic_slice", "gather", "sort"),
+    *("dynamic_update_slice", "scatter", "scatter-add", "scatter_add", "convert_element_type"),
+    *("reduce_sum", "reduce_max", "reduce_min", "cumsum", "dot_general", "select_n", "clamp"),
+}

@@ -1,0 +1,89 @@
+"""Compose series, and undo a composition. Each function is given by the series of its slope."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from numpyro_nac.kernel import series
+from numpyro_nac.kernel.bell import child_log_rate
+from numpyro_nac.kernel.polynomial import convolve, correlate, degrees, pad
+from numpyro_nac.kernel.series import Series, Slopes, as_series, log_growth, reach, restep
+
+_Pair = tuple[Array, Array]
+
+
+def compose(slopes: Slopes, order: int) -> Series:
+    """The slope of a chain of functions, which are given innermost first."""
+    outer = as_series(slopes[-1], order)
+    for slope in reversed(slopes[:-1]):
+        inner, log_rate = as_series(slope, order), log_growth(outer) - outer.log_step
+        log_step = math.log(reach(order)) - child_log_rate(inner, log_rate, order + 1)
+        inner_terms = restep(inner, log_step)
+        outer_terms = restep(outer, log_step + inner.log_value)
+        terms = series.multiply(_substitute(outer_terms, series.integral(inner_terms)), inner_terms)
+        outer = Series(outer.log_value + inner.log_value, log_step, terms)
+    return outer
+
+
+def solve_inner(outer: Series, whole: Series) -> Series:
+    """h' from the slopes of f at h(t) and of f o h at t. Unlike the rest, this subtracts."""
+    log_slope = whole.log_value - outer.log_value
+    if len(whole.coefficients) == 1:
+        return whole._replace(log_value=log_slope)
+    outer_terms = series.integral(restep(outer, whole.log_step + log_slope))
+    inner, _ = _revert(outer_terms, series.integral(whole.coefficients))
+    terms = series.derivative(inner)
+    # Where the two generators are one, h is linear and its higher terms are rounding noise.
+    noise = float(jnp.finfo(terms.dtype).eps) ** 0.7 * jnp.abs(whole.coefficients[1:3])
+    is_linear = jnp.all(jnp.abs(terms[1:3]) <= noise, axis=0)
+    terms -= lax.stop_gradient(pad(jnp.where(is_linear, terms[1:], 0.0), 1, 0))
+    return Series(log_slope, whole.log_step, terms)
+
+
+def _substitute(outer: Array, inner: Array) -> Array:
+    """outer(inner(x)) by Horner's rule, where inner(0) = 0."""
+
+    def advance(total: Array, term: Array) -> tuple[Array, None]:
+        return jnp.concatenate([term[None], convolve(total, inner)[1 : len(outer)]]), None
+
+    return lax.scan(advance, jnp.zeros_like(outer), outer, reverse=True)[0]
+
+
+@jax.custom_jvp
+def _revert(outer: Array, whole: Array) -> _Pair:
+    """The H with outer(H) = whole, and powers[m, k] = [x^m] H^k. All three start as x."""
+    size = len(whole)
+
+    def add_order(m: Array, state: _Pair) -> _Pair:
+        inner, powers = state
+        # For k >= 2, [x^m] H^k needs only the terms of H below x^m.
+        higher = lax.fori_loop(
+            1, m, lambda j, total: total + inner[j] * powers[m - j, 1:-1], jnp.zeros_like(whole[2:])
+        )
+        term = whole[m] - correlate(outer[2:], higher)
+        row = jnp.concatenate([jnp.zeros_like(term), term, higher])
+        return (
+            lax.dynamic_update_slice_in_dim(inner, term, m, 0),
+            lax.dynamic_update_index_in_dim(powers, row, m, 0),
+        )
+
+    one = pad(jnp.ones_like(whole[:1]), 0, size - 1)
+    start = jnp.zeros_like(whole), pad(one[None], 0, size - 1)
+    return lax.fori_loop(1, size, add_order, start)
+
+
+@_revert.defjvp
+def _revert_jvp(primals: _Pair, tangents: _Pair) -> tuple[_Pair, _Pair]:
+    # outer'(H) dH = d whole - (d outer)(H), and d H^k = k H^(k - 1) dH.
+    inner, powers = _revert(*primals)
+    size = len(inner)
+
+    def at_inner(terms: Array) -> Array:
+        return lax.map(lambda row: correlate(terms, row[: len(terms)])[0], powers)
+
+    slope = at_inner(series.derivative(primals[0]))
+    change = series.feed_back(tangents[1] - at_inner(tangents[0]), -slope[1:])
+    lowered = convolve(powers[:, :-1], change[:, None])[:size] * degrees(size, inner[0])[1:]
+    return (inner, powers), (change, jnp.concatenate([jnp.zeros_like(lowered[:, :1]), lowered], 1))
