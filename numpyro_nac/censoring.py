@@ -17,6 +17,7 @@ from numpyro_nac.concrete import (
     keep_concrete,
     where,
 )
+from numpyro_nac.margins.inspection import interior_point
 from numpyro_nac.tree import Tree
 
 MASKS = ("right_censored", "left_censored", "interval_censored", "missing")
@@ -111,6 +112,15 @@ class Censoring:
         """The entry, which a missing cell need not have."""
         entry = keep_concrete(self.entry)
         return where(self.mask("missing") & (entry != entry), -np.inf, entry)
+
+    def example(self, low: Any, high: Any) -> Any:
+        """A row that fits the entry and the intervals' upper ends; None if there are neither."""
+        if self.entry is not None:
+            low = where(self.floor() > low, self.floor(), low)
+        if self.upper is not None:
+            upper = keep_concrete(self.upper)
+            high = where(self.mask("interval_censored") & (upper < high), upper, high)
+        return None if self.entry is None and self.upper is None else interior_point(low, high)
 
     def may_be_two_sided(self, survival: bool) -> Any:
         """The cells that can be bounded on the side where the copula has no closed form."""

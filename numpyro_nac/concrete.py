@@ -38,6 +38,14 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     return array_module(condition, if_true, if_false).where(condition, if_true, if_false)
 
 
+def hold_unless(is_free: Any, array: Any) -> Any:
+    """``array``, with no derivative where ``is_free``, which matches its first axes, is false."""
+    if is_concrete(array):
+        return array
+    is_free = jnp.expand_dims(is_free, range(jnp.ndim(is_free), jnp.ndim(array)))
+    return jnp.where(is_free, array, jax.lax.stop_gradient(array))
+
+
 def as_array(value: Any) -> Any:
     """An array that is traced only if ``value`` is, so that it can be checked under ``jit``."""
     if isinstance(value, jax.Array):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import warnings
 from collections.abc import Callable
 from numbers import Integral
@@ -23,6 +24,9 @@ from numpyro_nac.generators import nesting
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.likelihood import MOST_TWO_SIDED, Joint, log_mass, refuse_too_many_corners
 from numpyro_nac.margins.columns import Margins
+from numpyro_nac.margins.support import column_support
+from numpyro_nac.residuals import rosenblatt
+from numpyro_nac.sampling import rows
 from numpyro_nac.tree import Tree, require_tree
 from numpyro_nac.values import as_rows_of, find_bad_cells
 
@@ -110,7 +114,10 @@ class NestedArchimedean(Distribution):
 
     @constraints.dependent_property(is_discrete=False, event_dim=1)
     def support(self) -> constraints.Constraint:
-        return self._margins.support()
+        low, high = self._margins.bounds()
+        return constraints.independent(
+            column_support(low, high, self._censoring.example(low, high)), 1
+        )
 
     @property
     def has_rsample(self) -> bool:
@@ -139,27 +146,118 @@ class NestedArchimedean(Distribution):
         """log P(all X > value), whatever the masks and the entry. A cell of -inf is left out."""
         return self._for_each_copy(lambda d, x: d._log_orthant(x, np.inf, not d.survival), value)
 
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        """Complete, uncensored rows. With ``entry``, only such as would have been seen."""
+        return self._draw(NestedArchimedean._sample, key, np.zeros(self.tree.dim), sample_shape)
+
+    def sample_conditional(
+        self, key: Array, value: ArrayLike, sample_shape: tuple[int, ...] = ()
+    ) -> Array:
+        """Draw the censored and missing cells given all that the row says; keep the others."""
+        return self._draw(NestedArchimedean._sample_conditional, key, value, sample_shape)
+
+    def rosenblatt(self, value: ArrayLike) -> Array:
+        """For each column, P(X <= value) given what is known of the columns before it.
+
+        For complete rows from this distribution, these are independent and uniform. A censored
+        cell gives a residual that is censored in the same way, and a missing one gives NaN.
+        """
+        return self._for_each_copy(NestedArchimedean._rosenblatt, value)
+
+    def kendall_tau(self) -> Array:
+        """Kendall's tau for each pair of columns, shaped ``(..., dim, dim)``."""
+        return self._by_pair(lambda generator: generator.kendall_tau())
+
+    def tail_dependence(self) -> tuple[Array, Array]:
+        """The matrices of lower and of upper tail dependence, on the data's scale."""
+        lower = self._by_pair(lambda generator: generator.tail_dependence()[0])
+        upper = self._by_pair(lambda generator: generator.tail_dependence()[1])
+        return (upper, lower) if self.survival else (lower, upper)
+
     @property
     def _joint(self) -> Joint:
         return Joint(self.tree, self._generators, self._margins, self.survival)
 
-    def _log_prob(self, value: Any) -> Array:
+    def _cells(self, value: Any) -> tuple[Cells, Array]:
+        """What is known of each cell, and the rows that are faulty."""
         censoring = self._censoring
         is_bad = find_bad_cells(value, self.tree, self._margins, censoring, self._validate_args)
-        result = log_mass(self._joint, censoring.cells(value), self._most_two_sided)
-        if censoring.entry is not None:
-            log_seen = self._log_orthant(censoring.floor(), np.inf, not self.survival)
-            is_bad = is_bad | (log_seen == -jnp.inf)[..., None]
-            result = result - log_seen
-        result = jnp.where(jnp.any(is_bad, axis=-1), -jnp.inf, result)
+        return censoring.cells(value), jnp.any(is_bad, axis=-1)
+
+    def _log_prob(self, value: Any) -> Array:
+        cells, is_bad = self._cells(value)
+        result = log_mass(self._joint, cells, self._most_two_sided)
+        if self._censoring.entry is not None:
+            log_seen = self._log_orthant(self._censoring.floor(), np.inf, not self.survival)
+            result, is_bad = result - log_seen, is_bad | (log_seen == -jnp.inf)
+        result = jnp.where(is_bad, -jnp.inf, result)
         return jnp.broadcast_to(result, jnp.broadcast_shapes(result.shape, self._row_shape))
 
     def _log_orthant(self, lower: Any, upper: Any, is_two_sided: bool) -> Array:
-        spread = np.zeros(self.tree.dim)
-        cells = Cells(lower + spread, upper + spread, np.False_)
-        result = log_mass(self._joint, cells, self.tree.dim if is_two_sided else 0)
+        cells = self._orthant(lower, upper)
+        result = log_mass(self._joint, cells, self.tree.dim if is_two_sided else None)
         is_nan = jnp.any((cells.lower != cells.lower) | (cells.upper != cells.upper), axis=-1)
         return jnp.where(is_nan, jnp.nan, result)
+
+    def _orthant(self, lower: Any, upper: Any) -> Cells:
+        spread = np.zeros(self.tree.dim)
+        return Cells(lower + spread, upper + spread, np.False_)
+
+    def _sample(self, _: Any, key: Array, shape: tuple[int, ...]) -> Array:
+        if self._censoring.entry is None:
+            return rows.sample(key, self._joint, shape)
+        cells = self._orthant(self._censoring.floor(), np.inf)
+        return rows.sample_within(
+            key, self._joint, cells, shape, 0 if self.survival else self.tree.dim
+        )
+
+    def _sample_conditional(self, value: Any, key: Array, shape: tuple[int, ...]) -> Array:
+        cells, is_bad = self._cells(value)
+        draws = rows.sample_within(key, self._joint, cells, shape, self._most_two_sided or 0)
+        return jnp.where(is_bad[..., None], jnp.nan, draws)
+
+    def _rosenblatt(self, value: Any) -> Array:
+        cells, is_bad = self._cells(value)
+        floor = -np.inf if self._censoring.entry is None else self._censoring.floor()
+        most = (
+            self._most_two_sided
+            if self._censoring.entry is None or self.survival
+            else self.tree.dim
+        )
+        shape = np.broadcast_shapes(value.shape[:-1], self._row_shape)
+        residuals = rosenblatt(self._joint, cells, value, floor, shape, most)
+        return jnp.where(is_bad[..., None] | self._censoring.mask("missing"), jnp.nan, residuals)
+
+    def _by_pair(self, measure: Callable[[Any], Array]) -> Array:
+        def of_copy(one: NestedArchimedean, _: Any) -> Array:
+            matrix = one._generators.by_column_pair(one.tree, measure)
+            is_valid = nesting.is_valid(one.tree, one._generators)[..., None, None]
+            matrix = jnp.where(is_valid, matrix, jnp.nan)
+            return (
+                jnp.expand_dims(matrix, range(len(one._row_shape) + 2 - matrix.ndim))
+                if stacked
+                else matrix
+            )
+
+        stacked = np.ndim(self._copies) > 0
+        return self._for_each_copy(of_copy, np.zeros(self.tree.dim))
+
+    def _draw(
+        self, method: Callable[..., Array], key: Array, value: Any, sample_shape: Any
+    ) -> Array:
+        value = as_rows_of(value, self.tree, self.batch_shape)
+        shape = (*sample_shape, *np.broadcast_shapes(value.shape[:-1], self.batch_shape))
+        copies = np.shape(self._copies)
+        if not copies:
+            return rows.refuse_failed(method(self, value, key, shape))
+        # Each copy is told apart from the others by its key.
+        numbered = copy.copy(self)
+        numbered._copies = jnp.arange(math.prod(copies), dtype=float).reshape(copies)
+
+        def of_copy(one: NestedArchimedean, x: Array) -> Array:
+            return method(one, x, jax.random.fold_in(key, one._copies.astype(int)), x.shape[:-1])
+
+        return numbered._for_each_copy(of_copy, jnp.broadcast_to(value, (*shape, self.tree.dim)))
 
     def _for_each_copy(self, method: Callable[[Any, Any], Array], value: Any) -> Array:
         """``method(self, value)``, mapped over the axes along which copies of self are stacked."""
@@ -167,12 +265,14 @@ class NestedArchimedean(Distribution):
         value = as_rows_of(value, self.tree, copies + self._row_shape)
         if not copies:
             return method(self, value)
-        rows = len(self._row_shape)
         shape = jnp.broadcast_shapes(value.shape[:-1], copies + self._row_shape)
-        axis = len(shape) - rows - len(copies)
-        stacked = jax.tree.map(lambda x: jnp.broadcast_to(x, (shape[axis], *x.shape[1:])), self)
+        axis = len(shape) - len(self._row_shape) - len(copies)
+        if copies[0] == 1:  # an axis that only broadcasts
+            return jax.tree.map(lambda x: x[0], self)._for_each_copy(
+                method, jnp.broadcast_to(value, (*shape, self.tree.dim))
+            )
         return jax.vmap(lambda one, x: one._for_each_copy(method, x), (0, axis), axis)(
-            stacked, jnp.broadcast_to(value, (*shape, self.tree.dim))
+            self, jnp.broadcast_to(value, (*shape, self.tree.dim))
         )
 
     def _broadcast_rows(self) -> tuple[int, ...]:
@@ -185,8 +285,11 @@ class NestedArchimedean(Distribution):
             found = ", and ".join(f"{name} is for {shape}" for shape, name in names.items())
             raise ValueError(f"The rows disagree: {found}. Give them the same rows.") from None
 
-    def _count_two_sided(self, stated: int | None) -> int:
-        """A bound on a row's two-sided cells, which still holds once the masks are traced."""
+    def _count_two_sided(self, stated: int | None) -> int | None:
+        """A bound on a row's two-sided cells, which still holds once the masks are traced.
+
+        It is None if there can be none.
+        """
         if stated is not None and not (isinstance(stated, Integral) and stated >= 0):
             raise ValueError(f"max_two_sided is {stated!r}. Pass a whole number, from 0.")
         mask = self._censoring.may_be_two_sided(self.survival)
@@ -194,7 +297,7 @@ class NestedArchimedean(Distribution):
             found = int(np.max(np.sum(mask | np.zeros(self.tree.dim, bool), axis=-1), initial=0))
             if self.survival or (self._censoring.upper is None and self._censoring.entry is None):
                 refuse_too_many_corners(found, self.survival)
-            return found if stated is None or not found else max(min(stated, found), 1)
+            return None if not found else found if stated is None else min(stated, found)
         if stated is None and self.tree.dim > _FEW_COLUMNS:
             natural = "right" if self.survival else "left"
             raise ValueError(

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 
 from numpyro_nac.censoring import Cells
-from numpyro_nac.concrete import first_index, is_concrete, keep_concrete
+from numpyro_nac.concrete import first_index, hold_unless, is_concrete, keep_concrete
 from numpyro_nac.generators import nesting
 from numpyro_nac.generators.copula import leaf_arguments, log_copula_derivative
-from numpyro_nac.generators.corners import Boxes, log_box_mass
+from numpyro_nac.generators.corners import Boxes, log_box_mass, most_error
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.logspace import log1mexp
 from numpyro_nac.margins.columns import Margins
@@ -36,6 +36,14 @@ class Joint(NamedTuple):
         margins_are_valid = self.margins.are_valid(self.tree.dim).all(axis=-1)
         return nesting.is_valid(self.tree, self.generators) & margins_are_valid
 
+    def guarded(self) -> "Joint":
+        """The same, with invalid parameters held constant, so that their NaN reaches no gradient."""
+        is_valid = nesting.is_valid(self.tree, self.generators)
+        generators = self.generators
+        if all(group.batch_shape[:-1] == is_valid.shape for group in generators.groups):
+            generators = jax.tree.map(lambda x: hold_unless(is_valid, x), generators)
+        return self._replace(generators=generators, margins=self.margins.guarded(self.tree.dim))
+
 
 class Side(NamedTuple):
     """One bound of each cell."""
@@ -44,6 +52,17 @@ class Side(NamedTuple):
     """The bound where it is inside the support, and a harmless stand-in elsewhere."""
     is_inside: Any
     loglog_u: Array
+
+
+class View(NamedTuple):
+    """Cells as the copula sees them: U is at most the near bound, and may be above a far one."""
+
+    near: Side
+    far_bound: Any
+    observed: Array
+    two_sided: Any
+    is_possible: Array
+    """By row."""
 
 
 def refuse_too_many_corners(count: int, survival: bool) -> None:
@@ -55,32 +74,24 @@ def refuse_too_many_corners(count: int, survival: bool) -> None:
         )
 
 
-def log_mass(joint: Joint, cells: Cells, most_two_sided: int) -> Array:
+def log_mass(joint: Joint, cells: Cells, most_two_sided: int | None) -> Array:
     """The log of the joint density in the observed cells, integrated over the others' bounds.
 
-    ``most_two_sided`` sets the number of corners if the cells are traced, and 0 promises that
+    ``most_two_sided`` sets the number of corners if the cells are traced, and None promises that
     there are none. A row that has more, or that loses its digits, is NaN.
     """
-    low, high = map(keep_concrete, joint.margins.bounds())
-    near, far = (cells.lower, cells.upper) if joint.survival else (cells.upper, cells.lower)
-    near_side = side(joint, near)
-    is_possible = jnp.where(
-        cells.observed, near_side.is_inside, (cells.lower < high) & (cells.upper > low)
-    )
-    two_sided = ~cells.observed & (far > low) & (far < high)
-    observed = jnp.broadcast_to(cells.observed & near_side.is_inside, near_side.loglog_u.shape)
-    log_density = joint.margins.log_density(near_side.value)
-    if most_two_sided == 0:
-        is_possible &= ~two_sided
-    if most_two_sided == 0 or (is_concrete(two_sided) and not np.any(two_sided)):
-        result = log_copula_derivative(joint.tree, joint.generators, near_side.loglog_u, observed)
-        is_lost: Any = False
+    joint = joint.guarded()
+    view = view_from_copula(joint, cells)
+    counts = count_two_sided(joint, view.two_sided, most_two_sided)
+    if counts.any():
+        result, is_lost = _log_box_mass(joint, view, counts)
     else:
-        result, is_lost = _log_box_mass(joint, near_side, far, observed, two_sided, most_two_sided)
-    result += jnp.where(observed, log_density, 0.0).sum(axis=-1)
-    is_possible = is_possible.all(axis=-1) & joint.is_valid()
-    # A hazard beyond the floats is a probability of 0; any other NaN is a failure to compute.
-    is_possible &= ~jnp.any(near_side.loglog_u > math.log(jnp.finfo(result.dtype).max) - 20, -1)
+        loglog_u = view.near.loglog_u
+        result = log_copula_derivative(joint.tree, joint.generators, loglog_u, view.observed)
+        is_lost = jnp.array(False) if most_two_sided is None else jnp.any(view.two_sided, axis=-1)
+    if not joint.margins.are_uniform:
+        result += jnp.where(view.observed, joint.margins.log_density(view.near.value), 0).sum(-1)
+    is_possible = view.is_possible & joint.is_valid()
     is_lost = is_possible & (is_lost | ~(result < jnp.inf))
     if is_concrete(is_lost) and (row := first_index(is_lost)) is not None:
         raise FloatingPointError(
@@ -92,7 +103,27 @@ def log_mass(joint: Joint, cells: Cells, most_two_sided: int) -> Array:
     return jnp.where(is_possible, jnp.where(is_lost, jnp.nan, result), -jnp.inf)
 
 
-def side(joint: Joint, bound: Any) -> Side:
+def view_from_copula(joint: Joint, cells: Cells) -> View:
+    low, high = map(keep_concrete, joint.margins.bounds())
+    near_bound, far = (cells.lower, cells.upper) if joint.survival else (cells.upper, cells.lower)
+    near = _side(joint, near_bound)
+    is_possible = jnp.where(
+        cells.observed, near.is_inside, (cells.lower < high) & (cells.upper > low)
+    )
+    # A hazard beyond the floats is a probability of 0.
+    is_possible &= ~(near.loglog_u > math.log(jnp.finfo(near.loglog_u.dtype).max) - 20)
+    two_sided = ~cells.observed & (far > low) & (far < high)
+    return View(near, far, cells.observed & near.is_inside, two_sided, is_possible.all(axis=-1))
+
+
+def count_two_sided(joint: Joint, two_sided: Any, most: int | None) -> np.ndarray:
+    """Each row's number of two-sided cells, or the bound on it if they are traced."""
+    counts = np.sum(two_sided, axis=-1) if is_concrete(two_sided) else np.array(most or 0)
+    refuse_too_many_corners(int(counts.max(initial=0)), joint.survival)
+    return counts
+
+
+def _side(joint: Joint, bound: Any) -> Side:
     """The copula's level at a bound. Outside the support, the cell is left out."""
     low, high = map(keep_concrete, joint.margins.bounds())
     is_inside = (bound > low) & (bound < high)
@@ -102,31 +133,25 @@ def side(joint: Joint, bound: Any) -> Side:
     return Side(value, is_inside, jnp.where(is_inside, loglog_u, -jnp.inf))
 
 
-def _log_box_mass(
-    joint: Joint, near: Side, far_bound: Any, observed: Array, two_sided: Any, most: int
-) -> tuple[Array, Array]:
+def _log_box_mass(joint: Joint, view: View, counts: np.ndarray) -> tuple[Array, Array]:
     """The copula's part of ``log_mass``, and the rows where it cannot be trusted."""
-    boxes, log_jacobian, width_error = make_boxes(joint, near, far_bound, observed, two_sided)
-    shape, dim = boxes.log_t.shape[:-1], joint.tree.dim
-    if is_concrete(two_sided):
-        counts = np.broadcast_to(two_sided, (*shape, dim)).sum(axis=-1).ravel()
-    else:
-        counts = np.full(math.prod(shape), most)
-    if not counts.size:
-        return log_jacobian, jnp.zeros(shape, bool)
-    refuse_too_many_corners(int(counts.max()), joint.survival)
-    boxes = Boxes(*(array.reshape(-1, dim) for array in boxes))
-    result, error = log_box_mass(joint.tree, joint.generators.as_rows(shape), boxes, counts)
-    tolerance = 1e-4 if result.dtype == jnp.float64 else 1e-2
-    is_kept = (error + width_error.ravel() < tolerance) & (boxes.two_sided.sum(axis=-1) <= counts)
-    return result.reshape(shape) + log_jacobian, ~is_kept.reshape(shape)
+    boxes, log_jacobian, width_error = make_boxes(joint, view)
+    shape = jnp.broadcast_shapes(boxes.log_t.shape[:-1], joint.generators.batch_shape)
+    if not math.prod(shape):
+        return jnp.zeros(shape), jnp.zeros(shape, bool)
+    rows = Boxes(*(array.reshape(-1, joint.tree.dim) for array in boxes))
+    generators, row_counts = joint.generators.as_rows(shape), np.broadcast_to(counts, shape).ravel()
+    result, error = (
+        x.reshape(shape) for x in log_box_mass(joint.tree, generators, rows, row_counts)
+    )
+    is_kept = (error + width_error < most_error(result.dtype)) & (boxes.two_sided.sum(-1) <= counts)
+    return result + log_jacobian, ~is_kept
 
 
-def make_boxes(
-    joint: Joint, near: Side, far_bound: Any, observed: Array, two_sided: Any
-) -> tuple[Boxes, Array, Array]:
+def make_boxes(joint: Joint, view: View) -> tuple[Boxes, Array, Array]:
     """The cells in t, the observed ones' log |dt/du|, and the relative error of the widths."""
-    far = side(joint, jnp.where(two_sided, far_bound, jnp.nan))
+    near, far_bound, observed, two_sided, _ = view
+    far = _side(joint, jnp.where(two_sided, far_bound, jnp.nan))
     # Beyond this the far corner is nothing beside the near one, and might overflow.
     far_loglog = jnp.minimum(far.loglog_u, jnp.maximum(near.loglog_u, 0.0) + 20)
     log_t, near_slope = leaf_arguments(joint.tree, joint.generators, near.loglog_u)

@@ -116,6 +116,15 @@ def sizes(tree: Tree) -> np.ndarray:
     return found
 
 
+def common_nodes(tree: Tree) -> np.ndarray:
+    """For each pair of columns, the lowest node that holds both."""
+    first, second = np.meshgrid(tree._column_nodes, tree._column_nodes)
+    while (first != second).any():  # in pre-order, the later of two nodes is never the ancestor
+        first, second = np.minimum(first, second), np.maximum(first, second)
+        second = np.where(first == second, second, np.take(tree.parents, second))
+    return first
+
+
 def outline(tree: Tree) -> Iterator[tuple[str, str, list[Column]]]:
     """For each node in pre-order: the branch lines that lead to it, its name and its leaves."""
     last_child = {parent: node for node, parent in enumerate(tree.parents)}

@@ -1,22 +1,22 @@
 """The family of Ali, Mikhail and Haq."""
 
 import math
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import constraints
 
 from numpyro_nac.generators.base import Expansion
-from numpyro_nac.generators.family import OneParameterFamily, Range
-from numpyro_nac.generators.geometric import expand_odds
+from numpyro_nac.generators.family import Range
+from numpyro_nac.generators.geometric import GeometricFamily, expand_odds
 from numpyro_nac.kernel.polynomial import degrees
 from numpyro_nac.kernel.series import Series, constant
-from numpyro_nac.logspace import Level, log_exprel, log_softplus
+from numpyro_nac.logspace import Level, log_exprel, log_softplus, softplus
 from numpyro_nac.solve import solve_increasing
 
 
-class AMH(OneParameterFamily):
+class AMH(GeometricFamily):
     """psi(t) = (1 - theta) / (e^t - theta), for 0 <= theta < 1. Its tau stays below 1/3.
 
     A flat pair takes theta from -1, for negative dependence.
@@ -57,9 +57,12 @@ class AMH(OneParameterFamily):
         # psi is a multiple of w, at z = theta e^-t.
         t = jnp.exp(log_t)
         log_complement = jnp.log(1 - self.theta - self.theta * jnp.expm1(-t))
-        log_psi = jnp.log1p(-self.theta) - t - log_complement
+        log_psi = -softplus(log_t + log_exprel(t) - jnp.log1p(-self.theta))
         odds = expand_odds(self.theta * jnp.exp(-t), log_complement, order + 1)
         coefficients = (degrees(order + 1, log_psi) + 1) * odds.shape
+        if order == 1:  # (1 + z) / (1 - z), which for a pair may be all but 0
+            bend = odds.stretch * (1 + self.theta + self.theta * jnp.expm1(-t))
+            coefficients = coefficients.at[1].set(bend)
         return log_psi, (Series(log_psi - log_complement, odds.log_step, coefficients),)
 
     def _expand_hazard(self, log_t: Array, order: int) -> Expansion:
@@ -77,3 +80,8 @@ class AMH(OneParameterFamily):
         z = kappa * jnp.exp(-t)
         odds = expand_odds(z, log_complement, order)
         return log_h, (Series(-log_complement, odds.log_step, odds.coefficients(z)),)
+
+    def _litter(self, parent: Self | None) -> tuple[Any, Any, Any]:
+        above = 0.0 if parent is None else parent.theta
+        log_room = jnp.log1p(-above)
+        return jnp.log(self.theta - above) - log_room, jnp.log1p(-self.theta) - log_room, 2.0

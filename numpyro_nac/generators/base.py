@@ -148,6 +148,11 @@ class Generator:
         log_psi, slope = formula.expand_root(self, log_t, order)
         return log_psi, (slope,)
 
+    def _loglog_psi(self, log_t: Array) -> Array:
+        """log(-log psi) at t."""
+        log_psi, _ = self._expand_root(log_t, 0)
+        return jnp.log(jnp.maximum(-log_psi, jnp.finfo(log_psi.dtype).tiny))
+
     def _sum_leaves(
         self, leaves: Segments, loglog_u: Array, observed: Array, count: Array
     ) -> tuple[Array, Array]:

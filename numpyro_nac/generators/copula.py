@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,13 +36,14 @@ def log_argument_derivative(
     return _log_derivative(tree, generators, log_t, observed, are_levels=False)
 
 
+@jax.jit
 def leaf_arguments(tree: Tree, generators: NodeGenerators, loglog_u: Array) -> tuple[Array, Array]:
     """log t and log |dt/du| of each cell. A cell that is left out has t = 0."""
     present = loglog_u != -jnp.inf
     log_t, log_slope = generators.map_columns(
         tree,
         lambda generator, cells: generator._invert(Level.from_loglog(cells)),
-        jnp.where(present, loglog_u, 0.0),
+        jnp.where(present, loglog_u, -1.0),
     )
     return jnp.where(present, log_t, -jnp.inf), log_slope
 
@@ -87,8 +88,7 @@ def _block(
     observed: Array,
 ) -> Array:
     """Arrays come with their rows last."""
-    groups = tuple(jax.tree.map(lambda x: jnp.moveaxis(x, -1, 1), g) for g in generators.groups)
-    generators = NodeGenerators(groups, generators.group_of)
+    generators = generators.by_node()
     column_nodes = np.array(tree._column_nodes)
     leaves, log_jacobian = {}, 0.0
     for group in np.unique(np.take(generators.group_of, column_nodes)).tolist():
@@ -106,33 +106,33 @@ def _block(
 
     result = _from_leaves(root, shared, generators, leaves)
     is_exact = all(edges.has_closed_form(p, c) for p, c in generators.pairs(tree))
-    if not (is_exact and all(generator._is_exact for generator in groups)):
+    if not (is_exact and all(generator._is_exact for generator in generators.groups)):
         # A formula's series can cancel. A nudge changes all its rounding, and nothing else.
         eps = float(jnp.finfo(cells.dtype).eps)
         nudged = {group: own._replace(log_t=own.log_t + 150 * eps) for group, own in leaves.items()}
         again = _from_leaves(root, shared, *lax.stop_gradient((generators, nudged)))
         size = jnp.maximum(jnp.abs(result + log_jacobian), 10.0)
         is_steady = (again == result) | (jnp.abs(again - result) < eps**0.45 * size)
-        result = jnp.where(is_steady & ~jnp.isinf(again - result), result, jnp.nan)
+        result = jnp.where(is_steady, result, jnp.nan)
     return result + log_jacobian
 
 
 def _from_leaves(
     root: Stack, shared: bool, generators: NodeGenerators, leaves: dict[int, _Leaves]
 ) -> Array:
-    def at(nodes: np.ndarray, by_member: Any = None) -> Any:
-        generator, positions = generators.locate(nodes)
-        return jax.tree.map(lambda x: pick(x, positions), by_member or generator)
-
     def climb(stack: Stack, parent: Generator | None) -> tuple[Array, Node]:
         """The stack's log h, or log psi at the root, and its node."""
         terms, owners, children, count = [], [], [], None
         if stack.most_leaves:
-            log_t, count = at(stack.nodes, leaves[generators.group_of[stack.nodes[0]]])
+            own, positions = (
+                leaves[generators.group_of[stack.nodes[0]]],
+                generators.locate(stack.nodes)[1],
+            )
+            log_t, count = (pick(values, positions) for values in own)
             terms.append(log_t)
             owners.append(np.arange(len(stack.nodes)))
         for child in stack.children:
-            log_h, node = climb(child, at(stack.nodes[child.siblings.owners]))
+            log_h, node = climb(child, generators.pick(stack.nodes[child.siblings.owners]))
             terms.append(log_h)
             owners.append(child.siblings.owners)
             children.append(node)
@@ -141,9 +141,11 @@ def _from_leaves(
         is_empty = log_t == -jnp.inf
         log_t, order = jnp.where(is_empty, -3.0, log_t), stack.degree - 1
         if parent is None:
-            log_value, slopes = at(stack.nodes)._expand_root(log_t, order)
+            log_value, slopes = generators.pick(stack.nodes)._expand_root(log_t, order)
         else:
-            log_value, slopes = edges.expand_edge(parent, at(stack.nodes), log_t, order)
+            log_value, slopes = edges.expand_edge(
+                parent, generators.pick(stack.nodes), log_t, order
+            )
         log_value = jnp.where(is_empty, 0.0 if parent is None else -jnp.inf, log_value)
         return log_value, Node(stack, count, slopes, tuple(children))
 

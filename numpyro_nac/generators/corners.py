@@ -8,7 +8,7 @@ lies between that rule and Simpson's, and their gap bounds the error.
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +41,11 @@ class Boxes(NamedTuple):
     def rank(self) -> Array:
         """Each two-sided cell's position among its row's."""
         return jnp.maximum(jnp.cumsum(self.two_sided, axis=-1) - 1, 0)
+
+
+def most_error(dtype: Any) -> float:
+    """The estimated error in a log mass beyond which its row is given up."""
+    return 1e-4 if dtype == jnp.float64 else 1e-2
 
 
 def log_box_mass(

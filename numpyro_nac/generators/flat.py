@@ -66,7 +66,12 @@ class Nelsen17(OneParameterFamily):
     def _expand_root(self, log_t: Array, order: int) -> Expansion:
         log_inner, log_slope, log_z, log_complement = self._frank._state(log_t)
         exponent = _LOG_2 * jnp.exp(log_inner)
-        log_psi = log_inner + math.log(_LOG_2) + log_exprel(exponent)
+        log_gap = Level.from_loglog(
+            self._frank._log_complement(log_t) + math.log(_LOG_2)
+        ).log_complement
+        log_psi = Level.from_both(
+            log_inner + math.log(_LOG_2) + log_exprel(exponent), _LOG_2 + log_gap
+        ).log
         # -psi' is a multiple of z (1 - z)^(-1 - 1/theta).
         weight = (1 + 1 / self.theta) * jnp.sign(self.theta)
         z, log_slope = (

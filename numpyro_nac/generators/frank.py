@@ -1,7 +1,7 @@
 """Frank's family."""
 
 import math
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,14 +9,14 @@ from jax.scipy.special import zeta
 from numpyro.distributions import constraints
 
 from numpyro_nac.generators.base import Expansion
-from numpyro_nac.generators.family import OneParameterFamily, Range, ratio
-from numpyro_nac.generators.geometric import expand_odds, expand_sibuya_edge
+from numpyro_nac.generators.family import Range, ratio
+from numpyro_nac.generators.geometric import GeometricFamily, expand_odds, expand_sibuya_edge
 from numpyro_nac.kernel.series import Series, constant
-from numpyro_nac.logspace import Level, capped_exp, log_add, log_exprel, log_softplus
+from numpyro_nac.logspace import Level, capped_exp, log1mexp, log_add, log_exprel, log_softplus
 from numpyro_nac.solve import solve_increasing
 
 
-class Frank(OneParameterFamily):
+class Frank(GeometricFamily):
     """psi(t) = -log(1 - (1 - e^-theta) e^-t) / theta, for theta > 0. It has no tail dependence.
 
     A flat pair also takes theta < 0, for negative dependence.
@@ -72,6 +72,7 @@ class Frank(OneParameterFamily):
     def _expand_root(self, log_t: Array, order: int) -> Expansion:
         # -psi' = w / theta
         log_psi, log_slope, log_z, log_complement = self._state(log_t)
+        log_psi = Level.from_both(log_psi, self._log_complement(log_t)).log
         if order == 0:
             return log_psi, (constant(log_slope),)
         odds = expand_odds(jnp.sign(self.theta) * capped_exp(log_z), log_complement, order)
@@ -79,9 +80,10 @@ class Frank(OneParameterFamily):
 
     def _log_complement(self, log_t: Array) -> Array:
         """log(1 - psi), from theta (1 - psi) = log(1 + (e^theta - 1) (1 - e^-t))."""
-        log_theta = jnp.log(self.theta)
-        log_gap = log_theta + log_exprel(self.theta) + Level.from_loglog(log_t).log_complement
-        return log_softplus(log_gap) - log_theta
+        log_size, is_positive = jnp.log(jnp.abs(self.theta)), self.theta > 0
+        log_gap = log_size + log_exprel(self.theta) + Level.from_loglog(log_t).log_complement
+        negative = Level.from_log_complement(jnp.minimum(log_gap, -jnp.finfo(log_gap.dtype).eps))
+        return jnp.where(is_positive, log_softplus(log_gap), negative.loglog) - log_size
 
     def _expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
         log_psi, _, log_z, _ = self._state(log_t)
@@ -94,3 +96,7 @@ class Frank(OneParameterFamily):
         y = self.theta * jnp.exp(log_psi)
         slope = expand_sibuya_edge(jnp.exp(log_z), y, jnp.zeros_like(y), jnp.ones_like(y), order)
         return Level.from_both(log_psi, self._log_complement(log_t)).loglog, (slope,)
+
+    def _litter(self, parent: Self | None) -> tuple[Any, Any, Any]:
+        b = 1.0 if parent is None else ratio(parent.theta, self.theta)[1]
+        return log1mexp(-self.theta), -self.theta, b

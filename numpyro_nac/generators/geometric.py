@@ -1,12 +1,13 @@
 """The series that Frank, Joe and AMH share: that of w = z / (1 - z), where z falls as e^-t."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from numpyro_nac.generators.family import OneParameterFamily
 from numpyro_nac.kernel.polynomial import correlate, degrees, pad, times
 from numpyro_nac.kernel.series import (
     Series,
@@ -20,6 +21,14 @@ from numpyro_nac.kernel.series import (
 from numpyro_nac.logspace import log1p_product, log_exprel
 
 _Pair = tuple[Array, Array]
+
+
+class GeometricFamily(OneParameterFamily):
+    """A family whose frailty is a whole number: each of a parent's individuals has a litter."""
+
+    def _litter(self, parent: Self | None) -> tuple[Any, Any, Any]:
+        """log z, log(1 - z) and b, where a litter's generating function has the slope (1 - z s)^-b."""
+        raise NotImplementedError
 
 
 class Odds(NamedTuple):

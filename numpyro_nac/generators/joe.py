@@ -1,6 +1,6 @@
 """Joe's family."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,13 +8,17 @@ from jax.scipy.special import zeta
 from numpyro.distributions import constraints
 
 from numpyro_nac.generators.base import Expansion
-from numpyro_nac.generators.family import OneParameterFamily, Range, ratio
-from numpyro_nac.generators.geometric import expand_decaying_slope, expand_sibuya_edge
+from numpyro_nac.generators.family import Range, ratio
+from numpyro_nac.generators.geometric import (
+    GeometricFamily,
+    expand_decaying_slope,
+    expand_sibuya_edge,
+)
 from numpyro_nac.logspace import Level
 from numpyro_nac.solve import solve_increasing
 
 
-class Joe(OneParameterFamily):
+class Joe(GeometricFamily):
     """psi(t) = 1 - (1 - e^-t)^(1/theta), for theta >= 1. It has upper tail dependence.
 
     >>> round(float(Joe(2.0).kendall_tau()), 4)
@@ -65,3 +69,6 @@ class Joe(OneParameterFamily):
         gap = z.complement()
         log_h = Level(a * gap.log, jnp.log(a) + gap.loglog).complement().loglog
         return log_h, (expand_sibuya_edge(jnp.exp(z.log), -gap.log, a, b, order),)
+
+    def _litter(self, parent: Self | None) -> tuple[Any, Any, Any]:
+        return 0.0, -jnp.inf, ratio(1.0 if parent is None else parent.theta, self.theta)[1]

@@ -101,6 +101,9 @@ class ChainFamily(ExactFamily):
             log_slope += log_link_slope
         return log_t, log_slope
 
+    def _loglog_psi(self, log_t: Array) -> Array:
+        return self._expand_hazard(log_t, 0)[0]
+
     def _expand_hazard(self, log_t: Array, order: int) -> Expansion:
         return expand_chain(self._hazard_links(), log_t)
 

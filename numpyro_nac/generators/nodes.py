@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from numpyro_nac.concrete import array_module
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.neural import NeuralFamily, NeuralGenerator
-from numpyro_nac.kernel.layout import map_groups
+from numpyro_nac.kernel.layout import map_groups, pick
 from numpyro_nac.kernel.rows import as_rows
-from numpyro_nac.tree import Tree, depths, one_each
+from numpyro_nac.tree import Tree, common_nodes, depths, one_each
 
 
 @jax.tree_util.register_dataclass
@@ -103,6 +105,25 @@ class NodeGenerators:
         """With one batch axis for all of ``shape``, of length 1 where nothing varies."""
         groups = (g._map(lambda x, dim: as_rows(x, shape, dim + 1)) for g in self.groups)
         return NodeGenerators(tuple(groups), self.group_of)
+
+    def by_node(self) -> NodeGenerators:
+        """From a block's (nodes, *event, rows) to (nodes, rows, *event), for ``pick``."""
+        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 1), self)
+
+    def pick(self, nodes: np.ndarray) -> Any:
+        """``select`` for parameters that have the nodes on their first axis."""
+        generator, positions = self.locate(nodes)
+        return jax.tree.map(lambda x: pick(x, positions), generator)
+
+    def by_column_pair(self, tree: Tree, measure: Callable[[Any], Any]) -> Array:
+        """A measure of each pair's lowest common node, as a matrix with ones on its diagonal."""
+        parts = [
+            jnp.broadcast_to(measure(group), (*self.batch_shape, len(self.members(index))))
+            for index, group in enumerate(self.groups)
+        ]
+        order = np.argsort(np.argsort(self.group_of, kind="stable"))
+        matrix = jnp.concatenate(parts, axis=-1)[..., order[common_nodes(tree)]]
+        return jnp.where(np.eye(tree.dim, dtype=bool), 1.0, matrix)
 
     def map_columns(self, tree: Tree, function: Callable[..., Any], *arrays: Any) -> Any:
         """``function(generator, *arrays)``, with each column under its own node's generator."""

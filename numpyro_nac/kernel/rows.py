@@ -35,7 +35,7 @@ def map_rows(function: Callable[..., Array], block_size: int, *arguments: Any) -
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _map_rows(function: Callable[..., Array], block_size: int, *arrays: Array) -> Array:
-    return _in_blocks(function, block_size, arrays)
+    return in_blocks(function, block_size, arrays)
 
 
 @partial(_map_rows.defjvp, symbolic_zeros=True)
@@ -60,7 +60,7 @@ def _map_rows_jvp(
         ]
         return value, [jnp.moveaxis(gradient, -1, 0) for gradient in gradients]
 
-    value, gradients = _in_blocks(value_and_gradients, block_size, arrays)
+    value, gradients = in_blocks(value_and_gradients, block_size, arrays)
     changes = (
         jnp.sum(gradient * tangents[position], axis=range(1, gradient.ndim))
         for position, gradient in zip(moving, gradients, strict=True)
@@ -68,7 +68,8 @@ def _map_rows_jvp(
     return value, sum(changes, jnp.zeros_like(value))
 
 
-def _in_blocks(function: Callable[..., Any], block_size: int, arrays: tuple[Array, ...]) -> Any:
+def in_blocks(function: Callable[..., Any], block_size: int, arrays: tuple[Array, ...]) -> Any:
+    """Run on blocks with their rows last, and join the results, which have their rows first."""
     num_rows = max(map(len, arrays))
     num_blocks = -(-num_rows // block_size)
     size = -(-num_rows // num_blocks)

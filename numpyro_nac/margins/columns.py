@@ -10,12 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro.distributions import constraints
 
-from numpyro_nac.concrete import array_module
+from numpyro_nac.concrete import array_module, hold_unless
 from numpyro_nac.kernel.layout import map_groups
 from numpyro_nac.margins import inspection
-from numpyro_nac.margins.support import column_support
+from numpyro_nac.margins.quantiles import quantile, strictly_inside
 from numpyro_nac.margins.tails import log_density, tail_level
 from numpyro_nac.tree import Tree, one_each
 
@@ -61,17 +60,20 @@ class Margins:
 
     def declared_bounds(self) -> tuple[Any, Any]:
         """The ends of ``margin.support``, which after a transform can be wider."""
-        return self._ends(lambda margin: inspection._ends(inspection._declared_support(margin)))
-
-    def support(self) -> constraints.Constraint:
-        low, high = self.bounds()
-        return constraints.independent(column_support(low, high), 1)
+        return self._ends(inspection.declared_bounds)
 
     def loglog_level(self, value: Array, survival: bool) -> Array:
         """log(-log u), for u = P(X > value) if ``survival`` and P(X <= value) if not."""
         if self.are_uniform:
             return jnp.log(-(jnp.log1p(-value) if survival else jnp.log(value)))
         return self.map(lambda margin, x: tail_level(margin, x, survival=survival).loglog, value)
+
+    def quantile(self, loglog_u: Array, survival: bool) -> Array:
+        """The inverse of ``loglog_level``."""
+        if self.are_uniform:
+            log_u = -jnp.exp(loglog_u)
+            return strictly_inside(-jnp.expm1(log_u) if survival else jnp.exp(log_u), 0.0, 1.0)
+        return self.map(lambda margin, x: quantile(margin, x, survival=survival), loglog_u)
 
     def log_density(self, value: Array) -> Array:
         return jnp.zeros_like(value) if self.are_uniform else self.map(log_density, value)
@@ -81,6 +83,13 @@ class Margins:
         if self.are_uniform:
             return jnp.ones(dim, bool)
         return self.map(lambda m, x: inspection.has_valid_parameters(m) & x, jnp.ones(dim, bool))
+
+    def guarded(self, dim: int) -> Margins:
+        """The same, but held constant if a faulty column leaves no row with a probability."""
+        if self.are_uniform or not all(map(_is_stock, self.each or (self.joint,))):
+            return self
+        is_free = self.are_valid(dim).all(axis=-1).any()
+        return jax.tree.map(lambda x: hold_unless(is_free, x), self)
 
     def map(self, function: Callable[[Any, Array], Array], value: Array) -> Array:
         """``function(margin, value)`` by column. Margins of one kind are traced just once."""

@@ -232,11 +232,16 @@ def _hull(intervals: list[_Bounds]) -> _Bounds:
     return low, high
 
 
+def declared_bounds(margin: dist.Distribution) -> _Bounds:
+    """The ends of `margin.support`, which after a transform can be wider than the true ones."""
+    return _ends(_declared_support(margin))
+
+
 def support_bounds(margin: dist.Distribution) -> tuple[ArrayLike, ArrayLike]:
     """The ends of the support. They are concrete unless they depend on traced parameters."""
     # These declare their support exactly, from parameters that their transforms hold traced.
     if is_custom(margin, "log_prob") or isinstance(margin, dist.Pareto | dist.LogUniform):
-        return _ends(_declared_support(margin))
+        return declared_bounds(margin)
     if isinstance(margin, dist.ExpandedDistribution):
         return support_bounds(margin.base_dist)
     if isinstance(margin, dist.MixtureGeneral):
@@ -249,7 +254,7 @@ def support_bounds(margin: dist.Distribution) -> tuple[ArrayLike, ArrayLike]:
         for step in elementary_steps(margin.transforms):
             bounds = _push(step, bounds)
         return bounds
-    return _ends(_declared_support(margin))
+    return declared_bounds(margin)
 
 
 def has_valid_parameters(margin: dist.Distribution) -> Array:

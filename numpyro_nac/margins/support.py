@@ -10,9 +10,12 @@ from numpyro_nac.concrete import is_concrete
 from numpyro_nac.margins.inspection import interior_point
 
 
-def column_support(low: Any, high: Any) -> constraints.Constraint:
-    """NumPyro's own constraint if all columns have the same kind of ends."""
-    if is_concrete(low, high):
+def column_support(low: Any, high: Any, example: Any = None) -> constraints.Constraint:
+    """NumPyro's own constraint if all columns have the same kind of ends.
+
+    NumPyro puts a point of the support in masked rows. ``example`` is that point, if it matters.
+    """
+    if example is None and is_concrete(low, high):
         has_low, has_high = np.isfinite(low), np.isfinite(high)
         if has_low.all() and has_high.all():
             is_unit = np.all(np.equal(low, 0) & np.equal(high, 1))
@@ -21,15 +24,15 @@ def column_support(low: Any, high: Any) -> constraints.Constraint:
             return constraints.greater_than(low) if np.any(low) else constraints.positive
         if not has_low.any() and not has_high.any():
             return constraints.real
-    return _Between(low, high)
+    return _Between(low, high, example)
 
 
 class _Ends:
-    def __init__(self, low: Any, high: Any) -> None:
-        self.low, self.high = low, high
+    def __init__(self, low: Any, high: Any, example: Any = None) -> None:
+        self.low, self.high, self.example = low, high, example
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return (self.low, self.high), (("low", "high"), {})
+        return (self.low, self.high, self.example), (("low", "high", "example"), {})
 
 
 class _Between(_Ends, constraints.Constraint):
@@ -39,7 +42,8 @@ class _Between(_Ends, constraints.Constraint):
         return (x > self.low) & (x < self.high)
 
     def feasible_like(self, prototype: Any) -> Any:
-        return jnp.broadcast_to(interior_point(self.low, self.high), jnp.shape(prototype))
+        point = interior_point(self.low, self.high) if self.example is None else self.example
+        return point + jnp.zeros(jnp.shape(prototype))
 
 
 class _BetweenTransform(_Ends, transforms.Transform):

@@ -67,10 +67,10 @@ def _level(m: Any, x: Array, survival: bool) -> Level:
 
 def _family_level(m: Any, x: Array, survival: bool) -> Level:
     def upper(level: Level) -> Level:
-        return level if survival else _complement(level)
+        return level if survival else level.complement()
 
     def lower(level: Level) -> Level:
-        return _complement(level) if survival else level
+        return level.complement() if survival else level
 
     def symmetric(log_tail: Any) -> Level:
         z = (x - m.loc) / m.scale
@@ -174,7 +174,7 @@ def _weibull_log_hazard(m: dist.Weibull, x: Array) -> Array:
 
 def _kumaraswamy_base(m: dist.Kumaraswamy, x: Array) -> Level:
     """The level 1 - x^a."""
-    return _complement(Level.from_log(m.concentration1 * jnp.log(x)))
+    return Level.from_log_complement(m.concentration1 * jnp.log(x))
 
 
 def _half_normal_level(z: Array, survival: bool) -> Level:
@@ -182,13 +182,6 @@ def _half_normal_level(z: Array, survival: bool) -> Level:
     below = jnp.log(erf(jnp.where(is_upper, 0.7, z) / math.sqrt(2)))
     log_tail = jnp.where(is_upper, _LOG_2 + special.normal_log_tail(z), below)
     return _from_tail(log_tail, is_upper, survival)
-
-
-def _complement(level: Level) -> Level:
-    """1 - u. Each field comes from the form of u that still holds it."""
-    log = level.log_complement
-    is_linear = level.log < -40
-    return Level(log, jnp.where(is_linear, level.log, jnp.log(-jnp.where(is_linear, -1.0, log))))
 
 
 def _from_tail(log_tail: Array, is_upper: Array, survival: bool) -> Level:

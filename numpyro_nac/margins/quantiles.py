@@ -1,0 +1,93 @@
+"""A margin's quantiles, exact in both tails."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array, lax
+
+from numpyro_nac.logspace import Level, log_softplus
+from numpyro_nac.margins import inspection
+from numpyro_nac.margins.inspection import is_custom
+from numpyro_nac.margins.tails import tail_level
+from numpyro_nac.solve import find_zero
+
+
+def quantile(margin: Any, loglog_u: Array, *, survival: bool) -> Array:
+    """The x at which ``tail_level`` has this log(-log u), strictly inside the support."""
+    level = Level.from_loglog(loglog_u)
+    above, below = (level, level.complement()) if survival else (level.complement(), level)
+    return strictly_inside(_quantile(margin, above, below), *inspection.support_bounds(margin))
+
+
+def strictly_inside(x: Array, low: Any, high: Any) -> Array:
+    """Move a value that was rounded onto an end of the support to the nearest float inside."""
+    low, high = lax.stop_gradient((jnp.asarray(low, x.dtype), jnp.asarray(high, x.dtype)))
+    tiny = jnp.finfo(x.dtype).tiny  # XLA flushes anything smaller to 0
+    first = jnp.maximum(jnp.nextafter(low, high), low + tiny)
+    return jnp.clip(x, first, jnp.minimum(jnp.nextafter(high, low), high - tiny))
+
+
+def _quantile(m: Any, above: Level, below: Level) -> Array:
+    if is_custom(m, "log_prob", "cdf", "log_cdf", "log_survival"):
+        return _search(m, below.log - above.log)
+    match m:
+        case dist.ExpandedDistribution():
+            return _quantile(m.base_dist, above, below)
+        case dist.TransformedDistribution():
+            is_rising = inspection.direction(m.transforms) > 0
+            sides = (
+                Level(*(jnp.where(is_rising, *pair) for pair in zip(one, other, strict=True)))
+                for one, other in ((above, below), (below, above))
+            )
+            x = _quantile(m.base_dist, *sides)
+            for step in m.transforms:
+                x = step(x)
+            return x
+        case dist.Weibull():
+            return jnp.exp(jnp.log(m.scale) + above.loglog / m.concentration)
+        case dist.Exponential():
+            return jnp.exp(above.loglog - jnp.log(m.rate))
+        case dist.Gompertz():
+            return jnp.exp(log_softplus(above.loglog - jnp.log(m.concentration)) - jnp.log(m.rate))
+        case dist.Logistic():
+            return m.loc + m.scale * (below.log - above.log)
+    return _search(m, below.log - above.log)
+
+
+def _search(margin: Any, log_odds: Array) -> Array:
+    """Newton's method on the log odds, in a coordinate that takes any tail in a few steps."""
+    low, high = (jnp.asarray(end, log_odds.dtype) for end in inspection.support_bounds(margin))
+    has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
+    start, stop = jnp.where(has_low, low, 0.0), jnp.where(has_high, high, 0.0)
+    is_standard = not is_custom(margin, "log_prob") and {"loc", "scale"} <= vars(margin).keys()
+    loc, scale = (margin.loc, margin.scale) if is_standard else (0.0, 1.0)
+
+    def value_at(z: Array) -> Array:
+        span = stop - start
+        between = jnp.where(z < 0, start + span * lax.logistic(z), stop - span * lax.logistic(-z))
+        choices = [between, start + jnp.exp(z), stop - jnp.exp(-z)]
+        return jnp.select(
+            [has_low & has_high, has_low, has_high], choices, loc + scale * jnp.sinh(z)
+        )
+
+    def excess(z: Array) -> Array:
+        x = value_at(z)
+        below = tail_level(margin, x, survival=False)
+        found = jnp.where(
+            below.loglog > 40, -jnp.inf, jnp.arcsinh(below.log - below.log_complement)
+        )
+        if is_custom(margin, "cdf"):  # where its tails have no digits, it still gives the direction
+            found = jnp.where(jnp.isnan(found), jnp.sign(margin.cdf(x) - 0.5) * jnp.inf, found)
+        return jnp.select([x <= low, x >= high], [-jnp.inf, jnp.inf], found - jnp.arcsinh(log_odds))
+
+    zero = jnp.zeros(jnp.broadcast_shapes(log_odds.shape, margin.batch_shape), log_odds.dtype)
+    eps = float(jnp.finfo(zero.dtype).eps)
+    root = find_zero(
+        lambda z: lax.stop_gradient(jax.jvp(excess, (z,), (zero + 1,))),
+        zero,
+        unit=eps,
+        noise=64 * eps,
+    )
+    return value_at(root)

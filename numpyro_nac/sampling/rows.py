@@ -1,0 +1,70 @@
+"""Draws of whole rows, on the data's scale."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from numpyro_nac import likelihood
+from numpyro_nac.censoring import Cells
+from numpyro_nac.concrete import is_concrete
+from numpyro_nac.generators.corners import Boxes
+from numpyro_nac.likelihood import Joint
+from numpyro_nac.sampling import arrivals, inversion
+
+
+def sample(key: Array, joint: Joint, shape: tuple[int, ...]) -> Array:
+    """Complete rows."""
+    if not (math.prod(shape) and arrivals.can_draw(joint.tree, joint.generators)):
+        unknown = np.full(joint.tree.dim, np.inf)
+        return sample_within(key, joint, Cells(-unknown, unknown, np.False_), shape, 0)
+    generators = lax.stop_gradient(joint.generators.as_rows(shape))
+    return _to_data(joint, arrivals.draw(key, joint.tree, generators, math.prod(shape)), shape)
+
+
+def sample_within(
+    key: Array, joint: Joint, cells: Cells, shape: tuple[int, ...], most_two_sided: int
+) -> Array:
+    """Rows given what is known of their cells. A row that cannot be drawn is NaN."""
+    tree = joint.tree
+    if not math.prod(shape):
+        return jnp.zeros((*shape, tree.dim))
+    view = likelihood.view_from_copula(joint, cells)
+    most = int(likelihood.count_two_sided(joint, view.two_sided, most_two_sided).max())
+    boxes = lax.stop_gradient(likelihood.make_boxes(joint, view)[0])
+    is_drawable = view.is_possible & (boxes.two_sided.sum(axis=-1) <= most)
+    # A row that cannot be drawn must not hold up the others' loops.
+    skip = ~(is_drawable & joint.is_valid())[..., None]
+    boxes = boxes._replace(observed=boxes.observed | skip, two_sided=boxes.two_sided & ~skip)
+    boxes = Boxes(*(jnp.broadcast_to(x, (*shape, tree.dim)).reshape(-1, tree.dim) for x in boxes))
+    log_t = inversion.draw(
+        key, tree, lax.stop_gradient(joint.generators.as_rows(shape)), boxes, most
+    )
+
+    lower, upper = (jnp.asarray(end, float) for end in lax.stop_gradient(cells[:2]))
+    draws = jnp.clip(_to_data(joint, log_t, shape), jnp.nextafter(lower, jnp.inf), upper)
+    return jnp.where(cells.observed, cells.lower, jnp.where(skip, jnp.nan, draws))
+
+
+def refuse_failed(draws: Any) -> Any:
+    if is_concrete(draws) and np.isnan(draws).any():
+        row = np.argwhere(np.isnan(draws))[0, :-1].tolist()
+        raise FloatingPointError(
+            f"The draw at {row} could not be made. Its row is impossible, or its probability has "
+            "lost its digits; docs/limits.md has the mend for each cause."
+        )
+    return draws
+
+
+def _to_data(joint: Joint, log_t: Array, shape: tuple[int, ...]) -> Array:
+    loglog_u = _levels(joint.tree, joint.generators, log_t.reshape(*shape, joint.tree.dim))
+    draws = joint.margins.quantile(loglog_u, joint.survival)
+    return lax.stop_gradient(jnp.where(joint.is_valid()[..., None], draws, jnp.nan))
+
+
+@jax.jit
+def _levels(tree: Any, generators: Any, log_t: Array) -> Array:
+    return lax.stop_gradient(generators).map_columns(tree, lambda g, x: g._loglog_psi(x), log_t)
