@@ -1,0 +1,116 @@
+"""Values and gradients against the certified ones in tests/reference."""
+
+import functools
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import oracle
+import pytest
+
+import numpyro_nac as nac
+
+FILES = [
+    "classical",
+    "survival",
+    "two_sided",
+]
+# For the value and for the gradient.
+TOLERANCES = {"custom": (1e-7, 1e-5), "two_sided": (1e-5, 1e-3), "others": (1e-9, 1e-6)}
+QUICK = {"classical: Frank pair extreme", "survival: Gumbel Weibull survival=True"}
+FORMULAS = {
+    "AMH": lambda t, theta: (1 - theta) / (jnp.exp(t) - theta),
+    "Clayton": lambda t, theta: (1 + t) ** (-1 / theta),
+    "Frank": lambda t, theta: -jnp.log1p(jnp.expm1(-theta) * jnp.exp(-t)) / theta,
+    "Gumbel": lambda t, theta: jnp.exp(-(t ** (1 / theta))),
+    "InverseGaussian": lambda t, theta: jnp.exp((1 - jnp.sqrt(1 + 2 * theta**2 * t)) / theta),
+    "Joe": lambda t, theta: 1 - (-jnp.expm1(-t)) ** (1 / theta),
+    "Nelsen13": lambda t, theta: jnp.exp(1 - (1 + t) ** (1 / theta)),
+}
+
+
+def structures():
+    """The cases that can share one compiled function."""
+    for file in FILES:
+        groups = {}
+        for line in (
+            (Path(__file__).parent / "reference" / f"{file}.jsonl").read_text().splitlines()
+        ):
+            case = json.loads(line)
+            key = [case["tree"], [g["family"] for g in case["generators"]], case.get("survival")]
+            if file == "two_sided":
+                key.append([row["status"] for row in case["rows"]])
+            groups.setdefault(repr(key), []).append(case)
+        for cases in groups.values():
+            name = f"{file}: {cases[0]['name']}"
+            marks = [pytest.mark.quick] if name in QUICK else []
+            yield pytest.param(file, cases, id=name, marks=marks)
+
+
+@functools.cache
+def family(file, name):
+    if file != "custom":
+        return getattr(nac, name)
+
+    class Formula(nac.Generator):
+        arg_constraints = {"theta": dist.constraints.positive}  # noqa: RUF012
+
+        def psi(self, t):
+            return FORMULAS[name](t, self.theta)
+
+    return Formula
+
+
+def build_generator(file, nodes, parameters):
+    if len({node["family"] for node in nodes}) == 1:
+        return family(file, nodes[0]["family"])(*parameters.reshape(len(nodes), -1).T)
+    remaining = iter(parameters)
+    return [family(file, n["family"])(*(next(remaining) for _ in n["params"])) for n in nodes]
+
+
+def as_arrays(case, length):
+    """The case's inputs, with its rows repeated to this length at a weight of 0."""
+    rows = [case["rows"][i % len(case["rows"])] for i in range(length)]
+    masks = oracle.masks([row["status"] for row in rows])
+    inputs = {
+        "parameters": np.concatenate([node["params"] for node in case["generators"]]),
+        "value": np.where(masks.get("missing", False), np.nan, [row["value"] for row in rows]),
+        "weibull": {name: np.array(v) for name, v in case.get("weibull", {}).items()},
+        "bounds": {"upper": np.array([row["upper"] for row in rows])} if "upper" in rows[0] else {},
+    }
+    return inputs, masks, np.arange(length) < len(case["rows"])
+
+
+@pytest.mark.parametrize(("file", "cases"), list(structures()))
+def test_certified_values_and_gradients(file, cases):
+    first, length = cases[0], max(len(case["rows"]) for case in cases)
+    value_tolerance, gradient_tolerance = TOLERANCES.get(file, TOLERANCES["others"])
+    # Two-sided masks set the number of corners, so they are not traced.
+    fixed_masks = as_arrays(first, length)[1] if file == "two_sided" else {}
+    wants_gradient = file != "two_sided" or first["survival"]
+
+    def total(inputs, masks, weights):
+        rows = nac.NestedArchimedean(
+            nac.Tree(first["tree"]),
+            build_generator(file, first["generators"], inputs["parameters"]),
+            dist.Weibull(**inputs["weibull"]) if inputs["weibull"] else None,
+            survival=first.get("survival", False),
+            **(fixed_masks or masks),
+            **inputs["bounds"],
+        ).log_prob(inputs["value"])
+        return jnp.sum(rows * weights), rows
+
+    run = jax.jit(jax.grad(total, has_aux=True) if wants_gradient else total)
+    for case in cases:
+        gradient, rows = jax.tree.map(np.asarray, run(*as_arrays(case, length)))
+        truth = np.array(case["log_prob"])
+        error = np.abs(rows[: len(truth)] - truth) / np.maximum(1, np.abs(truth))
+        assert error.max() <= value_tolerance, case["name"]
+        assert all(np.isfinite(part).all() for part in jax.tree.leaves(gradient)), case["name"]
+        if wants_gradient and "gradient" in case:
+            scale = np.maximum(1, case["gradient_scale"])
+            error = np.abs(gradient["parameters"] - case["gradient"]) / scale
+            assert error.max() <= gradient_tolerance, case["name"]
