@@ -29,7 +29,7 @@ class AMH(GeometricFamily):
     nesting_order = {"theta": "increasing"}
     _range = Range(0.0, 1.0, includes_low=True)
     _pair_range = Range(-1.0, 1.0, includes_low=True)
-    _tau_range = Range((5 - 8 * math.log(2)) / 3, 1 / 3, includes_low=True)
+    _tau_range = Range((5 - 8 * math.log(2)) / 3 - 1e-15, 1 / 3, includes_low=True)
 
     def kendall_tau(self) -> Array:
         theta, k = jnp.asarray(self.theta), jnp.arange(30.0, 0.0, -1.0)

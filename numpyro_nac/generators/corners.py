@@ -21,8 +21,6 @@ from numpyro_nac.logspace import log_add
 from numpyro_nac.tree import Tree
 
 _GAUSS_POINTS = (0.5 - math.sqrt(1 / 12), 0.5 + math.sqrt(1 / 12))
-# Next to t = 0, where -F' may be infinite, in place of the end itself.
-_NEAR_END = math.exp(-30)
 
 
 class Boxes(NamedTuple):
@@ -65,7 +63,10 @@ def _log_box_mass(
 ) -> tuple[Array, Array]:
     parts = {k: Boxes(*(array[rows][:, None] for array in boxes)) for k, rows in groups.items()}
     evaluate = partial(_evaluate, tree, groups)
-    probes = {k: _probe_points(part, k) for k, part in parts.items() if k}
+    # A formula works on t itself, and so has less range than a log.
+    is_exact = all(group._is_exact for group in generators.groups)
+    depth = float(jnp.finfo(boxes.log_t.dtype).eps) ** (-0.25 if is_exact else -0.13)
+    probes = {k: _probe_points(part, k, depth) for k, part in parts.items() if k}
     probed = evaluate(*lax.stop_gradient((generators, probes))) if probes else {}
     rules = {k: _choose_rules(part, probed.get(k)) for k, part in parts.items()}
     corners = evaluate(generators, {k: _corners(parts[k], k, rules[k][0]) for k in parts})
@@ -94,12 +95,17 @@ def _evaluate(
     return {k: piece.reshape(shape) for k, piece, shape in zip(points, pieces, shapes, strict=True)}
 
 
-def _probe_points(boxes: Boxes, count: int) -> tuple[Array, Array]:
-    """-F' across each cell in turn. The others sit at their near ends, where it bends most."""
-    along = np.concatenate([[_NEAR_END], np.tile([*_GAUSS_POINTS, 0.5, 1.0], count)])[:, None]
-    cell = np.concatenate([[0], np.arange(count).repeat(4)])[:, None]
-    fraction = jnp.where(boxes.rank == cell, along, _NEAR_END).astype(boxes.log_t.dtype)
-    log_t = jnp.where(boxes.two_sided, boxes.at(fraction), boxes.log_t)
+def _probe_points(boxes: Boxes, count: int, depth: float) -> tuple[Array, Array]:
+    """-F' across each cell in turn. The others sit at their near ends, where it bends most.
+
+    There -F' may be infinite if t = 0, so such an end is taken ``depth`` e-folds below the row.
+    """
+    along = np.concatenate([[1.0], np.tile([*_GAUSS_POINTS, 0.5, 1.0], count)])[:, None]
+    cell = np.concatenate([[-1], np.arange(count).repeat(4)])[:, None]
+    least = jnp.min(boxes.log_width, axis=-1, keepdims=True, initial=0.0, where=boxes.two_sided)
+    near = jnp.where(boxes.two_sided & (boxes.log_t == -jnp.inf), 2 * least - depth, boxes.log_t)
+    across = boxes.at(jnp.asarray(along, near.dtype))
+    log_t = jnp.where(boxes.two_sided & (boxes.rank == cell), across, near)
     return log_t, boxes.observed | boxes.two_sided
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_nac.concrete import array_module
+from numpyro_nac.concrete import array_module, keep_concrete
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.neural import NeuralFamily, NeuralGenerator
 from numpyro_nac.kernel.layout import map_groups, pick
@@ -99,7 +99,9 @@ class NodeGenerators:
     def select(self, nodes: np.ndarray) -> Any:
         """One generator for these nodes of one group."""
         generator, positions = self.locate(nodes)
-        return generator._map(lambda x, dim: array_module(x).take(x, positions, axis=-1 - dim))
+        return generator._map(
+            lambda x, dim: array_module(x).take(keep_concrete(x), positions, axis=-1 - dim)
+        )
 
     def as_rows(self, shape: tuple[int, ...]) -> NodeGenerators:
         """With one batch axis for all of ``shape``, of length 1 where nothing varies."""

@@ -1,0 +1,117 @@
+"""Full-length fits to the two embedded cohorts: do NUTS and SVI converge, and do they agree?"""
+
+import argparse
+import time as clock
+from functools import partial
+from typing import Any
+
+import arviz as az
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro.infer import MCMC, NUTS, init_to_median
+
+import numpyro_nac as nac
+from numpyro_nac.__main__ import GROUPS, fit_svi
+from numpyro_nac.__main__ import model as nafld_model
+
+EYES = nac.Tree([0, 1])
+FAMILIES = (
+    *(nac.Clayton, nac.Gumbel, nac.Frank, nac.Joe, nac.AMH, nac.InverseGaussian, nac.Nelsen9),
+    *(nac.Nelsen12, nac.Nelsen13, nac.Nelsen17, nac.BB1, nac.Independence),
+    nac.NeuralFamily(EYES),
+)
+
+
+def retinopathy_model(family: Any, data: Any) -> None:
+    """Weibull margins with a treatment effect, under any family."""
+    if isinstance(family, nac.NeuralFamily):
+        prior = dist.Normal().expand([family.num_weights]).to_event(1)
+        generator = family(numpyro.sample("weights", prior))
+    elif family.arg_constraints:
+        parameters = numpyro.sample("parameters", nac.nesting_prior(EYES, family))
+        generator = family(*parameters.reshape(EYES.num_nodes, -1).T)
+    else:
+        generator = family()
+    scale = numpyro.sample("scale", dist.LogNormal(4, 1))
+    shape = numpyro.sample("shape", dist.LogNormal(0, 0.5))
+    effect = numpyro.sample("effect", dist.Normal(0, 1))
+    margins = dist.Weibull(scale * jax.numpy.exp(-effect * data.covariates["trt"] / shape), shape)
+    joint = nac.NestedArchimedean(
+        EYES, generator, margins, survival=True, right_censored=~data.event
+    )
+    numpyro.deterministic("tau", joint.kendall_tau()[0, 1])
+    with numpyro.plate("patient", len(data.time)):
+        numpyro.sample("time", joint, obs=data.time)
+
+
+def run_nuts(model: Any, arguments: tuple, chains: int, draws: int, **options: Any) -> Any:
+    kernel = NUTS(model, init_strategy=init_to_median, **options)
+    mcmc = MCMC(
+        kernel, num_warmup=draws // 2, num_samples=draws, num_chains=chains, progress_bar=False
+    )
+    started = clock.perf_counter()
+    mcmc.run(jax.random.key(0), *arguments)
+    jax.block_until_ready(mcmc.get_samples())
+    return mcmc, clock.perf_counter() - started
+
+
+def compare(name: str, model: Any, arguments: tuple, svi_arguments: tuple, steps: int) -> None:
+    mcmc, seconds = run_nuts(model, arguments, 4, 1000, dense_mass=True, max_tree_depth=(6, 10))
+    nuts = nac.to_arviz(mcmc, *arguments, log_likelihood=False)
+    svi = nac.to_arviz(
+        fit_svi(model, svi_arguments, steps, False), *arguments, log_likelihood=False
+    )
+    exact, approximate = (az.summary(fit, round_to=6) for fit in (nuts, svi))
+    gap = (approximate["mean"] - exact["mean"]).abs() / exact["sd"]
+    print(
+        f"{name}: 4 chains of 1,000 draws in {seconds:.0f} s, "
+        f"{int(nuts.sample_stats['diverging'].sum())} divergences, "
+        f"largest R-hat {exact['r_hat'].max():.4f}, least bulk ESS {exact['ess_bulk'].min():.0f}; "
+        f"SVI's means are within {gap.max():.2f} posterior sd of NUTS's",
+        flush=True,
+    )
+
+
+def every_family(names: list[str]) -> None:
+    data = nac.datasets.retinopathy()
+    for family in FAMILIES:
+        name = getattr(family, "__name__", "Neural")
+        if names and name not in names:
+            continue
+        model = partial(retinopathy_model, family)
+        chains, draws = (4, 1000) if name == "Neural" else (2, 500)
+        mcmc, _ = run_nuts(model, (data,), chains, draws, target_accept_prob=0.9)
+        fit = nac.to_arviz(mcmc, data)
+        tau, loo = fit.posterior["tau"].values, az.loo(fit)
+        r_hat = float(az.rhat(fit, var_names=["tau"])["tau"]) if np.ptp(tau) else np.nan
+        print(
+            f"{name:16} tau {tau.mean():6.3f} ({tau.std():.3f})  R-hat {r_hat:.3f}  "
+            f"divergences {float(fit.sample_stats['diverging'].mean()):.2%}  "
+            f"elpd {loo.elpd if hasattr(loo, 'elpd') else loo.elpd_loo:.1f}",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", choices=["retinopathy", "nafld", "families"])
+    parser.add_argument("names", nargs="*", help="for 'families', only these")
+    options = parser.parse_args()
+    numpyro.set_host_device_count(4)
+    numpyro.enable_x64()
+    if options.study == "families":
+        every_family(options.names)
+    elif options.study == "retinopathy":
+        arguments = (nac.datasets.retinopathy(),)
+        compare("retinopathy", partial(retinopathy_model, nac.Clayton), arguments, arguments, 10000)
+    else:
+        data = nac.datasets.nafld()
+        rows = np.random.default_rng(0).permutation(len(data.time))[:1500]
+        subset = (nac.Tree(GROUPS, data.columns), data.time[rows], data.event[rows])
+        compare("NAFLD, 1,500 people", nafld_model, subset, (*subset, 512), 10000)
+
+
+if __name__ == "__main__":
+    main()

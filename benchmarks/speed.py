@@ -1,0 +1,187 @@
+"""Time value and gradient, and sampling, on one core in float64, as multiples of a baseline."""
+
+import argparse
+import json
+import platform
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from workloads import THETAS, WORKLOADS, Timing, Workload, measure, use_one_core
+
+import numpyro_nac as nac
+
+COHORT = WORKLOADS["cohort"]
+SECTIONS = {
+    "classical": [("cohort", family) for family in THETAS],
+    "flexible": [("cohort", kind) for kind in ("Weibull", "formula", "neural")],
+    "shapes": [(name, family) for name in ("d35", "sectors") for family in ("Clayton", "Gumbel")],
+    "wide": [("wide1000", "Clayton"), ("wide8000", "Clayton")],
+    "long": [("cohort8523", "Clayton"), ("cohort85229", "Clayton")],
+}
+PEER_WORKLOADS = ("cohort", "d35", "sectors", "wide1000", "wide8000")
+
+
+class Formula(nac.Generator):
+    """Clayton's family as a user would write it, with no inverse."""
+
+    arg_constraints = {"theta": dist.constraints.positive}
+
+    def psi(self, t: Any) -> Array:
+        return (1 + t) ** (-1 / self.theta)
+
+
+def baseline(theta: Array, u: Array, censored: Array) -> Array:
+    """The flat Clayton log-likelihood in closed form: one log and one exp a cell."""
+    log_u, count = jnp.log(u), jnp.sum(~censored, axis=1)
+    log_base = jnp.log(jnp.exp(-theta * log_u).sum(axis=1) - (u.shape[1] - 1))
+    rising = jnp.cumsum(jnp.log1p(theta * np.maximum(np.arange(-1, u.shape[1]), 0)))
+    log_jacobian = -(theta + 1) * jnp.where(censored, 0.0, log_u).sum()
+    return jnp.sum(rising[count] - (1 / theta + count) * log_base) + log_jacobian
+
+
+def generator_of(kind: str, workload: Workload) -> tuple[Callable[[Any], Any], np.ndarray]:
+    if kind == "neural":
+        family = nac.NeuralFamily(nac.Tree(workload.spec()))
+        return family, np.random.default_rng(0).normal(size=family.num_weights)
+    if kind in THETAS:
+        return getattr(nac, kind), workload.theta(kind)
+    return Formula if kind == "formula" else nac.Clayton, workload.theta("Clayton")
+
+
+def time_likelihood(workload: Workload, kind: str) -> Timing:
+    tree, (u, censored) = nac.Tree(workload.spec()), workload.cells()
+    family, parameters = generator_of(kind, workload)
+
+    def bare(parameters: Array, u: Array, censored: Array) -> Array:
+        mask = censored if workload.censored else None
+        return nac.NestedArchimedean(tree, family(parameters), left_censored=mask).log_prob(u).sum()
+
+    def with_margins(parameters: tuple[Array, ...], time: Array, censored: Array) -> Array:
+        theta, margins = parameters[0], dist.Weibull(*parameters[1:])
+        joint = nac.NestedArchimedean(
+            tree, family(theta), margins, survival=True, right_censored=censored
+        )
+        return joint.log_prob(time).sum()
+
+    if kind != "Weibull":
+        return measure(jax.value_and_grad(bare), parameters, u, censored)
+    everything = parameters, np.ones(tree.dim), np.full(tree.dim, 1.2)
+    return measure(
+        jax.value_and_grad(with_margins), everything, (-np.log(u)) ** (1 / 1.2), censored
+    )
+
+
+def time_sampling(kind: str, rows: int) -> Timing:
+    tree, (family, parameters) = nac.Tree(COHORT.spec()), generator_of(kind, COHORT)
+
+    def draw(parameters: Array, key: Array) -> Array:
+        return nac.NestedArchimedean(tree, family(parameters)).sample(key, (rows,))
+
+    return measure(draw, parameters, jax.random.key(0))
+
+
+def time_peer(python: str, workload: str, family: str, value: float) -> dict[str, Any]:
+    command = [python, str(Path(__file__).with_name("peer.py")), workload, family]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    peer = json.loads(output.splitlines()[-1])
+    return peer | {"agrees": bool(np.isclose(peer["result"], value, rtol=1e-8))}
+
+
+def record(name: str, kind: str, rows: int, timing: Timing) -> dict[str, Any]:
+    """One line of the table. The baseline is timed anew beside each, so that drift cancels."""
+    unit = (
+        measure(jax.value_and_grad(baseline), 1.5, *COHORT.cells(), budget=0.3).seconds
+        / COHORT.rows
+    )
+    if not all(np.isfinite(array).all() for array in jax.tree.leaves(timing.result)):
+        raise FloatingPointError(f"{kind} on {name} gave a result that is not finite.")
+    entry = {"workload": name, "generator": kind, "rows": rows, "baseline_us": unit * 1e6}
+    entry |= {"us": timing.seconds / rows * 1e6, "compile_seconds": timing.compile_seconds}
+    ratio = (
+        f"{timing.seconds / rows / unit:7.1f}x {unit * 1e6:.3f} us"
+        if name.startswith(("cohort", "sample"))
+        else ""
+    )
+    print(
+        f"{name:12}{kind:9}{entry['us']:11.2f} us a row {timing.compile_seconds:5.1f} s to compile {ratio}",
+        flush=True,
+    )
+    return entry
+
+
+def plot(entries: list[dict[str, Any]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    by_columns, by_rows = figure.subplots(1, 2)
+    clayton = [e for e in entries if e["generator"] == "Clayton" and e["workload"] in WORKLOADS]
+    ours = sorted(
+        (sum(WORKLOADS[e["workload"]].groups), e["us"])
+        for e in clayton
+        if e["workload"] in PEER_WORKLOADS
+    )
+    peer = sorted(
+        (sum(WORKLOADS[e["workload"]].groups), e["peer"]["seconds"] / e["rows"] * 1e6)
+        for e in clayton
+        if "peer" in e
+    )
+    for points, label in ((ours, "numpyro_nac"), (peer, "acopula")):
+        if points:
+            by_columns.loglog(*zip(*points, strict=True), "o-", label=label)
+    by_columns.set(
+        xlabel="columns", ylabel="microseconds a row", title="Clayton, value and gradient"
+    )
+    by_columns.legend()
+    long = sorted(
+        (e["rows"], e["us"] * e["rows"] / 1e3)
+        for e in clayton
+        if e["workload"].startswith("cohort")
+    )
+    by_rows.loglog(*zip(*long, strict=True), "o-")
+    by_rows.set(xlabel="rows", ylabel="milliseconds", title="The cohort, full batch")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=[*SECTIONS, "sampling"], help="these sections")
+    parser.add_argument("--acopula", metavar="PYTHON", help="an interpreter that has acopula")
+    parser.add_argument("--json", type=Path, help="write the figures here")
+    parser.add_argument("--plot", type=Path, help="draw them here; needs matplotlib")
+    options = parser.parse_args()
+    use_one_core()
+    numpyro.enable_x64()
+    print(
+        f"JAX {jax.__version__} on {jax.default_backend()}, {platform.machine()}; simulated cells"
+    )
+    sections, entries = options.only or [*SECTIONS, "sampling"], []
+    for name, kind in (case for section in sections for case in SECTIONS.get(section, [])):
+        timing = time_likelihood(WORKLOADS[name], kind)
+        entries.append(record(name, kind, WORKLOADS[name].rows, timing))
+        if options.acopula and name in PEER_WORKLOADS and kind in ("Clayton", "Gumbel"):
+            peer = entries[-1]["peer"] = time_peer(options.acopula, name, kind, timing.result[0])
+            print(
+                f"  acopula {peer['seconds'] / WORKLOADS[name].rows * 1e6:22.2f} us a row "
+                f"{peer['compile_seconds']:5.1f} s to compile; {peer['seconds'] / timing.seconds:.0f}x "
+                f"slower, and its value {'agrees' if peer['agrees'] else 'DIFFERS'}",
+                flush=True,
+            )
+    if "sampling" in sections:
+        for kind, rows in (dict.fromkeys(THETAS, 100_000) | {"formula": 64, "neural": 64}).items():
+            entries.append(record("sample", kind, rows, time_sampling(kind, rows)))
+    if options.json:
+        options.json.write_text(json.dumps({"jax": jax.__version__, "results": entries}, indent=1))
+    if options.plot:
+        plot(entries, options.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""The benchmarks' trees, parameters and simulated cells, and how a function is timed."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+# The root's theta, then the range over which the children's are evenly spaced.
+THETAS = {
+    "Clayton": (0.8, 1.2, 3.0),
+    "Gumbel": (1.3, 1.6, 2.6),
+    "Frank": (2.0, 3.0, 7.0),
+    "Joe": (1.4, 1.8, 3.0),
+    "AMH": (0.2, 0.4, 0.8),
+}
+
+
+class Workload(NamedTuple):
+    groups: tuple[int, ...]
+    rows: int
+    censored: float = 0.0
+
+    def spec(self) -> list[list[int]]:
+        ends = np.cumsum([0, *self.groups]).tolist()
+        return [list(range(start, stop)) for start, stop in zip(ends, ends[1:], strict=False)]
+
+    def theta(self, family: str) -> np.ndarray:
+        root, first, last = THETAS[family]
+        return np.array([root, *np.linspace(first, last, len(self.groups))])
+
+    def cells(self) -> tuple[np.ndarray, np.ndarray]:
+        """Uniform values on (0.02, 0.98), and a mask that is set at random."""
+        rng, shape = np.random.default_rng(0), (self.rows, sum(self.groups))
+        return rng.uniform(0.02, 0.98, shape), rng.random(shape) < self.censored
+
+
+PANELS = (14, 10, 8, 6, 5, 4, 3, 3)
+WORKLOADS = {
+    "cohort": Workload(PANELS, 2048, 0.4),
+    "d35": Workload((5,) * 7, 1000),
+    "sectors": Workload((12, 11, 10, 10, 9, 9, 9, 8, 7, 7, 6), 1250),
+    "wide1000": Workload((10,) * 100, 1),
+    "wide8000": Workload((10,) * 800, 1),
+    "cohort8523": Workload(PANELS, 8523, 0.4),
+    "cohort85229": Workload(PANELS, 85229, 0.4),
+}
+
+
+class Timing(NamedTuple):
+    result: Any
+    compile_seconds: float
+    """Tracing included."""
+    seconds: float
+
+
+def use_one_core() -> None:
+    """Call this before JAX starts its threads."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    else:
+        print("This system cannot pin a process, so the timings use every core.")
+
+
+def measure(function: Callable[..., Any], *arguments: Any, budget: float = 1.0) -> Timing:
+    """Compile, then take the fastest run of as many as fit in ``budget`` seconds, and at least 2."""
+    arguments = jax.device_put(arguments)
+    started = time.perf_counter()
+    compiled = jax.jit(function).lower(*arguments).compile()
+    compile_seconds, runs = time.perf_counter() - started, []
+    while len(runs) < 2 or sum(runs) < budget:
+        started = time.perf_counter()
+        result = jax.block_until_ready(compiled(*arguments))
+        runs.append(time.perf_counter() - started)
+    return Timing(result, compile_seconds, min(runs))
