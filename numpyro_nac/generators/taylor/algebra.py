@@ -24,10 +24,16 @@ class Taylor:
     terms: Array
     order: int
     rate: Array | None = None
+    antilog: Taylor | None = None
+    """For a logarithm, exp(self - value). Rebuilding it, as in exp(logsumexp), would cancel."""
 
     @property
     def value(self) -> Array:
         return self.terms[0]
+
+    @property
+    def is_constant(self) -> bool:
+        return len(self.terms) == 1 and self.rate is None
 
     def coefficients(self) -> Array:
         """The plain series, which may be shorter than ``order + 1``."""
@@ -45,10 +51,11 @@ class Taylor:
             rate = lax.stop_gradient(jnp.minimum(x._rate, y._rate))
             a, b = x._with_rate(rate), y._with_rate(rate)
         size = max(len(a), len(b))
-        return Taylor(resize(a, size) + resize(b, size), self.order, rate)
+        antilog = x.antilog if y.is_constant else y.antilog if x.is_constant else None
+        return Taylor(resize(a, size) + resize(b, size), self.order, rate, antilog)
 
     def __neg__(self) -> Taylor:
-        return replace(self, terms=-self.terms)
+        return Taylor(-self.terms, self.order, self.rate)
 
     def __sub__(self, other: Any) -> Taylor:
         return self + -other
@@ -94,6 +101,8 @@ class Taylor:
 
 def exp(x: Taylor) -> Taylor:
     terms, value = x.coefficients(), jnp.exp(x.value)
+    if x.antilog is not None:
+        return x.antilog * value
     if len(terms) <= 2:
         return Taylor(value[None], x.order, resize(terms, 2)[1])
     slope = resize(series.derivative(terms), x.order)
@@ -105,10 +114,12 @@ def expm1(x: Taylor) -> Taylor:
 
 
 def log(x: Taylor) -> Taylor:
+    if x.is_constant:
+        return x.constant(jnp.log(x.value))
     slope = _log_slope(x)
     if x.rate is not None:
         slope += pad(jnp.broadcast_to(x.rate, x.value.shape)[None], 0, len(slope) - 1)
-    return Taylor(series.integral(slope), x.order).with_value(jnp.log(x.value))
+    return Taylor(series.integral(slope), x.order, antilog=x / x.value).with_value(jnp.log(x.value))
 
 
 def log1p(x: Taylor) -> Taylor:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -13,6 +14,8 @@ from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 from numpyro_nac.generators.taylor import algebra
 from numpyro_nac.generators.taylor.algebra import Taylor, exp, from_slope, log, power
 from numpyro_nac.kernel.polynomial import pad, resize
+
+_MOST_SCAN_STEPS = 64
 
 
 class UnsupportedOperationError(NotImplementedError):
@@ -56,6 +59,8 @@ def _apply(jaxpr: Any, equation: Any, inputs: list[Any]) -> list[Any]:
     if name == "cond":
         outcomes = [_run(branch, inputs[1:]) for branch in params["branches"]]
         return [_select(inputs[0], *choices) for choices in zip(*outcomes, strict=True)]
+    if name == "scan":
+        return _unroll(equation, inputs)
     if name == "integer_pow":
         return [algebra.integer_power(inputs[0], params["y"])]
     if name == "pow" and not isinstance(inputs[1], Taylor):
@@ -88,6 +93,27 @@ def _evaluate(jaxpr: Any, equation: Any, *inputs: Any) -> list[Any]:
         **({"consts": []} if hasattr(jaxpr, "consts") else {}),
     )
     return jaxpr_as_fun(ClosedJaxpr(alone, []))(*given.values())
+
+
+def _unroll(equation: Any, inputs: list[Any]) -> list[Any]:
+    """A short ``scan``, step by step."""
+    body, length = equation.params["jaxpr"], equation.params["length"]
+    if not 0 < length <= _MOST_SCAN_STEPS:
+        raise UnsupportedOperationError(f"scan of {length} steps")
+    # JAX versions count the operands differently, but what is scanned always has one more axis.
+    inner = getattr(body, "jaxpr", body)
+    num_whole, num_carried = (
+        sum(a.aval.ndim == b.aval.ndim for a, b in zip(*pair, strict=True))
+        for pair in ((equation.invars, inner.invars), (equation.outvars, inner.outvars))
+    )
+    fixed, carried = inputs[: num_whole - num_carried], inputs[num_whole - num_carried : num_whole]
+    results: list[Any] = [None] * length
+    for step in range(length)[:: -1 if equation.params["reverse"] else 1]:
+        items = [_rearrange(itemgetter(step), x) for x in inputs[num_whole:]]
+        outputs = _run(body, [*fixed, *carried, *items])
+        carried, results[step] = outputs[:num_carried], outputs[num_carried:]
+    stacked = (_rearrange(lambda *xs: jnp.stack(xs), *xs) for xs in zip(*results, strict=True))
+    return [*carried, *stacked]
 
 
 def _value(x: Any) -> Any:
@@ -132,12 +158,15 @@ def _product(x: Taylor, axes: Sequence[int]) -> Taylor:
     return reduce(Taylor.__mul__, (Taylor(factor, x.order) for factor in factors))
 
 
-def _select(index: Array, *choices: Any) -> Any:
-    def choose(*values: Array) -> list[Array]:
-        return [lax.select_n(index, *values)]
+def _rearrange(function: Callable[..., Array], *inputs: Any) -> Any:
+    """A linear function with one result, of series or of plain arrays."""
+    if any(isinstance(x, Taylor) for x in inputs):
+        return _linear(lambda *values: [function(*values)], inputs)[0]
+    return function(*inputs)
 
-    is_moving = any(isinstance(choice, Taylor) for choice in choices)
-    return (_linear(choose, choices) if is_moving else choose(*choices))[0]
+
+def _select(index: Array, *choices: Any) -> Any:
+    return _rearrange(partial(lax.select_n, index), *choices)
 
 
 def _sign(x: Taylor) -> Array:
@@ -170,6 +199,7 @@ _RULES: dict[str, Callable[..., Taylor]] = {
     "max": _larger,
     "min": partial(_larger, sign=-1.0),
     "square": lambda x: x * x,
+    "polynomial": lambda x, *terms: reduce(lambda total, term: total * x + term, reversed(terms)),
     "sqrt": lambda x: power(x, 0.5),
     "rsqrt": lambda x: power(x, -0.5),
     "cbrt": _cube_root,
