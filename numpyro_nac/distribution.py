@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 import warnings
 from collections.abc import Callable
 from numbers import Integral
@@ -17,7 +16,7 @@ from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.batch_util import promote_batch_shape
 
-from numpyro_nac import limits
+from numpyro_nac import copies, limits
 from numpyro_nac.censoring import Cells, Censoring
 from numpyro_nac.concrete import is_concrete
 from numpyro_nac.generators import nesting
@@ -64,7 +63,7 @@ class NestedArchimedean(Distribution):
     1.486879
     """
 
-    # ``vmap`` and ``scan`` stack every array of a distribution; ``_copies`` takes on those axes.
+    # ``_copies`` and ``_row_shape`` are for ``numpyro_nac.copies``.
     pytree_data_fields = ("_generators", "_margins", "_censoring", "_copies")
     pytree_aux_fields = ("tree", "survival", "_most_two_sided", "_row_shape")
 
@@ -132,11 +131,11 @@ class NestedArchimedean(Distribution):
 
     def log_prob(self, value: ArrayLike) -> Array:
         """The censored log-likelihood of each row."""
-        return self._for_each_copy(NestedArchimedean._log_prob, value)
+        return copies.for_each(self, NestedArchimedean._log_prob, value)
 
     def log_cdf(self, value: ArrayLike) -> Array:
         """log P(all X <= value), whatever the masks and the entry. A cell of inf is left out."""
-        return self._for_each_copy(lambda d, x: d._log_orthant(-np.inf, x, d.survival), value)
+        return copies.for_each(self, lambda d, x: d._log_orthant(-np.inf, x, d.survival), value)
 
     def cdf(self, value: ArrayLike) -> Array:
         """P(all X <= value)."""
@@ -144,7 +143,7 @@ class NestedArchimedean(Distribution):
 
     def log_survival(self, value: ArrayLike) -> Array:
         """log P(all X > value), whatever the masks and the entry. A cell of -inf is left out."""
-        return self._for_each_copy(lambda d, x: d._log_orthant(x, np.inf, not d.survival), value)
+        return copies.for_each(self, lambda d, x: d._log_orthant(x, np.inf, not d.survival), value)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         """Complete, uncensored rows. With ``entry``, only such as would have been seen."""
@@ -162,7 +161,7 @@ class NestedArchimedean(Distribution):
         For complete rows from this distribution, these are independent and uniform. A censored
         cell gives a residual that is censored in the same way, and a missing one gives NaN.
         """
-        return self._for_each_copy(NestedArchimedean._rosenblatt, value)
+        return copies.for_each(self, NestedArchimedean._rosenblatt, value)
 
     def kendall_tau(self) -> Array:
         """Kendall's tau for each pair of columns, shaped ``(..., dim, dim)``."""
@@ -219,11 +218,8 @@ class NestedArchimedean(Distribution):
     def _rosenblatt(self, value: Any) -> Array:
         cells, is_bad = self._cells(value)
         floor = -np.inf if self._censoring.entry is None else self._censoring.floor()
-        most = (
-            self._most_two_sided
-            if self._censoring.entry is None or self.survival
-            else self.tree.dim
-        )
+        is_floor_two_sided = self._censoring.entry is not None and not self.survival
+        most = self.tree.dim if is_floor_two_sided else self._most_two_sided
         shape = np.broadcast_shapes(value.shape[:-1], self._row_shape)
         residuals = rosenblatt(self._joint, cells, value, floor, shape, most)
         return jnp.where(is_bad[..., None] | self._censoring.mask("missing"), jnp.nan, residuals)
@@ -233,47 +229,22 @@ class NestedArchimedean(Distribution):
             matrix = one._generators.by_column_pair(one.tree, measure)
             is_valid = nesting.is_valid(one.tree, one._generators)[..., None, None]
             matrix = jnp.where(is_valid, matrix, jnp.nan)
-            return (
-                jnp.expand_dims(matrix, range(len(one._row_shape) + 2 - matrix.ndim))
-                if stacked
-                else matrix
-            )
+            if np.ndim(self._copies):  # the copies' axes must stay to the left of the rows'
+                return jnp.expand_dims(matrix, range(len(one._row_shape) + 2 - matrix.ndim))
+            return matrix
 
-        stacked = np.ndim(self._copies) > 0
-        return self._for_each_copy(of_copy, np.zeros(self.tree.dim))
+        return copies.for_each(self, of_copy, np.zeros(self.tree.dim))
 
     def _draw(
         self, method: Callable[..., Array], key: Array, value: Any, sample_shape: Any
     ) -> Array:
-        value = as_rows_of(value, self.tree, self.batch_shape)
-        shape = (*sample_shape, *np.broadcast_shapes(value.shape[:-1], self.batch_shape))
-        copies = np.shape(self._copies)
-        if not copies:
-            return rows.refuse_failed(method(self, value, key, shape))
-        # Each copy is told apart from the others by its key.
-        numbered = copy.copy(self)
-        numbered._copies = jnp.arange(math.prod(copies), dtype=float).reshape(copies)
-
-        def of_copy(one: NestedArchimedean, x: Array) -> Array:
-            return method(one, x, jax.random.fold_in(key, one._copies.astype(int)), x.shape[:-1])
-
-        return numbered._for_each_copy(of_copy, jnp.broadcast_to(value, (*shape, self.tree.dim)))
-
-    def _for_each_copy(self, method: Callable[[Any, Any], Array], value: Any) -> Array:
-        """``method(self, value)``, mapped over the axes along which copies of self are stacked."""
-        copies = np.shape(self._copies)
-        value = as_rows_of(value, self.tree, copies + self._row_shape)
-        if not copies:
-            return method(self, value)
-        shape = jnp.broadcast_shapes(value.shape[:-1], copies + self._row_shape)
-        axis = len(shape) - len(self._row_shape) - len(copies)
-        if copies[0] == 1:  # an axis that only broadcasts
-            return jax.tree.map(lambda x: x[0], self)._for_each_copy(
-                method, jnp.broadcast_to(value, (*shape, self.tree.dim))
-            )
-        return jax.vmap(lambda one, x: one._for_each_copy(method, x), (0, axis), axis)(
-            self, jnp.broadcast_to(value, (*shape, self.tree.dim))
-        )
+        if isinstance(sample_shape, Integral):
+            raise TypeError(f"sample_shape is {sample_shape}. Pass a tuple: ({sample_shape},).")
+        batch_shape = copies.full_shape(self)
+        value = as_rows_of(value, self.tree, batch_shape)
+        shape = (*sample_shape, *np.broadcast_shapes(value.shape[:-1], batch_shape))
+        draws = copies.draw_each(self, method, key, value, shape)
+        return rows.refuse_failed(draws, len(sample_shape))
 
     def _broadcast_rows(self) -> tuple[int, ...]:
         shapes = {"generator": self._generators.batch_shape}
@@ -314,5 +285,5 @@ class NestedArchimedean(Distribution):
 @promote_batch_shape.register(NestedArchimedean)
 def _promote_batch_shape(stacked: NestedArchimedean) -> NestedArchimedean:
     promoted = copy.copy(stacked)
-    promoted._batch_shape = np.shape(stacked._copies) + stacked._row_shape
+    promoted._batch_shape = copies.full_shape(stacked)
     return promoted

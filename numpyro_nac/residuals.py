@@ -13,7 +13,7 @@ from numpyro_nac.likelihood import Joint, log_mass
 def rosenblatt(
     joint: Joint, cells: Cells, value: Any, floor: Any, shape: tuple[int, ...], most: int | None
 ) -> Array:
-    """Each column's P(X <= value), given the cells before it and that every X is above ``floor``."""
+    """Each column's P(X <= value), given the cells before it, and every X above ``floor``."""
     dim = joint.tree.dim
 
     def residual(column: Array) -> Array:

@@ -31,10 +31,11 @@ def solve_increasing(
     unit: float = 1.0,
 ) -> Array:
     """The zero of ``residual``, as by ``find_zero``, with implicit derivatives."""
-    start, *ends = lax.stop_gradient(tuple(jnp.broadcast_arrays(start, low, high)))
+    start, low, high = lax.stop_gradient(tuple(jnp.broadcast_arrays(start, low, high)))
 
     def search(function: Callable[[Array], Array], start: Array) -> Array:
-        return find_zero(lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),)), start, *ends, unit)
+        ones = jnp.ones_like(start)
+        return find_zero(lambda x: jax.jvp(function, (x,), (ones,)), start, low, high, unit)
 
     return lax.custom_root(residual, start, search, lambda linear, y: y / linear(jnp.ones_like(y)))
 

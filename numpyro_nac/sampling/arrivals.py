@@ -44,7 +44,8 @@ def draw(key: Array, tree: Tree, generators: NodeGenerators, num_rows: int) -> A
 
     def block(rows: Array, *parameters: Array) -> Array:
         keys = (jax.random.fold_in(jax.random.fold_in(key, rows[0]), i) for i in range(2**31))
-        return _Block(tree, structure.unflatten(parameters).by_node(), keys, len(rows)).draw().T
+        own = jax.tree.unflatten(structure, parameters).by_node()
+        return _Block(tree, own, keys, len(rows)).draw().T
 
     return in_blocks(block, 2**14 // tree.dim + 1, (jnp.arange(num_rows), *leaves))
 
@@ -52,7 +53,9 @@ def draw(key: Array, tree: Tree, generators: NodeGenerators, num_rows: int) -> A
 class _Block:
     """Streams of arrivals are arrays of (arrivals, nodes, rows), in logs."""
 
-    def __init__(self, tree: Tree, generators: NodeGenerators, keys: Iterator[Array], size: int):
+    def __init__(
+        self, tree: Tree, generators: NodeGenerators, keys: Iterator[Array], size: int
+    ) -> None:
         self.tree, self.generators, self.keys, self.size = tree, generators, keys, size
         self.is_discrete = isinstance(generators.groups[0], GeometricFamily)
         # A node's stream is dealt out: one arrival to each leaf, and a run to each child.
@@ -178,7 +181,7 @@ def _restart(times: Array, restarts: np.ndarray, noise: Array) -> Array:
         return (clock, elapsed, met + is_new, awaited - is_met), elapsed
 
     never, none = jnp.full_like(times[0], -jnp.inf), jnp.zeros(times[0].shape, np.int32)
-    return lax.scan(advance, (never, never, none, none), (restarts, noise))[1]
+    return lax.scan(advance, (never, never, none, none), (jnp.asarray(restarts), noise))[1]
 
 
 def _at(stream: Array, position: Array) -> Array:

@@ -20,7 +20,7 @@ _Search = Callable[[Boxes, Array, Array], Array]
 
 
 def draw(key: Array, tree: Tree, generators: NodeGenerators, boxes: Boxes, most: int) -> Array:
-    """log t for every cell, given the boxes, in which a row has at most ``most`` two-sided cells."""
+    """log t for every cell, given boxes that have at most ``most`` two-sided cells a row."""
     noise = log_exponentials(key, boxes.log_t.shape)
     if most:  # these go first, so that the others need no corners
         boxes = _draw_two_sided(tree, generators, boxes, noise, most)

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from numpyro_nac import likelihood
 from numpyro_nac.censoring import Cells
-from numpyro_nac.concrete import is_concrete
+from numpyro_nac.concrete import first_index, is_concrete
 from numpyro_nac.generators.corners import Boxes
 from numpyro_nac.likelihood import Joint
 from numpyro_nac.sampling import arrivals, inversion
@@ -49,12 +49,14 @@ def sample_within(
     return jnp.where(cells.observed, cells.lower, jnp.where(skip, jnp.nan, draws))
 
 
-def refuse_failed(draws: Any) -> Any:
-    if is_concrete(draws) and np.isnan(draws).any():
-        row = np.argwhere(np.isnan(draws))[0, :-1].tolist()
+def refuse_failed(draws: Any, sample_axes: int) -> Any:
+    """``draws``, unless they are concrete and one is NaN. The rows follow the sample's axes."""
+    if is_concrete(draws) and (index := first_index(np.isnan(draws))) is not None:
+        row = ", ".join(map(str, index[sample_axes:-1])) or 0
         raise FloatingPointError(
-            f"The draw at {row} could not be made. Its row is impossible, or its probability has "
-            "lost its digits; docs/limits.md has the mend for each cause."
+            f"A draw for row {row} could not be made. The row is impossible, its parameters are "
+            "invalid, it has more two-sided cells than max_two_sided, or its probability has lost "
+            "its digits. docs/limits.md has the mend for each."
         )
     return draws
 
