@@ -54,6 +54,7 @@ CASES = {
     "log": alike(lambda m, t, p: 1 / m.log(np.e + p[0] * t)),
     "Frank": alike(lambda m, t, p: -m.log1p(m.expm1(-p[0]) * m.exp(-t))),
     "Joe": alike(lambda m, t, p: 1 - (-m.expm1(-t)) ** (1 / (1 + p[0]))),
+    "1 - exp near 0": alike(lambda m, t, p: m.sqrt(1 - m.exp(-1e-20 * p[0] * t))),
     "log1p near 0": alike(lambda m, t, p: m.log1p(1e-20 * p[0] / t)),
     "expm1 near 0": alike(lambda m, t, p: m.expm1(1e-20 * p[0] / t)),
     "tanh": alike(lambda m, t, p: m.tanh(p[0] * (t - 1))),
@@ -133,7 +134,9 @@ def points(name):
     """The last t is 1, where logaddexp, softplus, sigmoid and tanh are at a tie."""
     rng = np.random.default_rng(list(name.encode()))
     last = 1.5 if name in ("where", "cond") else 1.0
-    return np.array([rng.uniform(0.05, 0.9), rng.uniform(1.1, 3), last]), rng.uniform(0.3, 2, (3, 3))
+    return np.array([rng.uniform(0.05, 0.9), rng.uniform(1.1, 3), last]), rng.uniform(
+        0.3, 2, (3, 3)
+    )
 
 
 def expand(function, t, p, order=ORDER):
@@ -171,8 +174,7 @@ def test_coefficients(name):
     "name",
     [
         pytest.param("logaddexp", marks=pytest.mark.quick),
-        *("power of a series", "AMH", "exp of logsumexp", "matrix products"),
-        "nested jit and custom_jvp",
+        *("1 - exp near 0", "exp of logsumexp", "matrix products", "nested jit and custom_jvp"),
     ],
 )
 def test_the_last_coefficient_has_the_right_gradient(name):

@@ -139,9 +139,13 @@ class Generator:
 
     # What the likelihood calls. Parameters broadcast against the arguments, and t comes as its log.
 
+    @property
+    def _has_inverse(self) -> bool:
+        return type(self).psi_inverse is not Generator.psi_inverse
+
     def _invert(self, level: Level) -> tuple[Array, Array]:
         """log t and log |dt/du|, for t = psi^-1(u)."""
-        return formula.invert(self, level, type(self).psi_inverse is not Generator.psi_inverse)
+        return formula.invert(self, level, self._has_inverse)
 
     def _expand_root(self, log_t: Array, order: int) -> Expansion:
         """psi at t, with slopes to the given order."""
@@ -207,7 +211,11 @@ class Generator:
             formula.refuse_unsupported(self)
         if not is_concrete(self):
             return
-        for holds, text in now(self._requirements, True):
+        requirements = now(self._requirements, True)
+        if self._has_inverse:
+            text = "psi_inverse must be the inverse of psi. Mend it, or leave it out"
+            requirements.append(Requirement(now(formula.has_right_inverse, self), text))
+        for holds, text in requirements:
             index = first_index(~np.broadcast_to(holds, self.batch_shape))
             if index is not None:
                 where = f" at index {list(index)} (node {index[-1]})" if index else ""

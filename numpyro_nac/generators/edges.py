@@ -22,7 +22,7 @@ _LOWER_TAILED = (Clayton, Nelsen12, BB1)
 
 
 def has_closed_form(parent: Generator, child: Generator) -> bool:
-    """Whether the pair is valid exactly when it meets ``requirements``."""
+    """Whether the edge is written out, and known to be valid if it meets ``requirements``."""
     return isinstance(child, ExactFamily) and (
         type(parent) is type(child)
         or isinstance(parent, Independence)

@@ -41,10 +41,10 @@ def invert(generator: Any, level: Level, has_inverse: bool) -> tuple[Array, Arra
     else:
         log_t = solve_increasing(residual, loglog_u)
     psi, fall, bend = _expand(generator, log_t, log_t, 2)
-    is_inverse = jnp.abs(jnp.log(psi) + jnp.exp(loglog_u)) < eps**0.45
-    # Rounding in psi leaves t uncertain, and psi' with it; that matters only to an observed cell.
-    is_sharp = jnp.abs(2 * eps * (psi / fall) * (bend / fall)) < eps**0.4
-    log_t = jnp.where(is_inverse, log_t, jnp.nan)
+    miss = jnp.abs(jnp.log(psi) + jnp.exp(loglog_u))
+    # An error in psi leaves t uncertain, and psi' with it; that matters only to an observed cell.
+    is_sharp = jnp.abs(2 * jnp.maximum(miss, eps) * (psi / fall) * (bend / fall)) < eps**0.4
+    log_t = jnp.where(miss < eps**0.45, log_t, jnp.nan)
     return log_t, jnp.where(is_sharp, log_t - jnp.log(fall), jnp.nan)
 
 
@@ -101,6 +101,15 @@ def has_right_ends(generator: Any) -> tuple[Array, Array]:
     lowest = jnp.nanmin(jnp.abs(jnp.stack(far)), axis=0)
     ends_at_zero = jnp.where(jnp.isnan(end), lowest < 1e-3, jnp.abs(end) < info.eps**0.75)
     return starts_at_one, ends_at_zero & (one >= 0) & (one <= 1)
+
+
+@jax.jit
+def has_right_inverse(generator: Any) -> Array:
+    """False where the user's inverse misses at every level, as rounding alone would not."""
+    u = jnp.array([0.1, 0.5, 0.9]).reshape(-1, *(1,) * len(generator.batch_shape))
+    t = evaluate(generator, "psi_inverse", u)
+    misses = (jnp.abs(evaluate(generator, "psi", t) - u) > 1e-4) & (t != 0) & jnp.isfinite(t)
+    return ~misses.all(axis=0)
 
 
 def _expand(generator: Any, log_t: Array, log_step: Array, order: int) -> Array:

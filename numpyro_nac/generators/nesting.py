@@ -117,10 +117,8 @@ def _structural_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
         generator = generators.groups[group]
         found = f"Node {tree.node_names[node]!r} is {type(generator).__name__}"
         if tree.dim > generator._most_columns:
-            yield (
-                node,
-                f"{found}, which is valid only for a pair, not {tree.dim} columns. Use another family.",
-            )
+            found += f", which is valid only for a pair, not {tree.dim} columns"
+            yield node, f"{found}. Use another family."
         elif tree.num_nodes > 1 and not generator._nests:
             yield node, f"{found}, which does not nest. Use a flat tree, or another family."
         elif node:
@@ -165,13 +163,11 @@ def _root_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
     nodes = np.zeros(1, int)
     if not (root := generators.select(nodes))._is_exact:
         for node, where in _wrong_signs(nodes, None, root, np.array([tree.dim])):
-            yield (
-                node,
-                (
-                    f"{type(root).__name__} is not valid for {tree.dim} columns: the derivative of psi "
-                    f"{where}. Use other parameters, another family or fewer columns."
-                ),
+            fault = (
+                f"{type(root).__name__} is not valid for {tree.dim} columns: the derivative of psi "
+                f"{where}. Use other parameters, another family or fewer columns."
             )
+            yield node, fault
 
 
 def _edge_faults(tree: Tree, generators: NodeGenerators) -> _Faults:

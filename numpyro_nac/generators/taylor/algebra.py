@@ -26,6 +26,8 @@ class Taylor:
     rate: Array | None = None
     antilog: Taylor | None = None
     """For a logarithm, exp(self - value). Rebuilding it, as in exp(logsumexp), would cancel."""
+    split: tuple[float, Array] | None = None
+    """The value as 1 or -1 plus an exact rest, so that 1 - exp(-t) keeps its digits."""
 
     @property
     def value(self) -> Array:
@@ -51,11 +53,18 @@ class Taylor:
             rate = lax.stop_gradient(jnp.minimum(x._rate, y._rate))
             a, b = x._with_rate(rate), y._with_rate(rate)
         size = max(len(a), len(b))
-        antilog = x.antilog if y.is_constant else y.antilog if x.is_constant else None
-        return Taylor(resize(a, size) + resize(b, size), self.order, rate, antilog)
+        total = Taylor(resize(a, size) + resize(b, size), self.order, rate)
+        moving, shift = (y, x) if x.is_constant else (x, y)
+        if not shift.is_constant:
+            return total
+        if moving.split is not None:
+            gap, rest = moving.split[0] + shift.value, moving.split[1]
+            total = total.with_value(jnp.where(gap == 0, gap + rest, total.value))
+        return replace(total, antilog=moving.antilog)
 
     def __neg__(self) -> Taylor:
-        return Taylor(-self.terms, self.order, self.rate)
+        split = None if self.split is None else (-self.split[0], -self.split[1])
+        return Taylor(-self.terms, self.order, self.rate, split=split)
 
     def __sub__(self, other: Any) -> Taylor:
         return self + -other
@@ -102,15 +111,17 @@ class Taylor:
 def exp(x: Taylor) -> Taylor:
     terms, value = x.coefficients(), jnp.exp(x.value)
     if x.antilog is not None:
-        return x.antilog * value
-    if len(terms) <= 2:
-        return Taylor(value[None], x.order, resize(terms, 2)[1])
-    slope = resize(series.derivative(terms), x.order)
-    return Taylor(times(value, series.exp_of_integral(slope)), x.order)
+        result = x.antilog * value
+    elif len(terms) <= 2:
+        result = Taylor(value[None], x.order, resize(terms, 2)[1])
+    else:
+        slope = resize(series.derivative(terms), x.order)
+        result = Taylor(times(value, series.exp_of_integral(slope)), x.order)
+    return replace(result, split=(1.0, jnp.expm1(x.value)))
 
 
 def expm1(x: Taylor) -> Taylor:
-    return (exp(x) - 1.0).with_value(jnp.expm1(x.value))
+    return exp(x) - 1.0
 
 
 def log(x: Taylor) -> Taylor:
