@@ -67,7 +67,7 @@ class _NestingPrior(Distribution):
 
     @validate_sample
     def log_prob(self, value: ArrayLike) -> Array:
-        nested, total = self.support, 0.0
+        nested, total = self.support, jnp.zeros(())
         for coordinate, values in zip(nested.coordinates, nested.split(value), strict=True):
             rates = self._rates(coordinate)
             free = jnp.asarray(values[..., : len(rates)])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,7 @@ class Coordinate(NamedTuple):
 
     def distance(self, value: Array) -> Array:
         low, high = self.allowed[:2]
+        odds: Any
         if (low, high) == (-math.inf, math.inf):
             odds = jnp.exp(value)
         else:
@@ -226,8 +227,8 @@ def tau_by_distance(family: Any, _is_double: bool) -> tuple[np.ndarray, np.ndarr
 def _coordinates(tree: Tree, family: Any) -> tuple[Coordinate, ...]:
     if not (isinstance(family, type) and issubclass(family, Generator)):
         raise TypeError(
-            f"family is {family!r:.80}. Pass the class of a family, such as Clayton. The weights of "
-            "a NeuralFamily need no constraint: give them a normal prior."
+            f"family is {family!r:.80}. Pass the class of a family, such as Clayton. The weights "
+            "of a NeuralFamily need no constraint: give them a normal prior."
         )
     name, given = family.__name__, family.arg_constraints
     if not given or any(constraint.event_dim for constraint in given.values()):
@@ -240,7 +241,7 @@ def _coordinates(tree: Tree, family: Any) -> tuple[Coordinate, ...]:
     orders = family.nesting_order or dict.fromkeys(given, "increasing")
     if not family.nesting_order and family._nests:
         if len(given) == 1:  # a child's tau is at least its parent's
-            _, taus = tau_by_distance(family, jax.config.jax_enable_x64)
+            _, taus = tau_by_distance(cast(Any, family), jax.config.jax_enable_x64)
             orders = dict.fromkeys(given, "increasing" if taus[-1] > taus[0] else "decreasing")
         elif tree.num_nodes > 1:
             raise TypeError(

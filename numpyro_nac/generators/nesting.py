@@ -182,7 +182,7 @@ def _failures(nodes: np.ndarray, fails: np.ndarray) -> Iterator[tuple[int, tuple
     for position in np.flatnonzero(fails.reshape(-1, len(nodes)).any(axis=0)):
         rows = first_index(fails[..., position]) or ()
         words = f" in row {', '.join(map(str, rows))}" if rows else ""
-        yield int(nodes[position]), (*rows, position), words
+        yield int(nodes[position]), (*rows, int(position)), words
 
 
 def _wrong_signs(
@@ -193,7 +193,7 @@ def _wrong_signs(
         len(is_wrong), *(1,) * (is_wrong.ndim - 2), -1
     )
     for node, index, row in _failures(nodes, is_wrong.any(axis=(0, 1))):
-        order, point = first_index(is_wrong[(..., *index)]) or (0, 0)
+        order, point = first_index(np.moveaxis(is_wrong, (0, 1), (-2, -1))[index]) or (0, 0)
         u = np.exp(-np.exp(_GRID[point]))
         yield node, f"of order {order + 1} has the wrong sign at u = {u:.6g}{row}"
 

@@ -144,9 +144,12 @@ class NeuralGenerator(ExactFamily):
     def _edges(self) -> list[Array]:
         return [self.path[..., level, :] for level in range(-self._depth, 0)]
 
+    def _networks(self, like: Array) -> list[_Root | _Edge]:
+        return [_Root(self.root, like), *(_Edge(edge, like) for edge in self._edges())]
+
     def _invert(self, level: Level) -> tuple[Array, Array]:
         log_t, log_slope = level.loglog, -level.log
-        for layer in [_Root(self.root, log_t), *(_Edge(edge, log_t) for edge in self._edges())]:
+        for layer in self._networks(log_t):
             log_w = _solve(layer, log_t)
             _, elasticity = jax.jvp(layer.log_value, (log_w,), (jnp.ones_like(log_w),))
             log_slope += log_w - log_t - jnp.log(elasticity)
@@ -159,8 +162,7 @@ class NeuralGenerator(ExactFamily):
 
     def _expand_root(self, log_t: Array, order: int) -> Expansion:
         slopes: tuple = ()
-        layers = [_Root(self.root, log_t), *(_Edge(edge, log_t) for edge in self._edges())]
-        for layer in reversed(layers):
+        for layer in reversed(self._networks(log_t)):
             log_t, more = layer.expand(log_t, order)
             slopes += more
         return log_t, slopes
