@@ -79,16 +79,14 @@ def find_bad_cells(
         is_bad = is_bad | is_faulty
         if complain and is_concrete(is_faulty) and (cell := find_cell(tree, is_faulty, *arrays)):
             raise ValueError(message.format(*cell.values, cell=cell))
-    if complain and is_concrete(is_outside):
-        if cell := find_cell(tree, is_outside, value, low, high):
-            mend = (
-                "For ranks, divide by n + 1." if margins.are_uniform else "Check it and the margin."
-            )
-            warnings.warn(
-                "Out-of-support values provided to log prob method: value is {} in {cell}, which "
-                "is not strictly between {} and {}, so its row gets -inf. {mend}".format(
-                    *cell.values, cell=cell, mend=mend
-                ),
-                stacklevel=find_stack_level() + 2,
-            )
+    should_warn = complain and is_concrete(is_outside)
+    if should_warn and (cell := find_cell(tree, is_outside, value, low, high)):
+        mend = "For ranks, divide by n + 1." if margins.are_uniform else "Check it and the margin."
+        warnings.warn(
+            "Out-of-support values provided to log prob method: value is {} in {cell}, which "
+            "is not strictly between {} and {}, so its row gets -inf. {mend}".format(
+                *cell.values, cell=cell, mend=mend
+            ),
+            stacklevel=find_stack_level() + 2,
+        )
     return is_bad
