@@ -135,5 +135,5 @@ def test_wrong_arguments_are_refused(build):
     with pytest.raises(TypeError, match=r"tree is \[0, 1\]. Pass a Tree"):
         build([0, 1], nac.Clayton)
     built = build(TREE, nac.Clayton)
-    with pytest.raises(ValueError, match=r"shape \(3,\), but the tree has 4 node"):
+    with pytest.raises(ValueError, match=r"shape \(3,\).*4 node"):
         getattr(built, "log_prob", built)(np.ones(3))

@@ -56,7 +56,7 @@ def family(file, name):
         return getattr(nac, name)
 
     class Formula(nac.Generator):
-        arg_constraints = {"theta": dist.constraints.positive}  # noqa: RUF012
+        arg_constraints = {"theta": dist.constraints.positive}
 
         def psi(self, t):
             return FORMULAS[name](t, self.theta)
