@@ -14,7 +14,7 @@ from numpyro_nac.generators.neural import NeuralFamily
 from numpyro_nac.priors import nesting_prior
 from numpyro_nac.transforms import NestingTransform
 from numpyro_nac.tree import Tree
-from numpyro_nac.workflow import to_arviz
+from numpyro_nac.workflow import shard_rows, to_arviz
 
 __all__ = [
     "AMH",
@@ -38,5 +38,6 @@ __all__ = [
     "check_nesting",
     "datasets",
     "nesting_prior",
+    "shard_rows",
     "to_arviz",
 ]

@@ -11,7 +11,14 @@ T = TypeVar("T")
 
 
 def is_concrete(*pytrees: Any) -> bool:
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(pytrees))
+    """Whether all values can be read here: none is traced, or held by another process."""
+    return all(map(_is_readable, jax.tree.leaves(pytrees)))
+
+
+def _is_readable(leaf: Any) -> bool:
+    if isinstance(leaf, jax.core.Tracer):
+        return False
+    return not isinstance(leaf, jax.Array) or leaf.is_fully_addressable or leaf.is_fully_replicated
 
 
 def now(function: Callable[..., T], *args: Any) -> T:

@@ -86,7 +86,6 @@ class NestedArchimedean(Distribution):
         require_tree(tree)
         if not isinstance(survival, bool | np.bool_):
             raise TypeError(f"survival is {survival!r:.80}. Pass True or False, for all columns.")
-        limits.refuse_large_tree(tree)
         if not jax.config.jax_enable_x64:
             warnings.warn(
                 "JAX is computing in float32, so log_prob has about three digits. "
@@ -95,6 +94,7 @@ class NestedArchimedean(Distribution):
             )
         self.tree, self.survival = tree, bool(survival)
         self._generators = NodeGenerators.from_argument(generator, tree)
+        limits.refuse_large_tree(tree, self._generators)
         self._margins = Margins.from_argument(marginal_dist, tree)
         self._censoring = Censoring.from_arguments(
             tree,

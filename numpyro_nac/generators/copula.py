@@ -1,6 +1,7 @@
 """The nested copula and its mixed derivatives: leaves, then edges, then the root."""
 
 import math
+import os
 from functools import partial
 from typing import NamedTuple
 
@@ -68,7 +69,9 @@ def _log_derivative(
 def _block_size(root: Stack) -> int:
     """Enough rows to fill vector loops, and few enough that the edges' tables stay small."""
     table_entries = sum(len(s.nodes) * (s.degree + 1) ** 2 for s in root.walk() if s is not root)
-    return int(np.clip(2**21 // (table_entries + 50 * root.degree), 1, 256))
+    return int(
+        np.clip(2**21 // (table_entries + root.degree**2 // 8), 1, int(os.environ.get("B", 256)))
+    )
 
 
 class _Leaves(NamedTuple):

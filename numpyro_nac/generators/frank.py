@@ -51,12 +51,14 @@ class Frank(GeometricFamily):
         return jnp.sign(tau) * theta
 
     def _invert(self, level: Level) -> tuple[Array, Array]:
-        return self._invert_both(level.log, level.log_complement)
+        return self._invert_both(level.log, level.loglog + jnp.log(_mean_decay(-level.log)))
 
     def _invert_both(self, log_u: Array, log_complement: Array) -> tuple[Array, Array]:
         # e^t - 1 = (1 - e^(-theta (1 - u))) / (e^(theta u) - 1)
-        log_slope = -log_u - log_exprel(self.theta * jnp.exp(log_u))
-        log_odds = log_complement + log_exprel(-self.theta * jnp.exp(log_complement)) + log_slope
+        u, complement, size = jnp.exp(log_u), jnp.exp(log_complement), jnp.abs(self.theta)
+        log_slope = -log_u - jnp.maximum(self.theta, 0) * u - jnp.log(_mean_decay(size * u))
+        log_fall = jnp.log(_mean_decay(size * complement)) - jnp.minimum(self.theta, 0) * complement
+        log_odds = log_complement + log_fall + log_slope
         return log_softplus(log_odds), log_slope
 
     def _state(self, log_t: Array) -> tuple[Array, Array, Array, Array]:
@@ -80,10 +82,12 @@ class Frank(GeometricFamily):
 
     def _log_complement(self, log_t: Array) -> Array:
         """log(1 - psi), from theta (1 - psi) = log(1 + (e^theta - 1) (1 - e^-t))."""
-        log_size, is_positive = jnp.log(jnp.abs(self.theta)), self.theta > 0
-        log_gap = log_size + log_exprel(self.theta) + Level.from_loglog(log_t).log_complement
-        negative = Level.from_log_complement(jnp.minimum(log_gap, -jnp.finfo(log_gap.dtype).eps))
-        return jnp.where(is_positive, log_softplus(log_gap), negative.loglog) - log_size
+        log_size, decayed = jnp.log(jnp.abs(self.theta)), Level.from_loglog(log_t)
+        log_gap = log_size + log_exprel(self.theta) + decayed.log_complement
+        # For theta < 0 that is log(1 - gap), and 1 - gap = e^-t + e^theta (1 - e^-t).
+        rest = log_add(decayed.log, self.theta + decayed.log_complement)
+        negative = Level.from_both(jnp.where(self.theta > 0, -1.0, rest), log_gap)
+        return jnp.where(self.theta > 0, log_softplus(log_gap), negative.loglog) - log_size
 
     def _expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
         log_psi, _, log_z, _ = self._state(log_t)
@@ -100,3 +104,9 @@ class Frank(GeometricFamily):
     def _litter(self, parent: Self | None) -> tuple[Any, Any, Any]:
         b = 1.0 if parent is None else ratio(parent.theta, self.theta)[1]
         return log1mexp(-self.theta), -self.theta, b
+
+
+def _mean_decay(x: Array) -> Array:
+    """(1 - e^-x) / x, for x >= 0."""
+    x = jnp.maximum(x, jnp.finfo(x.dtype).eps / 4)
+    return -jnp.expm1(-x) / x

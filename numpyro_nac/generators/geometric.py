@@ -1,5 +1,6 @@
 """The series that Frank, Joe and AMH share: that of w = z / (1 - z), where z falls as e^-t."""
 
+import math
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -48,7 +49,8 @@ def expand_odds(z: Array, log_complement: Array, order: int) -> Odds:
     """``order`` terms of the shape, given z (which may be negative) and log(1 - z)."""
     # The step is the distance to the pole at z = 1, unless that is too far to keep x^k / k! small.
     distance = jnp.maximum(-jnp.log(jnp.abs(lax.stop_gradient(z))), 1e-3)
-    log_stretch = jnp.log(jnp.minimum(distance, reach(order)) / -jnp.expm1(-distance))
+    longest = min(reach(order), 0.4 * math.log(jnp.finfo(z.dtype).max))  # the shape gets squared
+    log_stretch = jnp.log(jnp.minimum(distance, longest) / -jnp.expm1(-distance))
     log_step = lax.stop_gradient(log_complement + log_stretch)
     stretch = jnp.exp(log_step - log_complement)
     increments = running_product(jnp.exp(log_step) / (degrees(order - 1, log_step) + 2))

@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from numpyro_nac.kernel.polynomial import correlate, degrees, pad, resize, times
+from numpyro_nac.kernel.polynomial import MOST_UNROLLED, correlate, degrees, pad, resize, times
 from numpyro_nac.kernel.series import (
     PowerSeries,
     Series,
@@ -102,10 +102,12 @@ def cross_power_monomial(
         table = _power_table(exponent, degree)
         if table.shape[-1] > 1:
             return jnp.take_along_axis(table, count.astype(np.int32)[None, None], axis=0)[0]
-        by_count = jnp.moveaxis(table[..., 0], 0, -1)
-        starts = np.arange(0, by_count.size, degree + 1, np.int32).reshape(degree + 1, -1, 1)
-        index = starts + lax.optimization_barrier(count.astype(np.int32))
-        return by_count.ravel().at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        # Whole rows of the table are gathered, since single entries would not be vectorised.
+        by_node = jnp.moveaxis(table[..., 0], -1, 0)
+        starts = np.arange(len(by_node), dtype=np.int32)[:, None] * (degree + 1)
+        rows = by_node.reshape(-1, degree + 1).at[starts + count.astype(np.int32)]
+        rows = rows.get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return lax.optimization_barrier(jnp.moveaxis(rows, -1, 0))
 
     k = degrees(degree + 1, log_share)
     gaps = jnp.maximum(lax.stop_gradient(count) - k, 0)
@@ -165,9 +167,22 @@ def _power_residues(weights: Array, increments: Array) -> Array:
     return lax.scan(next_power, weights, length=degree + 1)[1]
 
 
+def _short_power_residues(weights: Array, increments: Array) -> Array:
+    """The same, unrolled: each residue is a term shorter, which saves two thirds of the work."""
+    residues = [weights]
+    for size in range(len(increments), 0, -1):
+        residues.append(correlate(increments[:size], pad(residues[-1][1:], 0, size - 1)))
+    return jnp.stack([resize(residue, len(weights)) for residue in residues])
+
+
+def _residues(weights: Array, increments: Array) -> Array:
+    is_worth_unrolling = 8 < len(weights) <= MOST_UNROLLED + 1
+    return (_short_power_residues if is_worth_unrolling else _power_residues)(weights, increments)
+
+
 @jax.custom_jvp
 def _project_on_powers(weights: Array, increments: Array) -> Array:
-    return _power_residues(weights, increments)[:, 0]
+    return _residues(weights, increments)[:, 0]
 
 
 @partial(_project_on_powers.defjvp, symbolic_zeros=True)
@@ -175,7 +190,7 @@ def _project_on_powers_jvp(
     primals: tuple[Array, Array], tangents: tuple[Any, Any]
 ) -> tuple[Array, Array]:
     (weights, increments), (d_weights, d_increments) = primals, tangents
-    residues = _power_residues(weights, increments)
+    residues = _residues(weights, increments)
     tangent = jnp.zeros_like(weights)
     if not isinstance(d_increments, SymbolicZero):
         # d H^k = k H^(k - 1) dH, and the residues already hold the rest.

@@ -17,8 +17,11 @@ from jax import Array, lax
 from numpyro_nac.kernel import bell
 from numpyro_nac.kernel.layout import Stack, pick
 from numpyro_nac.kernel.polynomial import convolve, correlate, degrees, pad, resize
-from numpyro_nac.kernel.series import Series, Slopes, as_series, log_factorials, log_growth
+from numpyro_nac.kernel.quadrature import log_gamma_mean
+from numpyro_nac.kernel.series import Series, Slopes, as_series, log_factorials, log_growth, reach
 
+# Up to this degree, the coefficients of the root's polynomial fit in float64.
+MOST_DEGREE = 1000
 # More siblings than this are first multiplied in pairs, which bounds the program's length.
 _MOST_FACTORS = 12
 
@@ -40,6 +43,8 @@ def log_mixed_derivative(root: Node, log_psi: Array, shared: bool) -> Array:
     ``shared`` says that all rows have the same parameters.
     """
     order = root.stack.degree - 1
+    if root.stack.degree > MOST_DEGREE:
+        return _log_wide_derivative(root, log_psi, shared)
     slope = as_series(root.slopes[-1], order)
     growth = log_growth(slope)
     growth = jnp.where(jnp.isneginf(growth), 0.0, growth)
@@ -60,6 +65,22 @@ def log_mixed_derivative(root: Node, log_psi: Array, shared: bool) -> Array:
     is_positive = ~(moments[0] <= 0)  # NaN stays NaN
     log_sum = jnp.where(is_positive, jnp.log(jnp.where(is_positive, moments[0], 1.0)), -jnp.inf)
     return jnp.where(is_observed, slope.log_value - log_rate + log_sum + log_scale, log_psi)[0]
+
+
+def _log_wide_derivative(root: Node, log_psi: Array, shared: bool) -> Array:
+    """The same, for a root whose -psi' is a power, and so the transform of a gamma law."""
+    ((log_slope, log_step, shape),) = root.slopes
+    log_unit = jnp.log(lax.stop_gradient(shape) + reach(root.stack.degree))
+    log_rate = log_unit - log_step
+    count = root.count if root.stack.most_leaves else jnp.zeros_like(log_rate)
+    polynomials, log_scale, is_observed = [], (count - 1) * log_rate, count > 0
+    for child in root.children:
+        alpha, child_scale = _cross(child, child.stack.siblings.spread(log_rate), shared)
+        polynomials.append(alpha)
+        log_scale += child_scale
+        is_observed |= _has_observed(alpha).any(axis=0)
+    log_mean = log_gamma_mean(polynomials, count, shape, log_unit, root.stack.degree)
+    return jnp.where(is_observed, log_slope + log_mean + log_scale, log_psi)[0]
 
 
 def _has_observed(polynomial: Array) -> Array:

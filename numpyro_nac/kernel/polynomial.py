@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 # Up to this many terms, a sum is one fused loop; longer ones would be slow to compile.
-_MOST_UNROLLED = 16
+MOST_UNROLLED = 16
 
 
 def convolve(a: Array, b: Array) -> Array:
@@ -58,7 +58,7 @@ def _convolve_loop(a: Array, b: Array) -> Array:
 
     if len(short) == 1:
         return lax.optimization_barrier(short[0]) * long
-    if len(short) <= _MOST_UNROLLED:
+    if len(short) <= MOST_UNROLLED:
         return _correlate_loop(short[::-1], pad(long, len(short) - 1, len(short) - 1))
 
     def add_term(j: Array, total: Array) -> Array:
@@ -70,7 +70,7 @@ def _convolve_loop(a: Array, b: Array) -> Array:
 
 def _correlate_loop(a: Array, c: Array) -> Array:
     size = len(c) - len(a) + 1
-    if len(a) <= _MOST_UNROLLED:
+    if len(a) <= MOST_UNROLLED:
         # Without the barriers, XLA repeats whatever it fuses in for each term or for each use.
         if size > 1:
             a, c = lax.optimization_barrier((a, c))

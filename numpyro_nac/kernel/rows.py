@@ -13,6 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+from jax.sharding import PartitionSpec
+
+# Rows are split over the current mesh's axis of this name, if it has one.
+MESH_AXIS = "rows"
 
 
 def as_rows(array: Array, shape: tuple[int, ...], trailing_dims: int = 1) -> Array:
@@ -30,7 +34,15 @@ def map_rows(function: Callable[..., Array], block_size: int, *arguments: Any) -
     ``function`` gets blocks with the rows moved to the last axis.
     """
     arrays, structure = jax.tree.flatten(arguments)
-    return _map_rows(lambda *block: function(*structure.unflatten(block)), block_size, *arrays)
+    run = partial(_map_rows, lambda *block: function(*structure.unflatten(block)), block_size)
+    mesh, num_rows = jax.sharding.get_abstract_mesh(), max(map(len, arrays))
+    if MESH_AXIS not in mesh.auto_axes or num_rows < 2 * mesh.shape[MESH_AXIS]:
+        return run(*arrays)
+    # Left to itself, XLA would gather all rows on every device to cut them into blocks.
+    by_row, extra = PartitionSpec(MESH_AXIS), -num_rows % mesh.shape[MESH_AXIS]
+    specs = tuple(PartitionSpec() if len(array) == 1 else by_row for array in arrays)
+    arrays = [a if len(a) == 1 or not extra else jnp.concatenate([a, a[:extra]]) for a in arrays]
+    return jax.shard_map(run, in_specs=specs, out_specs=by_row, check_vma=False)(*arrays)[:num_rows]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -73,7 +85,7 @@ def in_blocks(function: Callable[..., Any], block_size: int, arrays: tuple[Array
     num_rows = max(map(len, arrays))
     num_blocks = -(-num_rows // block_size)
     size = -(-num_rows // num_blocks)
-    if num_blocks > 1:  # whole vectors; and a power of two would alias in the cache
+    if num_blocks > 1 and size > 16:  # whole vectors; and a power of two would alias in the cache
         size = 8 * (-(-size // 8) | 1)
         num_blocks = -(-num_rows // size)
     size = min(size, num_rows)

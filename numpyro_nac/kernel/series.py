@@ -124,20 +124,32 @@ def from_log_derivative(log_value: Array, decay: Series) -> Series:
 
 def feed_back(sources: Array, terms: Array, scales: np.ndarray | None = None) -> Array:
     """Solve c[k] = scales[k] (sources[k] + sum_j terms[j] c[k - 1 - j]), linear in the sources."""
+    terms = resize(terms, len(sources))
+    pending = jnp.broadcast_to(sources, jnp.broadcast_shapes(sources.shape, terms.shape))
+    scales = (np.ones(len(sources)) if scales is None else scales).astype(sources.dtype)
 
     def advance(pending: Array, scale: Array) -> tuple[Array, Array]:
         latest = scale * pending[0]
-        return pad(pending[1:], 0, 1) + times(latest, terms), latest
+        return pad(pending[1:], 0, 1) + times(latest, terms[: len(pending)]), latest
 
-    terms = resize(terms, len(sources))
-    sources = jnp.broadcast_to(sources, jnp.broadcast_shapes(sources.shape, terms.shape))
-    scales = np.ones(len(sources)) if scales is None else scales
-    return lax.scan(advance, sources, scales.astype(sources.dtype))[1]
+    # Ever fewer terms are pending, so the second half of a long series runs on shorter arrays.
+    parts = []
+    while len(pending):
+        count = len(pending) // 2 if len(pending) > 32 else len(pending)
+        pending, part = lax.scan(advance, pending, scales[:count])
+        pending, scales = pending[: len(pending) - count], scales[count:]
+        parts.append(part)
+    return jnp.concatenate(parts)
 
 
 def multiply(a: Array, b: Array) -> Array:
     """The product of two series, to the order of the longer."""
-    return convolve(a, b)[: max(len(a), len(b))]
+    size = max(len(a), len(b))
+    if min(len(a), len(b)) <= 32:
+        return convolve(a, b)[:size]
+    half = len(a) // 2  # the upper half of a needs only the lower half of b
+    upper = convolve(a[half:], b[: size - half])[: size - half]
+    return convolve(a[:half], b)[:size] + pad(upper, half, 0)
 
 
 def integral(a: Array) -> Array:

@@ -1,0 +1,52 @@
+"""Spread a cohort's rows over devices and processes."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from numpyro_nac.kernel.rows import MESH_AXIS
+
+
+def shard_rows(mesh: Mesh, *, missing: Any = None, **arrays: Any) -> dict[str, jax.Array]:
+    """Split arrays by row over the mesh's ``"rows"`` axis, padded with missing rows to fit it.
+
+    Every process passes the same whole arrays and reads only its own part, so they may be memory
+    maps. Under ``jax.set_mesh(mesh)``, ``log_prob`` then computes each part where it lies.
+
+    Args:
+        mesh: A mesh with an axis named ``"rows"``.
+        missing: The mask of missing cells, if there are any.
+        **arrays: Values, censoring masks and covariates, all with the same rows. Padding is false
+            in boolean arrays, and repeats the last row in the others.
+
+    Returns:
+        The arrays by name, with a ``missing`` that covers the padding.
+    """
+    if MESH_AXIS not in mesh.shape:
+        raise ValueError(
+            f"The mesh has the axes {mesh.axis_names}. Name one of them {MESH_AXIS!r}."
+        )
+    given = {name: np.asarray(array) for name, array in arrays.items()}
+    if missing is not None:
+        given["missing"] = np.asarray(missing)
+    lengths = {name: array.shape[:1] for name, array in given.items()}
+    if len(set(lengths.values())) != 1 or {(), (0,)} & set(lengths.values()):
+        raise ValueError(f"The arrays have the lengths {lengths}. Give them all the same rows.")
+    ((count,),) = set(lengths.values())
+    given.setdefault("missing", np.zeros((count, 1), bool))
+    total = count + -count % mesh.shape[MESH_AXIS]
+
+    def place(name: str, array: np.ndarray) -> jax.Array:
+        def read(index: Any) -> np.ndarray:
+            rows = np.arange(*index[0].indices(total))
+            part = array[np.minimum(rows, count - 1)]
+            if array.dtype == bool or name == "missing" or name.endswith("censored"):
+                part[rows >= count] = name == "missing"
+            return part
+
+        sharding = NamedSharding(mesh, PartitionSpec(MESH_AXIS))
+        return jax.make_array_from_callback((total, *array.shape[1:]), sharding, read)
+
+    return {name: place(name, array) for name, array in given.items()}
