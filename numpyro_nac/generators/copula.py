@@ -1,7 +1,6 @@
 """The nested copula and its mixed derivatives: leaves, then edges, then the root."""
 
 import math
-import os
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +17,8 @@ from numpyro_nac.kernel.layout import Segments, Stack, pick, plan
 from numpyro_nac.kernel.rows import as_rows, map_rows
 from numpyro_nac.logspace import Level
 from numpyro_nac.tree import Tree
+
+_MOST_ROWS = 256
 
 
 def log_copula_derivative(
@@ -70,7 +71,7 @@ def _block_size(root: Stack) -> int:
     """Enough rows to fill vector loops, and few enough that the edges' tables stay small."""
     table_entries = sum(len(s.nodes) * (s.degree + 1) ** 2 for s in root.walk() if s is not root)
     return int(
-        np.clip(2**21 // (table_entries + root.degree**2 // 8), 1, int(os.environ.get("B", 256)))
+        np.clip(2**21 // (table_entries + root.degree**2 // 8), 1, _MOST_ROWS)
     )
 
 
