@@ -79,7 +79,8 @@ class Case:
 
     def total(self, point, right=None):
         """The log-likelihood, in the generator's parameters, the margins' and the values."""
-        parameters, weibull, time = jnp.split(point, [self.parameters.size, -self.time.size])
+        ends = np.cumsum([self.parameters.size, self.weibull.size])
+        parameters, weibull, time = jnp.split(point, ends)
         joint = self.joint(parameters, weibull.reshape(2, -1), right)
         return joint.log_prob(time.reshape(self.time.shape)).sum()
 
