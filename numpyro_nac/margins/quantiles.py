@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array, lax
+from jax.scipy.special import logit
 
 from numpyro_nac.logspace import Level, log_softplus
 from numpyro_nac.margins import inspection
@@ -63,6 +64,8 @@ def _search(margin: Any, log_odds: Array) -> Array:
     start, stop = jnp.where(has_low, low, 0.0), jnp.where(has_high, high, 0.0)
     is_standard = not is_custom(margin, "log_prob") and {"loc", "scale"} <= vars(margin).keys()
     loc, scale = (margin.loc, margin.scale) if is_standard else (0.0, 1.0)
+    eps = float(jnp.finfo(log_odds.dtype).eps)
+    huge = float(jnp.finfo(log_odds.dtype).max) * eps  # leaves a margin's formulas room to scale it
 
     def value_at(z: Array) -> Array:
         span = stop - start
@@ -78,12 +81,13 @@ def _search(margin: Any, log_odds: Array) -> Array:
         found = jnp.where(
             below.loglog > 40, -jnp.inf, jnp.arcsinh(below.log - below.log_complement)
         )
-        if is_custom(margin, "cdf"):  # where its tails have no digits, it still gives the direction
-            found = jnp.where(jnp.isnan(found), jnp.sign(margin.cdf(x) - 0.5) * jnp.inf, found)
-        return jnp.select([x <= low, x >= high], [-jnp.inf, jnp.inf], found - jnp.arcsinh(log_odds))
+        if is_custom(margin, "cdf"):  # too few digits for a likelihood are still enough for a draw
+            rough = jnp.arcsinh(logit(jnp.clip(margin.cdf(x), 0.0, 1.0)))
+            found = jnp.where(jnp.isnan(found), rough, found)
+        is_outside = [x <= jnp.maximum(low, -huge), x >= jnp.minimum(high, huge)]
+        return jnp.select(is_outside, [-jnp.inf, jnp.inf], found - jnp.arcsinh(log_odds))
 
     zero = jnp.zeros(jnp.broadcast_shapes(log_odds.shape, margin.batch_shape), log_odds.dtype)
-    eps = float(jnp.finfo(zero.dtype).eps)
     root = find_zero(
         lambda z: lax.stop_gradient(jax.jvp(excess, (z,), (zero + 1,))),
         zero,
