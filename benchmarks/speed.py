@@ -111,7 +111,8 @@ def record(name: str, kind: str, rows: int, timing: Timing) -> dict[str, Any]:
         else ""
     )
     print(
-        f"{name:12}{kind:9}{entry['us']:11.2f} us a row {timing.compile_seconds:5.1f} s to compile {ratio}",
+        f"{name:12}{kind:9}{entry['us']:11.2f} us a row "
+        f"{timing.compile_seconds:5.1f} s to compile {ratio}",
         flush=True,
     )
     return entry
@@ -170,8 +171,9 @@ def main() -> None:
             peer = entries[-1]["peer"] = time_peer(options.acopula, name, kind, timing.result[0])
             print(
                 f"  acopula {peer['seconds'] / WORKLOADS[name].rows * 1e6:22.2f} us a row "
-                f"{peer['compile_seconds']:5.1f} s to compile; {peer['seconds'] / timing.seconds:.0f}x "
-                f"slower, and its value {'agrees' if peer['agrees'] else 'DIFFERS'}",
+                f"{peer['compile_seconds']:5.1f} s to compile; "
+                f"{peer['seconds'] / timing.seconds:.0f}x slower, "
+                f"and its value {'agrees' if peer['agrees'] else 'DIFFERS'}",
                 flush=True,
             )
     if "sampling" in sections:

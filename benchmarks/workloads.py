@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +26,7 @@ class Workload(NamedTuple):
 
     def spec(self) -> list[list[int]]:
         ends = np.cumsum([0, *self.groups]).tolist()
-        return [list(range(start, stop)) for start, stop in zip(ends, ends[1:], strict=False)]
+        return [list(range(start, stop)) for start, stop in pairwise(ends)]
 
     def theta(self, family: str) -> np.ndarray:
         root, first, last = THETAS[family]
@@ -65,7 +66,7 @@ def use_one_core() -> None:
 
 
 def measure(function: Callable[..., Any], *arguments: Any, budget: float = 1.0) -> Timing:
-    """Compile, then take the fastest run of as many as fit in ``budget`` seconds, and at least 2."""
+    """Compile, then take the fastest of the runs that fit in ``budget`` seconds, at least 2."""
     arguments = jax.device_put(arguments)
     started = time.perf_counter()
     compiled = jax.jit(function).lower(*arguments).compile()

@@ -37,9 +37,8 @@ class Joint(NamedTuple):
         return nesting.is_valid(self.tree, self.generators) & margins_are_valid
 
     def guarded(self) -> "Joint":
-        """The same, with invalid parameters held constant, so that their NaN reaches no gradient."""
-        is_valid = nesting.is_valid(self.tree, self.generators)
-        generators = self.generators
+        """The same, but so that invalid parameters send no NaN into any gradient."""
+        is_valid, generators = nesting.is_valid(self.tree, self.generators), self.generators
         if all(group.batch_shape[:-1] == is_valid.shape for group in generators.groups):
             generators = jax.tree.map(lambda x: hold_unless(is_valid, x), generators)
         return self._replace(generators=generators, margins=self.margins.guarded(self.tree.dim))
@@ -80,18 +79,21 @@ def log_mass(joint: Joint, cells: Cells, most_two_sided: int | None) -> Array:
     ``most_two_sided`` sets the number of corners if the cells are traced, and None promises that
     there are none. A row that has more, or that loses its digits, is NaN.
     """
-    joint = joint.guarded()
+    is_valid, joint = joint.is_valid(), joint.guarded()
     view = view_from_copula(joint, cells)
+    loglog_u = view.near.loglog_u
+    if jnp.broadcast_shapes(is_valid.shape, loglog_u.shape[:-1]) == loglog_u.shape[:-1]:
+        loglog_u = hold_unless(jnp.broadcast_to(is_valid, loglog_u.shape[:-1]), loglog_u)
+        view = view._replace(near=view.near._replace(loglog_u=loglog_u))
     counts = count_two_sided(joint, view.two_sided, most_two_sided)
     if counts.any():
         result, is_lost = _log_box_mass(joint, view, counts)
     else:
-        loglog_u = view.near.loglog_u
         result = log_copula_derivative(joint.tree, joint.generators, loglog_u, view.observed)
         is_lost = jnp.array(False) if most_two_sided is None else jnp.any(view.two_sided, axis=-1)
     if not joint.margins.are_uniform:
         result += jnp.where(view.observed, joint.margins.log_density(view.near.value), 0).sum(-1)
-    is_possible = view.is_possible & joint.is_valid()
+    is_possible = view.is_possible & is_valid
     is_lost = is_possible & (is_lost | ~(result < jnp.inf))
     if is_concrete(is_lost) and (row := first_index(is_lost)) is not None:
         raise FloatingPointError(

@@ -30,8 +30,8 @@ def refuse_large_tree(tree: Tree, generators: NodeGenerators) -> None:
         )
     if tree.dim > most:
         raise ValueError(
-            f"The tree has {tree.dim} columns, and the limit under a {root.__name__} root is {most}. "
-            f"Model fewer together; a Clayton root takes {_MOST_COLUMNS[Clayton]}."
+            f"The tree has {tree.dim} columns, and the limit under a {root.__name__} root is "
+            f"{most}. Model fewer together; a Clayton root takes {_MOST_COLUMNS[Clayton]}."
         )
     most = _MOST_IN_A_GROUP if tree.dim <= MOST_DEGREE else _MOST_IN_A_WIDE_TREE_GROUP
     for name, size in zip(tree.node_names[1:], sizes(tree)[1:], strict=True):

@@ -40,7 +40,7 @@ def find_bad_cells(
     cells = censoring.cells(value)
     low, high = map(keep_concrete, margins.bounds())
     start, stop = map(keep_concrete, margins.declared_bounds())
-    errors = [
+    errors: list[tuple[Any, tuple[Any, ...], str]] = [
         (
             is_present & (value != value),
             (),

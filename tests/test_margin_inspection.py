@@ -45,7 +45,7 @@ class Tilted(dist.Weibull):
 
 
 class Piecewise(dist.Distribution):
-    arg_constraints = {"hazards": constraints.positive}  # noqa: RUF012
+    arg_constraints = {"hazards": constraints.positive}
     support = constraints.positive
 
     def __init__(self, hazards):

@@ -70,16 +70,14 @@ def _log_derivative(
 def _block_size(root: Stack) -> int:
     """Enough rows to fill vector loops, and few enough that the edges' tables stay small."""
     table_entries = sum(len(s.nodes) * (s.degree + 1) ** 2 for s in root.walk() if s is not root)
-    return int(
-        np.clip(2**21 // (table_entries + root.degree**2 // 8), 1, _MOST_ROWS)
-    )
+    return int(np.clip(2**21 // (table_entries + root.degree**2 // 8 + 1), 1, _MOST_ROWS))
 
 
 class _Leaves(NamedTuple):
-    """For each node of a group, the log of its leaves' total t, and how many are observed."""
+    """For each node of a group: the log of its leaves' total t, and how many are observed."""
 
     log_t: Array
-    count: Array
+    num_observed: Array
 
 
 def _block(
@@ -94,7 +92,7 @@ def _block(
     """Arrays come with their rows last."""
     generators = generators.by_node()
     column_nodes = np.array(tree._column_nodes)
-    leaves, log_jacobian = {}, 0.0
+    leaves, log_jacobian = {}, jnp.zeros_like(cells[0])
     for group in np.unique(np.take(generators.group_of, column_nodes)).tolist():
         columns = np.flatnonzero(np.take(generators.group_of, column_nodes) == group)
         generator, owners = generators.locate(column_nodes[columns])

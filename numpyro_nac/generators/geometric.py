@@ -28,7 +28,7 @@ class GeometricFamily(OneParameterFamily):
     """A family whose frailty is a whole number: each of a parent's individuals has a litter."""
 
     def _litter(self, parent: Self | None) -> tuple[Any, Any, Any]:
-        """log z, log(1 - z) and b, where a litter's generating function has the slope (1 - z s)^-b."""
+        """log z, log(1 - z) and b, for a litter whose pgf has the slope (1 - z s)^-b."""
         raise NotImplementedError
 
 
@@ -89,7 +89,7 @@ def expand_sibuya_edge(z: Array, y: Array, a: Array, b: Array, order: int) -> Se
 def _logistic_growth(rates: Array, drag: Array) -> Array:
     """The series G that starts at 1 and obeys G' = G (rates - drag (G - 1))."""
 
-    def advance(carry: tuple[Array, Array], step: tuple[Array, Array]) -> tuple[Any, None]:
+    def advance(carry: tuple[Array, Array], step: tuple[Any, Array]) -> tuple[Any, None]:
         (known, net_rates), (k, rate) = carry, step  # net_rates has its latest term first
         latest = correlate(known[:-1], net_rates) / k
         net_rates = jnp.concatenate([rate - drag * latest, net_rates[:-1]])

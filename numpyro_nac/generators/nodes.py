@@ -74,7 +74,8 @@ class NodeGenerators:
             shape = np.broadcast_shapes(*set(shapes.values()))
         except ValueError:
             raise ValueError(
-                f"The nodes' generators have the batch shapes {shapes}. Make them broadcast together."
+                f"The nodes' generators have the batch shapes {shapes}. "
+                "Make them broadcast together."
             ) from None
 
         def stack(*parameters: Any) -> Any:

@@ -4,7 +4,7 @@
 
 Both polynomials are tilted: a node's variable is -d/dt divided by that node's rate. The rates are
 chosen so that every entry of this map is of moderate size. Its factor `share`, the parent's rate
-times h' over the child's rate, can be tiny, so one power of it is left for the caller to add in logs.
+times h' over the child's rate, can be tiny, so the caller adds one power of it in logs.
 """
 
 import math
@@ -105,8 +105,8 @@ def cross_power_monomial(
         # Whole rows of the table are gathered, since single entries would not be vectorised.
         by_node = jnp.moveaxis(table[..., 0], -1, 0)
         starts = np.arange(len(by_node), dtype=np.int32)[:, None] * (degree + 1)
-        rows = by_node.reshape(-1, degree + 1).at[starts + count.astype(np.int32)]
-        rows = rows.get(mode="promise_in_bounds", wrap_negative_indices=False)
+        lookup = by_node.reshape(-1, degree + 1).at[starts + count.astype(np.int32)]
+        rows = lookup.get(mode="promise_in_bounds", wrap_negative_indices=False)
         return lax.optimization_barrier(jnp.moveaxis(rows, -1, 0))
 
     k = degrees(degree + 1, log_share)

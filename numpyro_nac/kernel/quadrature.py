@@ -28,7 +28,7 @@ def log_gamma_mean(
     The polynomials are (terms, nodes, rows), and the other arrays and the result are (1, rows).
     """
     fixed = lax.stop_gradient(shape)
-    offsets = np.arange(-_DEPTH - _MARGIN, math.sqrt(degree) + _MARGIN + 1, _SPACING, shape.dtype)
+    offsets = np.arange(-_DEPTH - _MARGIN, math.sqrt(degree) + _MARGIN + 1, _SPACING)
     x = jnp.sqrt(fixed) - 1 + offsets[:, None]
     log_v = 2 * log_softplus(x)
     # Relative to the mode, so that a large shape does not cancel.

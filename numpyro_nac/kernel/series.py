@@ -5,7 +5,7 @@ their coefficients are then positive and nothing cancels.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -128,7 +128,7 @@ def feed_back(sources: Array, terms: Array, scales: np.ndarray | None = None) ->
     pending = jnp.broadcast_to(sources, jnp.broadcast_shapes(sources.shape, terms.shape))
     scales = (np.ones(len(sources)) if scales is None else scales).astype(sources.dtype)
 
-    def advance(pending: Array, scale: Array) -> tuple[Array, Array]:
+    def advance(pending: Array, scale: Any) -> tuple[Array, Array]:
         latest = scale * pending[0]
         return pad(pending[1:], 0, 1) + times(latest, terms[: len(pending)]), latest
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_nac.concrete import array_module, hold_unless
+from numpyro_nac.concrete import array_module, hold_unless, is_concrete
 from numpyro_nac.kernel.layout import map_groups
 from numpyro_nac.margins import inspection
 from numpyro_nac.margins.quantiles import quantile, strictly_inside
@@ -85,11 +85,22 @@ class Margins:
         return self.map(lambda m, x: inspection.has_valid_parameters(m) & x, jnp.ones(dim, bool))
 
     def guarded(self, dim: int) -> Margins:
-        """The same, but held constant if a faulty column leaves no row with a probability."""
+        """The same, with stand-ins for invalid parameters, or else with no derivatives."""
         if self.are_uniform or not all(map(_is_stock, self.each or (self.joint,))):
             return self
-        is_free = self.are_valid(dim).all(axis=-1).any()
-        return jax.tree.map(lambda x: hold_unless(is_free, x), self)
+        is_any_valid = self.are_valid(dim).all(axis=-1).any()
+
+        def guard(margin: Any) -> Any:
+            is_valid = inspection.has_valid_parameters(margin)
+
+            def of_parameter(x: Any) -> Any:
+                if not is_concrete(x) and x.shape == margin.batch_shape:
+                    x = jnp.where(is_valid, x, 1.0)
+                return hold_unless(is_any_valid, x)
+
+            return jax.tree.map(of_parameter, margin)
+
+        return Margins(self.joint and guard(self.joint), tuple(map(guard, self.each)))
 
     def map(self, function: Callable[[Any, Array], Array], value: Array) -> Array:
         """``function(margin, value)`` by column. Margins of one kind are traced just once."""
