@@ -1,8 +1,21 @@
 import os
+from importlib.metadata import version
 
-# The tests' time goes on compiling, and this halves it. JAX reads it once, so it comes first.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# The tests' time goes on compiling, and these flags cut it severalfold. JAX reads them once.
+FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+if version("jaxlib").startswith("0.10."):  # later versions abort on this flag
+    FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", FLAGS)
 
-import numpyro
+import jax  # noqa: E402
+import numpyro  # noqa: E402
+import pytest  # noqa: E402
 
 numpyro.enable_x64()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _release_compiled_programs():
+    """Thousands of them would exhaust the process's memory maps."""
+    yield
+    jax.clear_caches()

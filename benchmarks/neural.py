@@ -54,7 +54,8 @@ def main() -> None:
         true_gain, gain = (float(score(g, *held_out) - independent) for g in (truth, fitted))
         print(
             f"{name}: {training[1].mean():.0%} censored; held-out gain a row {gain:.4f} against "
-            f"the true model's {true_gain:.4f}, or {gain / true_gain:.1%}; fitted in {seconds:.0f} s\n"
+            f"the true model's {true_gain:.4f}, or {gain / true_gain:.1%}; "
+            f"fitted in {seconds:.0f} s\n"
             f"  tau {np.round(fitted.kendall_tau(), 3)}, true {np.round(truth.kendall_tau(), 3)}",
             flush=True,
         )

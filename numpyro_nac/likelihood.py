@@ -95,7 +95,8 @@ def log_mass(joint: Joint, cells: Cells, most_two_sided: int | None) -> Array:
         result += jnp.where(view.observed, joint.margins.log_density(view.near.value), 0).sum(-1)
     is_possible = view.is_possible & is_valid
     is_lost = is_possible & (is_lost | ~(result < jnp.inf))
-    if is_concrete(is_lost) and (row := first_index(is_lost)) is not None:
+    # Under grad the comparisons are concrete too, but a sampler looking for a start needs the NaN.
+    if is_concrete(result, is_lost) and (row := first_index(is_lost)) is not None:
         raise FloatingPointError(
             f"The probability of row {', '.join(map(str, row)) or 0} has lost its digits, or the "
             "row has more two-sided cells than max_two_sided. Its corners may cancel, or a margin "

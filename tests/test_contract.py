@@ -33,12 +33,29 @@ class Family(NamedTuple):
     tree: nac.Tree = NESTED
 
 
+class Formula(nac.Generator):
+    arg_constraints = {"theta": dist.constraints.positive}
+
+    def psi(self, t):
+        return (1 + t) ** (-1 / self.theta)
+
+
+FLAT, NEURAL = nac.Tree([0, 1, 2]), nac.NeuralFamily(NESTED, width=1)
 FAMILIES = [
     Family("Clayton", nac.Clayton, (0.8, 2.0)),
     Family("Gumbel", nac.Gumbel, (1.3, 2.1)),
     Family("Frank", nac.Frank, (1.5, 4.0)),
     Family("Joe", nac.Joe, (1.4, 2.5)),
     Family("AMH", nac.AMH, (0.3, 0.7)),
+    Family("InverseGaussian", nac.InverseGaussian, (0.8, 2.0)),
+    Family("Nelsen9", nac.Nelsen9, (0.4,), nac.Tree([0, 1])),
+    Family("Nelsen12", nac.Nelsen12, (1.3, 2.1)),
+    Family("Nelsen13", nac.Nelsen13, (1.5, 4.0)),
+    Family("Nelsen17", nac.Nelsen17, (2.5,), FLAT),
+    Family("BB1", lambda p: nac.BB1(p[0], p[1:]), (0.7, 1.3, 2.1)),
+    Family("Independence", lambda p: [nac.Independence(), nac.Clayton(p[0])], (2.0,)),
+    Family("formula", Formula, (0.8, 2.0)),
+    Family("neural", NEURAL, tuple(np.linspace(-1, 1, NEURAL.num_weights))),
 ]
 # The families with a nesting_prior.
 NESTING = [nac.Clayton, nac.Gumbel, nac.Frank, nac.Joe, nac.AMH]

@@ -325,3 +325,21 @@ def test_acnet_refuses_bad_input():
         nac.ACNet.num_weights(())
     with pytest.raises(ValueError, match="ACNet, which does not nest"):
         nac.NestedArchimedean(TREE, nac.ACNet(np.zeros(2), (1,)))
+
+
+def test_a_lost_row_is_nan_under_grad_so_that_a_sampler_can_try_another_start():
+    class Plain(nac.Generator):
+        arg_constraints = {"theta": constraints.positive}
+
+        def psi(self, t):
+            return (1 + t) ** (-1 / self.theta)
+
+    def log_prob(theta):
+        joint = nac.NestedArchimedean(
+            nac.Tree([0, 1]), Plain(theta), numpyro.distributions.Exponential(), survival=True
+        )
+        return joint.log_prob(np.array([1.0, 5000.0]))
+
+    assert np.isnan(jax.value_and_grad(log_prob)(2.0)[0])
+    with pytest.raises(FloatingPointError, match="lost its digits"):
+        log_prob(2.0)

@@ -16,10 +16,18 @@ PARAMETERS = {
     "Frank": [[-40.0, -1.5, 1e-6, 1.999, 2.001, 60.0]],
     "Joe": [[1.0, 1.000001, 1.3, 2.0, 6.0, 30.0]],
     "AMH": [[-1.0, -0.31, 1e-6, 0.29, 0.8, 0.999]],
+    "InverseGaussian": [[1e-3, 0.05, 0.5, 2.0, 8.0, 30.0]],
+    "Nelsen9": [[1e-3, 0.05, 0.3, 0.5, 0.8, 0.99]],
+    "Nelsen12": [[1.0, 1.000001, 1.3, 2.0, 6.0, 30.0]],
+    "Nelsen13": [[0.1, 0.5, 1.3, 2.0, 6.0, 30.0]],
+    "Nelsen17": [[-20.0, -3.0, -0.5, 0.1, 2.0, 30.0]],
+    "BB1": [[0.05, 0.5, 0.5, 2.0, 8.0, 1.0], [1.0, 1.3, 6.0, 2.0, 1.5, 10.0]],
 }
 FAMILIES = [pytest.param(f, marks=[pytest.mark.quick] if f == "Frank" else []) for f in PARAMETERS]
 WITH_FROM_TAU = [family for family, parameters in PARAMETERS.items() if len(parameters) == 1]
 UNREACHABLE_TAU = {"Clayton": -0.1, "Gumbel": -0.1, "Frank": 1.0, "Joe": 1.0, "AMH": 0.4}
+UNREACHABLE_TAU |= {"InverseGaussian": 0.6, "Nelsen9": 0.1, "Nelsen12": 0.3}
+UNREACHABLE_TAU |= {"Nelsen13": -0.4, "Nelsen17": -0.7}
 
 
 def batch(family):

@@ -13,11 +13,7 @@ import pytest
 
 import numpyro_nac as nac
 
-FILES = [
-    "classical",
-    "survival",
-    "two_sided",
-]
+FILES = ["classical", "survival", "two_sided", "families", "custom", "wide"]
 # For the value and for the gradient.
 TOLERANCES = {"custom": (1e-7, 1e-5), "two_sided": (1e-5, 1e-3), "others": (1e-9, 1e-6)}
 QUICK = {"classical: Frank pair extreme", "survival: Gumbel Weibull survival=True"}
