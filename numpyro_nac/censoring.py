@@ -156,8 +156,13 @@ def find_cell(tree: Tree, mask: Any, *arrays: Any) -> FoundCell | None:
 
 def refuse_reordered_table(table: Any, tree: Tree, argument: str) -> None:
     """Cells are read by position, so a table that has the tree's columns needs their order too."""
-    names = getattr(table, "columns", None)
-    if names is not None and set(names) == set(tree.columns) and tuple(names) != tree.columns:
+    names = getattr(table, "columns", getattr(table, "index", None))  # a frame's, or one row's
+    if (
+        names is not None
+        and not callable(names)
+        and set(names) == set(tree.columns)
+        and tuple(names) != tree.columns
+    ):
         raise ValueError(
             f"{argument} has the columns {list(names)}, but the tree expects {list(tree.columns)}. "
             "Reorder the table and its masks, as in frame[list(tree.columns)]."

@@ -53,8 +53,9 @@ class NestedArchimedean(Distribution):
         missing: Nothing is known of the cell, whatever it holds.
         entry: The row was only seen because every X > entry.
         max_two_sided: The most cells in a row that are interval-censored, or censored against the
-            copula's natural side (which is right if ``survival``, and left if not). It is needed
-            only if those masks are traced, as in a minibatch.
+            copula's natural side (which is right if ``survival``, and left if not). Without
+            ``survival``, cells with an entry count too. It is needed only if those masks are
+            traced, as in a minibatch.
         validate_args: Whether to report faults in concrete input. They give -inf either way.
 
     >>> from numpyro_nac import Clayton, Tree
@@ -65,7 +66,7 @@ class NestedArchimedean(Distribution):
 
     # ``_copies`` and ``_row_shape`` are for ``numpyro_nac.copies``.
     pytree_data_fields = ("_generators", "_margins", "_censoring", "_copies")
-    pytree_aux_fields = ("tree", "survival", "_most_two_sided", "_row_shape")
+    pytree_aux_fields = ("tree", "survival", "_most_two_sided", "_most_in_orthant", "_row_shape")
 
     def __init__(
         self,
@@ -110,6 +111,10 @@ class NestedArchimedean(Distribution):
         nesting.refuse_invalid_families(tree, self._generators)
         super().__init__(self._row_shape, (tree.dim,), validate_args=validate_args)
         self._most_two_sided = self._count_two_sided(max_two_sided)
+        # A traced orthant pays for every column, unless that is too many or it is the entry's.
+        is_bounded = tree.dim > MOST_TWO_SIDED or (entry is not None and not survival)
+        is_bounded = is_bounded and max_two_sided is not None
+        self._most_in_orthant = (self._most_two_sided or 0) if is_bounded else tree.dim
 
     @constraints.dependent_property(is_discrete=False, event_dim=1)
     def support(self) -> constraints.Constraint:
@@ -194,7 +199,7 @@ class NestedArchimedean(Distribution):
 
     def _log_orthant(self, lower: Any, upper: Any, is_two_sided: bool) -> Array:
         cells = self._orthant(lower, upper)
-        result = log_mass(self._joint, cells, self.tree.dim if is_two_sided else None)
+        result = log_mass(self._joint, cells, self._most_in_orthant if is_two_sided else None)
         is_nan = jnp.any((cells.lower != cells.lower) | (cells.upper != cells.upper), axis=-1)
         return jnp.where(is_nan, jnp.nan, result)
 
@@ -207,7 +212,7 @@ class NestedArchimedean(Distribution):
             return rows.sample(key, self._joint, shape)
         cells = self._orthant(self._censoring.floor(), np.inf)
         return rows.sample_within(
-            key, self._joint, cells, shape, 0 if self.survival else self.tree.dim
+            key, self._joint, cells, shape, 0 if self.survival else self._most_in_orthant
         )
 
     def _sample_conditional(self, value: Any, key: Array, shape: tuple[int, ...]) -> Array:
@@ -219,7 +224,7 @@ class NestedArchimedean(Distribution):
         cells, is_bad = self._cells(value)
         floor = -np.inf if self._censoring.entry is None else self._censoring.floor()
         is_floor_two_sided = self._censoring.entry is not None and not self.survival
-        most = self.tree.dim if is_floor_two_sided else self._most_two_sided
+        most = self._most_in_orthant if is_floor_two_sided else self._most_two_sided
         shape = np.broadcast_shapes(value.shape[:-1], self._row_shape)
         residuals = rosenblatt(self._joint, cells, value, floor, shape, most)
         return jnp.where(is_bad[..., None] | self._censoring.mask("missing"), jnp.nan, residuals)
@@ -268,7 +273,8 @@ class NestedArchimedean(Distribution):
             found = int(np.max(np.sum(mask | np.zeros(self.tree.dim, bool), axis=-1), initial=0))
             if self.survival or (self._censoring.upper is None and self._censoring.entry is None):
                 refuse_too_many_corners(found, self.survival)
-            return None if not found else found if stated is None else min(stated, found)
+            if stated is None:
+                return found or None
         if stated is None and self.tree.dim > _FEW_COLUMNS:
             natural = "right" if self.survival else "left"
             raise ValueError(

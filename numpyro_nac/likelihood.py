@@ -110,6 +110,9 @@ def view_from_copula(joint: Joint, cells: Cells) -> View:
     low, high = map(keep_concrete, joint.margins.bounds())
     near_bound, far = (cells.lower, cells.upper) if joint.survival else (cells.upper, cells.lower)
     near = _side(joint, near_bound)
+    # An observed cell whose u has rounded to 1 must not pass for one that is left out.
+    is_rounded = cells.observed & near.is_inside & (near.loglog_u == -jnp.inf)
+    near = near._replace(loglog_u=jnp.where(is_rounded, jnp.nan, near.loglog_u))
     is_possible = jnp.where(
         cells.observed, near.is_inside, (cells.lower < high) & (cells.upper > low)
     )
@@ -175,7 +178,10 @@ def make_boxes(joint: Joint, view: View) -> tuple[Boxes, Array, Array]:
         jnp.log(span) + (near_speed + far_speed) / 2,
         log_end + log1mexp(jnp.where(is_ordered, log_ratio, -1.0)),
     )
-    error = jnp.where(is_ordered, eps * (1 + jnp.abs(log_end)) / -log_ratio, jnp.inf)
+    noise = 1 + jnp.abs(log_end)
+    if not all(group._is_exact for group in joint.generators.groups):
+        noise += 16 * jnp.exp(-far_loglog)  # a formula sees u itself, and so little of 1 - u
+    error = jnp.where(is_ordered, eps * noise / -jnp.expm1(log_ratio), jnp.inf)
     error = jax.lax.stop_gradient(jnp.where(is_sliver | ~two_sided, 0.0, error))
     boxes = Boxes(*jnp.broadcast_arrays(log_t, log_width, observed, two_sided))
     return boxes, jnp.where(observed, near_slope, 0.0).sum(axis=-1), error.sum(axis=-1)

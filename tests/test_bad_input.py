@@ -231,3 +231,21 @@ def test_importing_changes_no_setting_and_float32_works_with_one_warning():
         for generators in ([("Clayton", 1), ("Clayton", 2)], [("Joe", 1.5), ("Joe", 2.5)])
     ]
     assert_allclose([float(line) for line in done.stdout.split()], expected, atol=1e-3)
+
+
+def test_an_observed_cell_whose_level_rounds_to_one_is_refused():
+    class Coarse(dist.Exponential):
+        def log_cdf(self, value):
+            return jax.numpy.log(1 - jax.numpy.exp(-value))
+
+    joint = nac.NestedArchimedean(nac.Tree([0, 1]), nac.Frank(5.0), Coarse())
+    with pytest.raises(FloatingPointError, match="lost its digits"):
+        joint.log_prob([50.0, 1.0])
+
+
+def test_a_row_of_a_table_in_another_order_is_refused():
+    import pandas as pd
+
+    joint = nac.NestedArchimedean(nac.Tree(["a", "b"], columns=["a", "b"]), nac.Clayton(1.0))
+    with pytest.raises(ValueError, match="the tree expects"):
+        joint.log_prob(pd.Series({"b": 0.2, "a": 0.7}))

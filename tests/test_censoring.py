@@ -317,3 +317,18 @@ def test_masking_a_row_does_not_make_its_bounds_faulty():
     joint = build(entry=[0, 0, 0, 1.5])
     value[:, 3] = 2.0
     assert_allclose(joint.mask(keep).log_prob(value), joint.log_prob(value) * keep)
+
+
+def test_max_two_sided_bounds_a_traced_entry():
+    tree, entry = nac.Tree(range(16)), np.append([0.3, 0.2], np.zeros(14))
+    time = np.linspace(0.5, 2, 16)
+
+    def log_prob(entry, **options):
+        joint = nac.NestedArchimedean(
+            tree, nac.Clayton(1.0), dist.Exponential(), entry=entry, **options
+        )
+        return joint.log_prob(time)
+
+    traced = jax.jit(lambda entry: log_prob(entry, max_two_sided=2))
+    np.testing.assert_allclose(traced(entry), jax.jit(lambda: log_prob(entry))(), rtol=1e-10)
+    assert np.isnan(traced(entry + 0.1))

@@ -343,3 +343,29 @@ def test_a_lost_row_is_nan_under_grad_so_that_a_sampler_can_try_another_start():
     assert np.isnan(jax.value_and_grad(log_prob)(2.0)[0])
     with pytest.raises(FloatingPointError, match="lost its digits"):
         log_prob(2.0)
+
+
+class Odds(nac.Generator):
+    """Clayton(1), as a formula with no parameters."""
+
+    def psi(self, t):
+        return 1 / (1 + t)
+
+
+def test_a_formula_needs_no_parameters():
+    tree, u = nac.Tree([0, [1, 2]]), np.array([0.2, 0.5, 0.7])
+    found, expected = (nac.NestedArchimedean(tree, g).log_prob(u) for g in (Odds(), nac.Clayton(1)))
+    assert_allclose(found, expected, rtol=1e-9)
+
+
+def test_a_two_sided_cell_past_the_formulas_digits_is_refused():
+    def log_prob(generator, time):
+        margins = numpyro.distributions.Exponential()
+        joint = nac.NestedArchimedean(
+            nac.Tree([0, 1]), generator, margins, right_censored=[True, False]
+        )
+        return joint.log_prob([time, 1.0])
+
+    assert_allclose(log_prob(Odds(), 10.0), log_prob(nac.Clayton(1), 10.0), rtol=1e-9)
+    with pytest.raises(FloatingPointError, match="lost its digits"):
+        log_prob(Odds(), 50.0)

@@ -158,3 +158,13 @@ def test_check_nesting_has_no_false_alarm_at_parent_equal_to_child():
 def test_check_nesting_needs_values():
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda theta: nac.check_nesting(TREE, nac.Clayton(theta)))(np.ones(2))
+
+
+def test_a_row_with_a_negative_density_has_no_conditional_draw():
+    tree, value = nac.Tree([0, [1, 2], 3]), np.array([0.95, 0.02, 0.6, np.nan])
+    joint = nac.NestedArchimedean(
+        tree, [nac.Frank(20.0), nac.Clayton(0.3)], missing=np.isnan(value)
+    )
+    assert joint.log_prob(value) == -np.inf
+    with pytest.raises(FloatingPointError):
+        joint.sample_conditional(jax.random.key(0), value)

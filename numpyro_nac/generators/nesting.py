@@ -140,7 +140,8 @@ def _requirements(
         ]
     for nodes, parent, child in generators.edges(tree):
         found += [(nodes, child, parent, *r) for r in edges.requirements(parent, child)]
-    return found
+    # A generator without parameters has one verdict for all its nodes.
+    return [(n, g, p, holds & np.ones(len(n), bool), text) for n, g, p, holds, text in found]
 
 
 def _parameter_faults(tree: Tree, generators: NodeGenerators) -> _Faults:

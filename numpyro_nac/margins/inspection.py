@@ -12,6 +12,8 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints, transforms
 
+from numpyro_nac.concrete import keep_concrete, where
+
 MIXTURES = (dist.MixtureSameFamily, dist.MixtureGeneral)
 TRUNCATIONS = (
     dist.LeftTruncatedDistribution,
@@ -67,7 +69,7 @@ def elementary_steps(chain: list[transforms.Transform]) -> list[transforms.Trans
 def direction(chain: list[transforms.Transform]) -> Any:
     """1 where the chain increases and -1 where it decreases; concrete if it can be."""
     with jax.ensure_compile_time_eval():
-        return math.prod(_static(step.sign) for step in chain)
+        return math.prod(keep_concrete(step.sign) for step in chain)
 
 
 def check_margin(margin: object, label: str) -> None:
@@ -160,19 +162,11 @@ def _has_sign(step: transforms.Transform) -> bool:
         return False
 
 
-def _static(value: Any) -> Any:
-    """A NumPy array in place of a concrete JAX one, so that arithmetic on it is not traced."""
-    return (
-        np.asarray(value) if isinstance(value, Array) and not isinstance(value, Tracer) else value
-    )
-
-
 def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
     """`where`, whose result is concrete if the condition and the chosen side are."""
     if not isinstance(condition, Tracer) and (np.all(condition) or not np.any(condition)):
         return if_true if np.all(condition) else if_false
-    is_traced = any(isinstance(value, Tracer) for value in (condition, if_true, if_false))
-    return (jnp if is_traced else np).where(condition, if_true, if_false)
+    return where(condition, if_true, if_false)
 
 
 def interior_point(low: ArrayLike, high: ArrayLike) -> Any:
@@ -190,7 +184,7 @@ def _declared_support(margin: dist.Distribution) -> constraints.Constraint | Non
 
 def _ends(constraint: constraints.Constraint) -> _Bounds:
     low = getattr(constraint, "lower_bound", -math.inf)
-    return _static(low), _static(getattr(constraint, "upper_bound", math.inf))
+    return keep_concrete(low), keep_concrete(getattr(constraint, "upper_bound", math.inf))
 
 
 def _natural_ends(step: transforms.Transform) -> tuple[_Bounds, _Bounds]:
@@ -219,7 +213,7 @@ def _push(step: transforms.Transform, bounds: _Bounds) -> _Bounds:
     limits = _where(is_rising, bottom, top), _where(is_rising, top, bottom)
     with jax.ensure_compile_time_eval():
         first, last = (
-            _where(flag, limit, _static(step(_where(flag, interior_point(*domain), end))))
+            _where(flag, limit, keep_concrete(step(_where(flag, interior_point(*domain), end))))
             for flag, limit, end in zip(is_open, limits, bounds, strict=True)
         )
     return _where(is_rising, first, last), _where(is_rising, last, first)

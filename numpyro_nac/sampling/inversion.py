@@ -57,8 +57,8 @@ def _draw_one_sided(tree: Tree, generators: NodeGenerators, boxes: Boxes, noise:
             whole, beyond, density = log_argument_derivative(tree, generators, log_t, observed)
             log_hazard = jnp.log(jnp.maximum(whole - beyond, 0.0))
             is_close = jnp.abs(whole - beyond - jnp.exp(log_e)) < 32 * eps * (1 + jnp.abs(whole))
-            is_stuck = ~cell.any(axis=-1) | (whole == -jnp.inf)
-            value = jnp.where(is_close | is_stuck, 0.0, log_hazard - log_e)
+            value = jnp.where(is_close, 0.0, log_hazard - log_e)
+            value = jnp.where(cell.any(axis=-1), jnp.where(whole > -jnp.inf, value, jnp.nan), 0.0)
             return value, jnp.exp(distance + density - beyond - log_hazard)
 
         start = jnp.nan_to_num(_of_cell(marginal_draws, cell))
