@@ -161,7 +161,7 @@ def test_check_nesting_needs_values():
 
 
 def test_a_row_with_a_negative_density_has_no_conditional_draw():
-    tree, value = nac.Tree([0, [1, 2], 3]), np.array([0.95, 0.02, 0.6, np.nan])
+    tree, value = nac.Tree([0, [1, 2], 3]), np.array([0.05, 0.6, 0.7, np.nan])
     joint = nac.NestedArchimedean(
         tree, [nac.Frank(20.0), nac.Clayton(0.3)], missing=np.isnan(value)
     )

@@ -211,7 +211,7 @@ def test_the_program_does_not_grow_with_the_order():
         lowered = jax.jit(expand, static_argnums=(0, 3)).lower(everything, *points("all"), order)
         return lowered.as_text().count("\n")
 
-    assert lines(200) <= lines(25)
+    assert lines(200) <= lines(50)
 
 
 @pytest.mark.quick

@@ -65,6 +65,7 @@ def expand_root(generator: Any, log_t: Array, order: int) -> tuple[Array, Series
     slope = derivative(terms)
     is_in_range = (jnp.abs(slope[-1]) > tiny**0.95) | (slope[-1] == 0) & (slope[0] > tiny**0.3)
     log_slope = jnp.where(is_in_range, jnp.log(slope[0]) - log_step, jnp.nan)
+    slope *= lax.stop_gradient(1 / slope[0])  # or the derivative of 1 / slope[0] would overflow
     return jnp.log(terms[0]), Series(log_slope, log_step, times(1 / slope[0], slope))
 
 

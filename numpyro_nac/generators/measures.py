@@ -13,7 +13,7 @@ from numpyro_nac.logspace import Level
 from numpyro_nac.solve import solve_increasing
 
 _SPACING = 0.08
-_LOGLOG_GRID = np.arange(-14.0, 2.8, _SPACING)
+_LOGLOG_GRID = np.arange(-18.0, 2.8, _SPACING)
 
 
 def _along_new_axis(points: Any, generator: Any) -> Array:

@@ -15,6 +15,9 @@ from jax import Array, lax
 from numpyro_nac.kernel.polynomial import convolve, degrees, pad, resize, times
 from numpyro_nac.logspace import capped_exp
 
+# Up to this length, splitting a triangular loop saves less than it adds in compiling.
+_SHORT = 20
+
 
 class Series(NamedTuple):
     """f(t - step * x) = value * sum_k coefficients[k] x^k, with coefficients[0] = 1."""
@@ -132,20 +135,18 @@ def feed_back(sources: Array, terms: Array, scales: np.ndarray | None = None) ->
         latest = scale * pending[0]
         return pad(pending[1:], 0, 1) + times(latest, terms[: len(pending)]), latest
 
+    if len(pending) <= _SHORT:
+        return lax.scan(advance, pending, scales)[1]
     # Ever fewer terms are pending, so the second half of a long series runs on shorter arrays.
-    parts = []
-    while len(pending):
-        count = len(pending) // 2 if len(pending) > 32 else len(pending)
-        pending, part = lax.scan(advance, pending, scales[:count])
-        pending, scales = pending[: len(pending) - count], scales[count:]
-        parts.append(part)
-    return jnp.concatenate(parts)
+    half = len(pending) // 2
+    pending, first = lax.scan(advance, pending, scales[:half])
+    return jnp.concatenate([first, lax.scan(advance, pending[:-half], scales[half:])[1]])
 
 
 def multiply(a: Array, b: Array) -> Array:
     """The product of two series, to the order of the longer."""
     size = max(len(a), len(b))
-    if min(len(a), len(b)) <= 32:
+    if min(len(a), len(b)) <= _SHORT:
         return convolve(a, b)[:size]
     half = len(a) // 2  # the upper half of a needs only the lower half of b
     upper = convolve(a[half:], b[: size - half])[: size - half]
