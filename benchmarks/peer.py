@@ -1,6 +1,6 @@
 """Time acopula on one workload. ``speed.py`` runs this under an interpreter that has acopula.
 
-It gets the best settings found for it: rows one by one under ``lax.map``, closed-form inverses and
+It gets the settings that are known to help it: rows one by one under ``lax.map``, closed-form inverses and
 edges, and for Clayton the root's Taylor coefficients in closed form.
 """
 

@@ -74,16 +74,18 @@ class Frank(GeometricFamily):
     def _expand_root(self, log_t: Array, order: int) -> Expansion:
         # -psi' = w / theta
         log_psi, log_slope, log_z, log_complement = self._state(log_t)
-        log_psi = Level.from_both(log_psi, self._log_complement(log_t)).log
+        log_psi = Level.from_both(log_psi, self._log_complement(log_t, may_be_negative=order < 2)).log
         if order == 0:
             return log_psi, (constant(log_slope),)
         odds = expand_odds(jnp.sign(self.theta) * capped_exp(log_z), log_complement, order)
         return log_psi, (Series(log_slope, odds.log_step, odds.coefficients()),)
 
-    def _log_complement(self, log_t: Array) -> Array:
+    def _log_complement(self, log_t: Array, may_be_negative: bool = True) -> Array:
         """log(1 - psi), from theta (1 - psi) = log(1 + (e^theta - 1) (1 - e^-t))."""
         log_size, decayed = jnp.log(jnp.abs(self.theta)), Level.from_loglog(log_t)
         log_gap = log_size + log_exprel(self.theta) + decayed.log_complement
+        if not may_be_negative:
+            return log_softplus(log_gap) - log_size
         # For theta < 0 that is log(1 - gap), and 1 - gap = e^-t + e^theta (1 - e^-t).
         rest = log_add(decayed.log, self.theta + decayed.log_complement)
         negative = Level.from_both(jnp.where(self.theta > 0, -1.0, rest), log_gap)
@@ -91,7 +93,7 @@ class Frank(GeometricFamily):
 
     def _expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
         log_psi, _, log_z, _ = self._state(log_t)
-        log_h, _ = parent._invert_both(log_psi, self._log_complement(log_t))
+        log_h, _ = parent._invert_both(log_psi, self._log_complement(log_t, may_be_negative=False))
         y, (a, b) = self.theta * jnp.exp(log_psi), ratio(parent.theta, self.theta)
         return log_h, (expand_sibuya_edge(jnp.exp(log_z), y, a, b, order),)
 
