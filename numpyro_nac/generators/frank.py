@@ -74,7 +74,9 @@ class Frank(GeometricFamily):
     def _expand_root(self, log_t: Array, order: int) -> Expansion:
         # -psi' = w / theta
         log_psi, log_slope, log_z, log_complement = self._state(log_t)
-        log_psi = Level.from_both(log_psi, self._log_complement(log_t, may_be_negative=order < 2)).log
+        log_psi = Level.from_both(
+            log_psi, self._log_complement(log_t, may_be_negative=order < 2)
+        ).log
         if order == 0:
             return log_psi, (constant(log_slope),)
         odds = expand_odds(jnp.sign(self.theta) * capped_exp(log_z), log_complement, order)
