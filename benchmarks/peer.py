@@ -1,7 +1,7 @@
 """Time acopula on one workload. ``speed.py`` runs this under an interpreter that has acopula.
 
-It gets the settings that are known to help it: rows one by one under ``lax.map``, closed-form inverses and
-edges, and for Clayton the root's Taylor coefficients in closed form.
+It gets the settings that are known to help it: rows one by one under ``lax.map``, closed-form
+inverses and edges, and for Clayton the root's Taylor coefficients in closed form.
 """
 
 import json

@@ -30,6 +30,11 @@ def now(function: Callable[..., T], *args: Any) -> T:
         return function(*args)
 
 
+def is_double() -> bool:
+    """Whether JAX computes in float64."""
+    return jnp.result_type(float) == np.float64
+
+
 def array_module(*pytrees: Any) -> Any:
     """NumPy for concrete data, which ``jax.numpy`` would start to trace under ``jit``."""
     return np if is_concrete(*pytrees) else jnp

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -18,7 +17,7 @@ from numpyro.distributions.batch_util import promote_batch_shape
 
 from numpyro_nac import copies, limits
 from numpyro_nac.censoring import Cells, Censoring
-from numpyro_nac.concrete import is_concrete
+from numpyro_nac.concrete import is_concrete, is_double
 from numpyro_nac.generators import nesting
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.likelihood import MOST_TWO_SIDED, Joint, log_mass, refuse_too_many_corners
@@ -87,7 +86,7 @@ class NestedArchimedean(Distribution):
         require_tree(tree)
         if not isinstance(survival, bool | np.bool_):
             raise TypeError(f"survival is {survival!r:.80}. Pass True or False, for all columns.")
-        if not jax.config.jax_enable_x64:
+        if not is_double():
             warnings.warn(
                 "JAX is computing in float32, so log_prob has about three digits. "
                 "Call numpyro.enable_x64() at the start of your program.",

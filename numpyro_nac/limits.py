@@ -1,7 +1,6 @@
 """The sizes up to which the likelihood is known to keep its range and its digits."""
 
-import jax
-
+from numpyro_nac.concrete import is_double
 from numpyro_nac.generators.amh import AMH
 from numpyro_nac.generators.clayton import Clayton
 from numpyro_nac.generators.frank import Frank
@@ -23,7 +22,7 @@ _MOST_DEPTH = 50
 def refuse_large_tree(tree: Tree, generators: NodeGenerators) -> None:
     root = type(generators.groups[generators.group_of[0]])
     most = _MOST_COLUMNS.get(root, _MOST_IN_A_GROUP)
-    if not jax.config.jax_enable_x64 and tree.dim > _MOST_IN_FLOAT32:
+    if not is_double() and tree.dim > _MOST_IN_FLOAT32:
         raise ValueError(
             f"The tree has {tree.dim} columns, and the limit in float32 is {_MOST_IN_FLOAT32}. "
             "Call numpyro.enable_x64() at the start of your program."

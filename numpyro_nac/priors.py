@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import validate_sample
 
+from numpyro_nac.concrete import is_double
 from numpyro_nac.generators.clayton import BB1
 from numpyro_nac.transforms import Coordinate, Nested, less_parents, sum_from_root, tau_by_distance
 from numpyro_nac.tree import Tree, depths
@@ -106,7 +107,7 @@ def _halfway(family: Any) -> float:
     """The distance at which a family with one parameter is halfway through its range of tau."""
     if len(family.arg_constraints) > 1:
         return 1.0
-    distances, taus = tau_by_distance(family, jax.config.jax_enable_x64)
+    distances, taus = tau_by_distance(family, is_double())
     low = max(taus.min(), 0.0) if taus.max() > 0.01 else taus.min()
     order = np.argsort(taus)
     halfway = np.exp(np.interp((low + taus.max()) / 2, taus[order], np.log(distances[order])))

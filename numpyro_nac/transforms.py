@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.transforms import Transform
 
-from numpyro_nac.concrete import as_float_array, now
+from numpyro_nac.concrete import as_float_array, is_double, now
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.family import Range
 from numpyro_nac.tree import Tree, depths, require_tree
@@ -241,7 +241,7 @@ def _coordinates(tree: Tree, family: Any) -> tuple[Coordinate, ...]:
     orders = family.nesting_order or dict.fromkeys(given, "increasing")
     if not family.nesting_order and family._nests:
         if len(given) == 1:  # a child's tau is at least its parent's
-            _, taus = tau_by_distance(cast(Any, family), jax.config.jax_enable_x64)
+            _, taus = tau_by_distance(cast(Any, family), is_double())
             orders = dict.fromkeys(given, "increasing" if taus[-1] > taus[0] else "decreasing")
         elif tree.num_nodes > 1:
             raise TypeError(

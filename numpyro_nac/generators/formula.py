@@ -93,7 +93,7 @@ def refuse_unsupported(generator: Any) -> None:
 @jax.jit
 def has_right_ends(generator: Any) -> tuple[Array, Array]:
     """Whether psi(0) = 1, and whether psi falls to 0."""
-    info = jnp.finfo(float if jax.config.jax_enable_x64 else jnp.float32)
+    info = jnp.finfo(jnp.result_type(float))
     points = jnp.array([0.0, info.tiny**0.9, 1.0, 30.0, info.max**0.2, info.max**0.4, jnp.inf])
     points = points.reshape(-1, *(1,) * len(generator.batch_shape))
     zero, near_zero, one, *far, end = evaluate(lax.stop_gradient(generator), "psi", points)

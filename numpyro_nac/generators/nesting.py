@@ -178,7 +178,7 @@ def _edge_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
                 yield node, f"The derivative of the edge {where}, so the density can be negative."
 
 
-def _failures(nodes: np.ndarray, fails: np.ndarray) -> Iterator[tuple[int, tuple[int, ...], str]]:
+def _failures(nodes: np.ndarray, fails: Any) -> Iterator[tuple[int, tuple[int, ...], str]]:
     """Each failing node, with its first failing index in the batch, and words for its row."""
     for position in np.flatnonzero(fails.reshape(-1, len(nodes)).any(axis=0)):
         rows = first_index(fails[..., position]) or ()

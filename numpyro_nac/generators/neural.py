@@ -230,7 +230,7 @@ def _solve(layer: _Root | _Edge, log_value: Array) -> Array:
     each, _ = layer.units.invert(log_value)
     low, high = each.min(axis=0), each.max(axis=0)
     margin = 64 * jnp.finfo(low.dtype).eps * (1 + jnp.abs(low) + jnp.abs(high))
-    start = sum(jnp.exp(layer.log_mix) * each)
+    start = jnp.sum(jnp.exp(layer.log_mix) * each, axis=0)
     return solve_increasing(
         lambda x: layer.log_value(x) - log_value, start, low - margin, high + margin
     )

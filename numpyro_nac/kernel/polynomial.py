@@ -27,7 +27,7 @@ def correlate(a: Array, c: Array) -> Array:
     return _correlate_p.bind(*_align(a, c))
 
 
-def times(scalar: Array, a: Array) -> Array:
+def times(scalar: Array, a: Array | np.ndarray) -> Array:
     """``scalar * a``. The transpose of a broadcast would be a far slower sum over the degrees."""
     return convolve(scalar[None], jnp.asarray(a))
 

@@ -61,7 +61,9 @@ def layers(fn: Any) -> Iterator[Any]:
 def unmasked(fn: Any) -> np.ndarray:
     """True for each member of the batch that has a term in the likelihood."""
     if isinstance(fn, dist.Independent):
-        return unmasked(fn.base_dist).any(axis=tuple(range(-fn.reinterpreted_batch_ndims, 0)))
+        return np.asarray(
+            unmasked(fn.base_dist).any(axis=tuple(range(-fn.reinterpreted_batch_ndims, 0)))
+        )
     if isinstance(fn, dist.ExpandedDistribution):
         return np.broadcast_to(unmasked(fn.base_dist), fn.batch_shape)
     if isinstance(fn, dist.MaskedDistribution):
