@@ -61,6 +61,15 @@ def test_a_root_with_an_edge_of_its_own_holds_at_its_limit():
     np.testing.assert_allclose(jax.jit(copula.log_prob)(u), expected, rtol=1e-9)
 
 
+@pytest.mark.parametrize(("family", "theta"), [(nac.Gumbel, [1.3, 2.5]), (nac.Joe, [1.4, 3.0])])
+def test_a_largest_group_alone_under_the_root_is_its_own_flat_copula(family, theta):
+    rng = np.random.default_rng(3)
+    u = np.array([rng.uniform(*ends, 300) for ends in [(0.01, 0.99), (0.9, 0.999), (1e-6, 1e-3)]])
+    nested = nac.NestedArchimedean(groups(1, 300), family(theta))
+    flat = nac.NestedArchimedean(nac.Tree(range(300)), family(theta[1]))
+    np.testing.assert_allclose(jax.jit(nested.log_prob)(u), jax.jit(flat.log_prob)(u), rtol=1e-9)
+
+
 def chain(depth):
     spec = [0, 1]
     for leaf in range(2, depth + 2):
