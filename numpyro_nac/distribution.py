@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import warnings
 from collections.abc import Callable
 from numbers import Integral
@@ -87,11 +88,7 @@ class NestedArchimedean(Distribution):
         if not isinstance(survival, bool | np.bool_):
             raise TypeError(f"survival is {survival!r:.80}. Pass True or False, for all columns.")
         if not is_double():
-            warnings.warn(
-                "JAX is computing in float32, so log_prob has about three digits. "
-                "Call numpyro.enable_x64() at the start of your program.",
-                stacklevel=1,  # one place, so that Python shows it once
-            )
+            _warn_of_float32()
         self.tree, self.survival = tree, bool(survival)
         self._generators = NodeGenerators.from_argument(generator, tree)
         limits.refuse_large_tree(tree, self._generators)
@@ -285,6 +282,15 @@ class NestedArchimedean(Distribution):
         count = self.tree.dim if stated is None else min(stated, self.tree.dim)
         refuse_too_many_corners(count, self.survival)
         return count
+
+
+@functools.cache  # Python's own record of shown warnings is wiped whenever a filter changes
+def _warn_of_float32() -> None:
+    warnings.warn(
+        "JAX is computing in float32, so log_prob has about three digits. "
+        "Call numpyro.enable_x64() at the start of your program.",
+        stacklevel=4,
+    )
 
 
 @promote_batch_shape.register(NestedArchimedean)
