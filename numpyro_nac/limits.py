@@ -10,9 +10,10 @@ from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel.contraction import MOST_DEGREE
 from numpyro_nac.tree import Tree, depths, sizes
 
-_MOST_COLUMNS = {Clayton: 20_000} | dict.fromkeys(
+_MOST_COLUMNS: dict[type, int] = dict.fromkeys(
     (AMH, Frank, Gumbel, Independence, InverseGaussian, Joe, Nelsen13), MOST_DEGREE
 )
+_MOST_COLUMNS[Clayton] = 20_000
 # Other roots cross an edge of their own, so they have the limit of a group.
 _MOST_IN_A_GROUP, _MOST_IN_A_WIDE_TREE_GROUP = 300, 150
 _MOST_IN_FLOAT32 = 100
