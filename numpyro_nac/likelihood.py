@@ -179,7 +179,7 @@ def make_boxes(joint: Joint, view: View) -> tuple[Boxes, Array, Array]:
         log_end + log1mexp(jnp.where(is_ordered, log_ratio, -1.0)),
     )
     noise = 1 + jnp.abs(log_end)
-    if not all(group._is_exact for group in joint.generators.groups):
+    if not joint.generators.are_exact:
         noise += 16 * jnp.exp(-far_loglog)  # a formula sees u itself, and so little of 1 - u
     error = jnp.where(is_ordered, eps * noise / -jnp.expm1(log_ratio), jnp.inf)
     error = jax.lax.stop_gradient(jnp.where(is_sliver | ~two_sided, 0.0, error))

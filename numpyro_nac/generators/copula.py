@@ -110,8 +110,8 @@ def _block(
         leaves[group] = _Leaves(log_t, count)
 
     result = _from_leaves(root, shared, generators, leaves)
-    is_exact = all(edges.has_closed_form(p, c) for p, c in generators.pairs(tree))
-    if not (is_exact and all(generator._is_exact for generator in generators.groups)):
+    edges_are_exact = all(edges.has_closed_form(p, c) for p, c in generators.pairs(tree))
+    if not (edges_are_exact and generators.are_exact):
         # A formula's series can cancel. A nudge changes all its rounding, and nothing else.
         eps = float(jnp.finfo(cells.dtype).eps)
         nudged = {group: own._replace(log_t=own.log_t + 150 * eps) for group, own in leaves.items()}

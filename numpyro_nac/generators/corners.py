@@ -64,8 +64,7 @@ def _log_box_mass(
     parts = {k: Boxes(*(array[rows][:, None] for array in boxes)) for k, rows in groups.items()}
     evaluate = partial(_evaluate, tree, groups)
     # A formula works on t itself, and so has less range than a log.
-    is_exact = all(group._is_exact for group in generators.groups)
-    depth = float(jnp.finfo(boxes.log_t.dtype).eps) ** (-0.25 if is_exact else -0.13)
+    depth = float(jnp.finfo(boxes.log_t.dtype).eps) ** (-0.25 if generators.are_exact else -0.13)
     probes = {k: _probe_points(part, k, depth) for k, part in parts.items() if k}
     probed = evaluate(*lax.stop_gradient((generators, probes))) if probes else {}
     rules = {k: _choose_rules(part, probed.get(k)) for k, part in parts.items()}

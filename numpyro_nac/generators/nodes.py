@@ -89,6 +89,11 @@ class NodeGenerators:
         """The axes before the nodes'."""
         return np.broadcast_shapes(*(group.batch_shape[:-1] for group in self.groups))
 
+    @property
+    def are_exact(self) -> bool:
+        """Whether every group is written out in logs, and none is a formula."""
+        return all(group._is_exact for group in self.groups)
+
     def locate(self, nodes: np.ndarray) -> tuple[Generator, np.ndarray]:
         """The group that these nodes share, and their positions in it."""
         group = self.group_of[nodes[0]]
