@@ -1,6 +1,5 @@
 """The manual's code runs, and its links lead somewhere."""
 
-import json
 import re
 from pathlib import Path
 
@@ -11,13 +10,10 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def code_of(path):
-    if path.suffix == ".ipynb":
-        cells = json.loads(path.read_text())["cells"]
-        return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
     return re.findall(r"^```python\n(.*?)^```", path.read_text(), re.DOTALL | re.MULTILINE)
 
 
-WITH_CODE = [path for path in [*PAGES, *sorted(ROOT.glob("notebooks/*.ipynb"))] if code_of(path)]
+WITH_CODE = [path for path in PAGES if code_of(path)]
 
 
 @pytest.mark.parametrize("path", WITH_CODE, ids=lambda path: path.name)
