@@ -1,0 +1,23 @@
+"""Figures of a fitted model. Drawing one needs matplotlib; importing this does not.
+
+Each is called as ``plot(fit, *model_args, ax=None, **model_kwargs)``, and returns its axes. The
+tree, the data and the masks are read from the model's observed ``NestedArchimedean`` site.
+
+Args:
+    fit: An ``MCMC`` that has run, ``(svi, result)``, a result of ``fit_mle``, or ``(model, draws)``
+        with the draws by site name, on one leading axis.
+    *model_args: The model's arguments: those that it was fitted with, or other rows.
+    ax: The matplotlib axes to draw on; by default, those of a new figure.
+    site: The name of the observed site, if the model has several.
+    num_samples: How many posterior draws to use.
+    rng_key: The key for whatever is random; a fixed one by default.
+    **model_kwargs: The model's keyword arguments.
+"""
+
+from numpyro_nac.plots._generator import generator
+from numpyro_nac.plots._kaplan_meier import kaplan_meier
+from numpyro_nac.plots._residuals import residuals
+from numpyro_nac.plots._tau import tau
+from numpyro_nac.plots._tree import tree
+
+__all__ = ["generator", "kaplan_meier", "residuals", "tau", "tree"]

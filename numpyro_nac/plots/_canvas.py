@@ -1,0 +1,53 @@
+"""What the figures share: axes, colours, legends and the level of their intervals."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+LEVEL = 0.95
+GREY = "0.55"
+
+
+def require_matplotlib(ax: Any) -> None:
+    """Fail before any work is done."""
+    try:
+        from matplotlib.axes import Axes
+    except ImportError as error:
+        raise ImportError(
+            "Drawing a plot needs matplotlib, which is not installed. Run `pip install "
+            "matplotlib`, or install numpyro_nac with its `plots` extra."
+        ) from error
+    if ax is not None and not isinstance(ax, Axes):
+        raise TypeError(f"ax is of type {type(ax).__name__}. Pass one matplotlib Axes, or None.")
+
+
+def axes(ax: Axes | None, width: float = 6.4, height: float = 4.4) -> Axes:
+    if ax is not None:
+        return ax
+    import matplotlib.pyplot as plt
+
+    return plt.subplots(figsize=(width, height), layout="constrained")[1]
+
+
+def colour(index: int) -> Any:
+    """The usual ten colours, then their paler partners."""
+    from matplotlib import colormaps
+
+    return colormaps["tab20"](2 * (index % 10) + index // 10 % 2)
+
+
+def legend(ax: Axes, title: str | None = None, **style: Any) -> None:
+    """Inside the axes if it is short, and beside them if it would cover the data."""
+    if len(ax.get_legend_handles_labels()[0]) > 5:
+        style |= {"loc": "upper left", "bbox_to_anchor": (1.0, 1.0), "frameon": False}
+    ax.legend(title=title, fontsize="small", title_fontsize="small", **style)
+
+
+def interval(draws: np.ndarray) -> np.ndarray:
+    """The lower and the upper ends of the central interval, over the first axis."""
+    return np.quantile(draws, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0)

@@ -1,0 +1,94 @@
+"""Rosenblatt residuals against the uniform distribution."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy import special, stats
+
+from numpyro_nac.distribution import NestedArchimedean
+from numpyro_nac.plots import _canvas
+from numpyro_nac.plots._fitted import Fitted, refuse_nan
+from numpyro_nac.residuals import rosenblatt
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_LEVELS = np.linspace(0, 1, 201)
+_MOST_NAMED = 8
+
+
+def residuals(
+    fit: Any,
+    /,
+    *model_args: Any,
+    ax: Axes | None = None,
+    site: str | None = None,
+    num_samples: int = 10,
+    rng_key: Array | None = None,
+    **model_kwargs: Any,
+) -> Axes:
+    """Draw how far each column's Rosenblatt residuals are from uniform, with a 95% band.
+
+    Residuals can be uniform and still depend on each other, so a black curve does the same for each
+    row's sum of normal scores. A censored cell's residual is drawn from the range that it may have.
+    The arguments are in ``help(nac.plots)``.
+    """
+    _canvas.require_matplotlib(ax)
+    fitted = Fitted(fit, model_args, model_kwargs, site, num_samples, rng_key)
+    is_known = ~fitted.mask("missing")
+    low, high = (fitted.rows(end) for end in sum(fitted.each(_ranges)) / fitted.num_draws)
+    filled = low + (high - low) * fitted.rng.random(low.shape)
+    refuse_nan(filled[is_known], "A residual")
+
+    scores = np.where(is_known, special.ndtri(np.clip(filled, 1e-12, 1 - 1e-12)), 0.0)
+    counts = is_known.sum(axis=1)
+    together = special.ndtr(scores.sum(axis=1)[counts > 0] / np.sqrt(counts[counts > 0]))
+    curves = {
+        str(name): _departure(filled[is_known[:, column], column])
+        for column, name in enumerate(fitted.tree.columns)
+        if is_known[:, column].any()
+    }
+    worst = sorted(curves, key=lambda name: -np.abs(curves[name]).max())
+    named = list(curves) if len(curves) <= _MOST_NAMED else worst[:5]
+
+    ax = _canvas.axes(ax)
+    bound = stats.kstwobign.isf((1 - _canvas.LEVEL) / (len(curves) + 1))
+    ax.axhspan(-bound, bound, color="0.92", zorder=0, label="95% band for all curves")
+    for name, curve in curves.items():
+        if name not in named:
+            ax.plot(_LEVELS, curve, color="0.7", linewidth=0.5, label="_" + name)
+    for index, name in enumerate(named):
+        ax.plot(_LEVELS, curves[name], color=_canvas.colour(index), linewidth=1.1, label=name)
+    ax.plot(_LEVELS, _departure(together), color="black", linewidth=2, label="whole rows")
+    ax.set(xlabel="Rosenblatt residual, r", ylabel="√n (share of residuals ≤ r, less r)")
+    ax.set_xlim(0, 1)
+    is_cut = len(named) < len(curves)
+    _canvas.legend(ax, f"the worst {len(named)} of {len(curves)} columns" if is_cut else None)
+    return ax
+
+
+def _ranges(joint: NestedArchimedean, value: Array, _: Array) -> Array:
+    """The least and the most that each cell's residual can be."""
+    censoring = joint._censoring
+    at_value = at_upper = joint.rosenblatt(value)
+    if censoring.upper is not None:
+        # The earlier columns keep their intervals, while the column itself moves to its upper end.
+        cells, shape = censoring.cells(value), at_value.shape[:-1]
+        is_open = cells.upper == np.inf
+        floor, most = -np.inf, joint._most_two_sided
+        if censoring.entry is not None:
+            floor, most = censoring.floor(), most if joint.survival else joint._most_in_orthant
+        upper = jnp.where(is_open, value, cells.upper)
+        at_upper = jnp.where(is_open, 1, rosenblatt(joint._joint, cells, upper, floor, shape, most))
+    low = jnp.where(censoring.mask("left_censored"), 0.0, at_value)
+    return jnp.stack([low, jnp.where(censoring.mask("right_censored"), 1.0, at_upper)])
+
+
+def _departure(values: np.ndarray) -> np.ndarray:
+    """The empirical process, whose largest size is Kolmogorov's statistic."""
+    share = np.searchsorted(np.sort(values), _LEVELS, side="right") / len(values)
+    return np.sqrt(len(values)) * (share - _LEVELS)

@@ -1,0 +1,114 @@
+"""Each pair's Kendall's tau in the data, against that in tables simulated from the fit."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from scipy import stats
+
+from numpyro_nac.plots import _canvas, _replicates
+from numpyro_nac.plots._fitted import Fitted
+from numpyro_nac.plots._watch import Table, Watch
+from numpyro_nac.tree import common_nodes
+from numpyro_nac.workflow.concordance import empirical_tau
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_BARS = 100
+_MOST_NAMED_NODES = 20
+_MOST_NAMED_PAIRS = 3
+
+
+def tau(
+    fit: Any,
+    /,
+    *model_args: Any,
+    window: tuple[ArrayLike, ArrayLike] | None = None,
+    ax: Axes | None = None,
+    site: str | None = None,
+    num_samples: int = 20,
+    rng_key: Array | None = None,
+    **model_kwargs: Any,
+) -> Axes:
+    """Draw each pair's ``empirical_tau`` against its posterior predictive mean and 95% interval.
+
+    Censoring and covariates move the empirical tau away from the copula's. So "fitted" is the same
+    statistic, of ``num_samples`` tables that are simulated from the fit and censored as the data.
+
+    Args:
+        window: ``(start, end)``, between which each cell was watched, if that is known. By default
+            the end of follow-up is read from the right-censored cells, or else drawn.
+
+    The other arguments are in ``help(nac.plots)``.
+    """
+    _canvas.require_matplotlib(ax)
+    fitted = Fitted(fit, model_args, model_kwargs, site, num_samples, rng_key, window=window)
+    _replicates.require_several(num_samples, 5)
+    watch, pairs = Watch(fitted, window), np.triu_indices(fitted.tree.dim, 1)
+
+    def statistic(table: Table) -> np.ndarray:
+        return empirical_tau(**table._asdict())[pairs]
+
+    observed = _replicates.of_data(fitted, watch, statistic)
+    simulated = _replicates.of_replicates(fitted, watch, statistic, num_samples)
+    counts = np.isfinite(simulated).sum(axis=0)
+    is_shown = np.isfinite(observed) & (counts > num_samples / 2)
+    if not is_shown.any():
+        raise ValueError("No two columns have rows that can be put in order, so there is no tau.")
+    if not is_shown.all():
+        warnings.warn(
+            f"{np.sum(~is_shown)} of {len(is_shown)} pairs of columns are left out, because no "
+            "two of their rows can be put in order, in the data or in most simulated tables.",
+            stacklevel=2,
+        )
+    observed, simulated, counts = observed[is_shown], simulated[:, is_shown], counts[is_shown]
+    first, second = (columns[is_shown] for columns in pairs)
+    mean = np.nanmean(simulated, axis=0)
+    # A normal prediction interval, since quantiles would need hundreds of tables.
+    reach = stats.t.ppf((1 + _canvas.LEVEL) / 2, counts - 1) * np.sqrt(1 + 1 / counts)
+    reach *= np.nanstd(simulated, axis=0, ddof=1)
+    is_outside = np.abs(observed - mean) > reach
+
+    ax = _canvas.axes(ax, 6.4, 4.8)
+    ax.axline((0, 0), slope=1, color=_canvas.GREY, linestyle="--", linewidth=1)
+    nodes, is_sparse = common_nodes(fitted.tree)[first, second], len(mean) <= _MOST_BARS
+    for node in np.unique(nodes):
+        x, y, half = (values[nodes == node] for values in (mean, observed, reach))
+        colour, name = _canvas.colour(node), fitted.tree.node_names[node]
+        if is_sparse:
+            ax.hlines(y, x - half, x + half, color=colour, linewidth=1, alpha=0.6)
+        ax.plot(x, y, "o", color=colour, markersize=4.5 if is_sparse else 1.5, label=name)
+    if 1 < len(np.unique(nodes)) <= _MOST_NAMED_NODES:
+        _canvas.legend(ax, "pairs joined at", markerscale=1 if is_sparse else 3)
+
+    worst = np.argsort(-np.abs(observed - mean) / np.maximum(reach, 1e-12))[:_MOST_NAMED_PAIRS]
+    names = fitted.tree.columns
+    points = {f"{names[first[i]]}, {names[second[i]]}": i for i in worst if is_outside[i]}
+    _name_points(ax, {name: (mean[i], observed[i]) for name, i in points.items()})
+    low, high = min(ax.dataLim.min), max(ax.dataLim.max)
+    limits = low - 0.06 * (high - low + 0.1), high + 0.06 * (high - low + 0.1)
+    ax.set(xlim=limits, ylim=limits, ylabel="observed tau" + _replicates.note(watch))
+    ax.set_xlabel(
+        f"fitted tau, from {num_samples} simulated tables\n"
+        f"({is_outside.sum():,} of {len(mean):,} pairs outside their 95% interval)"
+    )
+    return ax
+
+
+def _name_points(ax: Axes, points: dict[str, tuple[float, float]]) -> None:
+    """Names are stacked in the lower right corner, so that they never overlap."""
+    for rank, name in enumerate(sorted(points, key=lambda name: points[name][1])):
+        ax.annotate(
+            name,
+            points[name],
+            (0.97, 0.04 + 0.06 * rank),
+            textcoords="axes fraction",
+            horizontalalignment="right",
+            fontsize="small",
+            arrowprops={"arrowstyle": "-", "color": "0.4", "linewidth": 0.5, "relpos": (0, 0.5)},
+        )

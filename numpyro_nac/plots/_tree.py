@@ -1,0 +1,86 @@
+"""The tree, with each node's Kendall's tau."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jax import Array
+
+from numpyro_nac.plots import _canvas
+from numpyro_nac.plots._fitted import Fitted, by_node, refuse_nan
+from numpyro_nac.tree import Column, outline
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_LINE_LENGTH = 40
+
+
+def tree(
+    fit: Any,
+    /,
+    *model_args: Any,
+    ax: Axes | None = None,
+    site: str | None = None,
+    num_samples: int = 1000,
+    rng_key: Array | None = None,
+    **model_kwargs: Any,
+) -> Axes:
+    """Draw a line for each node: its Kendall's tau with a 95% interval, its parent, its columns.
+
+    Where tau varies by row, the point and the interval are for its mean over the rows, and a pale
+    bar holds 95% of the rows' own posterior means. The arguments are in ``help(nac.plots)``.
+    """
+    _canvas.require_matplotlib(ax)
+    fitted = Fitted(fit, model_args, model_kwargs, site, num_samples, rng_key)
+
+    def taus(joint: Any, *_: Any) -> Array:
+        tau = by_node(joint, lambda generator: generator.kendall_tau())
+        return tau[None] if tau.ndim == 1 else fitted.node_rows(tau)
+
+    draws, by_row = [], np.zeros(())
+    for tau in fitted.each(taus):
+        draws.append(refuse_nan(tau, "Kendall's tau").mean(axis=0))
+        by_row = by_row + tau / fitted.num_draws
+    mean, nodes = by_row.mean(axis=0), np.arange(fitted.tree.num_nodes)
+
+    ax = _canvas.axes(ax, 7.5, 1.1 + 0.36 * len(nodes))
+    for node, parent in enumerate(fitted.tree.parents[1:], start=1):
+        ax.plot(mean[[parent, parent, node]], [parent, node, node], color="0.75", linewidth=1)
+    label, colour = "Kendall's tau", _canvas.colour(0)
+    if fitted.num_draws > 1:
+        low, high = _canvas.interval(np.array(draws))
+        ax.hlines(nodes, low, high, color=colour, linewidth=2.5, zorder=3, label="95% interval")
+        label += ", with 95% interval"
+    if np.ptp(by_row, axis=0).any():
+        low, high = _canvas.interval(by_row)
+        ax.hlines(nodes, low, high, color=colour, linewidth=9, alpha=0.2, label="95% of rows")
+        label += "\n(mean over rows; pale bar: 95% of rows)"
+    ax.plot(mean, nodes, "o", color=colour, markersize=5, zorder=4, label="tau")
+    for node, x in enumerate(mean):
+        style: dict[str, Any] = {"textcoords": "offset points", "fontsize": "small"}
+        ax.annotate(f"{x:.2f}", (x, node), (3, 4), **style)
+
+    left, right = min(ax.dataLim.x0, 0.0), max(ax.dataLim.x1, 0.0)
+    room = 0.12 * max(right - left, 0.1)
+    ax.set(xlabel=label, xlim=(left and left - room, right + room), ylim=(len(nodes) - 0.5, -0.7))
+    ax.set_yticks(nodes, fitted.tree.node_names)
+    leaves = ax.secondary_yaxis("right")
+    leaves.set_ticks(nodes, [_list(columns) for *_, columns in outline(fitted.tree)])
+    leaves.tick_params(length=0, labelsize="small")
+    return ax
+
+
+def _list(columns: list[Column]) -> str:
+    """As many names as fit on two lines, and a count of the rest."""
+    names = [str(column) for column in columns[:_LINE_LENGTH]]
+    while True:
+        rest = len(columns) - len(names)
+        lines = textwrap.wrap(
+            ", ".join(names) + (f" and {rest} more" if rest else ""), _LINE_LENGTH
+        )
+        if len(lines) <= 2 or len(names) == 1:
+            return "\n".join(lines)
+        names.pop()
