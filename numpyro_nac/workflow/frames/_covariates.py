@@ -1,0 +1,51 @@
+"""Covariates, with one entry an id or one a cell."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from numpyro_nac.workflow.frames._columns import covariate
+from numpyro_nac.workflow.frames._layout import Layout
+
+
+def read_covariates(
+    layout: Layout, by_id: Sequence[str], by_outcome: Sequence[str]
+) -> dict[str, np.ndarray]:
+    found = {name: _by_id(layout, name) for name in by_id}
+    for source in by_outcome:
+        name = source.replace("{}", "").strip("_.- ") if "{}" in source else source
+        if name in found:
+            raise ValueError(f"Two covariates would be named {name!r}. Drop or rename one.")
+        found[name] = _cells(layout, source)
+    return found
+
+
+def _cells(layout: Layout, source: str) -> np.ndarray:
+    cells = layout.gather(source, lambda name: covariate(layout.table, name), np.nan)
+    if cells.dtype == object:
+        cells[cells != cells] = None
+    return cells
+
+
+def _by_id(layout: Layout, name: str) -> np.ndarray:
+    """The one entry that an id's rows have, which may be written on only some of them."""
+    if "{}" in name:
+        raise ValueError(
+            f"{name!r} names a column for each outcome: pass it in outcome_covariates."
+        )
+    cells = _cells(layout, name)
+    is_filled = cells != None if cells.dtype == object else ~np.isnan(cells)  # noqa: E711
+    first = cells[np.arange(len(cells)), is_filled.argmax(axis=1)]
+    varies = (is_filled & (cells != first[:, None])).any(axis=1)
+    if varies.any():
+        one = varies.argmax()
+        other = np.argmax(is_filled[one] & (cells[one] != first[one]))
+        rows = layout.rows[one, [is_filled[one].argmax(), other]]
+        raise ValueError(
+            f"The covariate {name!r} varies within {varies.sum():,} of the ids, as in "
+            f"{layout.table.describe(rows, [*layout.keys, name])}. Correct it, or pass it in "
+            "outcome_covariates if each outcome has its own."
+        )
+    return first

@@ -1,0 +1,116 @@
+"""Find a frame's columns, and name its rows in messages."""
+
+from __future__ import annotations
+
+import difflib
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+
+_ROWS_SHOWN, _NAMES_SHOWN = 3, 8
+
+
+class Table:
+    """A pandas or Polars frame, whose columns go by their names as text."""
+
+    def __init__(self, frame: Any) -> None:
+        try:
+            self._frame = nw.from_native(frame, eager_only=True)
+        except TypeError:
+            raise TypeError(
+                f"frame is a {type(frame).__name__}. Pass a pandas or Polars DataFrame: read a "
+                "file first, and collect() a lazy frame."
+            ) from None
+        self.names = {str(name): name for name in self._frame.columns}
+        self.num_rows = len(self._frame)
+        self._found: dict[str, nw.Series[Any]] = {}
+        if not self.num_rows:
+            raise ValueError("The table has no rows.")
+
+    def __getitem__(self, name: str) -> nw.Series[Any]:
+        if name not in self._found:
+            self._refuse_unclear(name)
+            self._found[name] = self._frame.get_column(self.names[name])
+        return self._found[name]
+
+    def describe(self, rows: Iterable[int], names: Iterable[str]) -> str:
+        """The first of some rows, by position, with what they hold in the named columns."""
+        rows, names = np.asarray(rows), list(dict.fromkeys(names))
+        shown = [
+            f"row {row} ({', '.join(f'{name}={self._show(name, int(row))}' for name in names)})"
+            for row in rows[:_ROWS_SHOWN]
+        ]
+        more = f" and {len(rows) - _ROWS_SHOWN:,} more" if len(rows) > _ROWS_SHOWN else ""
+        return ", ".join(shown) + more
+
+    def refuse(self, is_bad: np.ndarray, names: Iterable[str], cause: str, mend: str) -> None:
+        """Raise if any row is bad."""
+        if is_bad.any():
+            raise ValueError(f"{cause}: {self.describe(np.flatnonzero(is_bad), names)}. {mend}")
+
+    def contents(self) -> str:
+        """The columns, and what they suggest went wrong in reading the file."""
+        found = f"It has {listed([*self.names])}."
+        if len(self.names) == 1 and set(*self.names) & set(";\t|,"):
+            return f"{found} The file seems to have been read with the wrong separator."
+        if len(self.names) == 1 or any(map(is_unnamed, self.names)):
+            return f"{found} If the file has lines above its header, skip them when reading it."
+        return found
+
+    def _show(self, name: str, row: int) -> str:
+        cell = self[name][row : row + 1]
+        if cell.is_null().all():
+            return "blank"
+        (item,) = cell.to_list()
+        return f"{item!r:.40}" if isinstance(item, str) else f"{item!s:.40}"
+
+    def _refuse_unclear(self, name: str) -> None:
+        twins = [other for other in self.names if other != name and fold(other) == fold(name)]
+        if name not in self.names:
+            raise ValueError(f"The table has no column {name!r}. {self._hint(name, twins)}")
+        if twins:
+            raise ValueError(
+                f"The table's columns {listed([name, *twins])} differ only in case or spaces, so "
+                "either could be meant. Drop or rename one."
+            )
+        # These are the names that pandas and Polars give to a header's second appearance.
+        for copy in f"{name}.1", f"{name}_duplicated_0":
+            if copy in self.names:
+                raise ValueError(
+                    f"The table has the columns {name!r} and {copy!r}, as when a file repeats a "
+                    "header, so either could be meant. Drop or rename one."
+                )
+
+    def _hint(self, name: str, twins: list[str]) -> str:
+        if twins:
+            return f"It has {twins[0]!r}, which differs only in case or spaces. Use one spelling."
+        if name in getattr(nw.maybe_get_index(self._frame), "names", ()):
+            return "That is its index, so pass frame.reset_index()."
+        close = difflib.get_close_matches(name, self.names, n=1)
+        return f"Did you mean {close[0]!r}? {self.contents()}" if close else self.contents()
+
+
+def fold(label: Any) -> str:
+    """A name without its case, its spaces, its invisible characters or a final full stop."""
+    text = unicodedata.normalize("NFKC", str(label)).casefold()
+    return "".join(c for c in text if c.isprintable() and not c.isspace()).rstrip(".")
+
+
+def is_unnamed(name: str) -> bool:
+    """Whether pandas or Polars found no header for a column."""
+    return bool(re.fullmatch(r"\s*|Unnamed: \d+|_duplicated_\d+", name))
+
+
+def listed(labels: Sequence[Any]) -> str:
+    more = f" and {len(labels) - _NAMES_SHOWN:,} more" if len(labels) > _NAMES_SHOWN else ""
+    return ", ".join(f"{label!r:.60}" for label in labels[:_NAMES_SHOWN]) + more
+
+
+def warn(message: str) -> None:
+    """Warn at the user's line, from a function that ``from_frame`` calls."""
+    warnings.warn(message, stacklevel=4)

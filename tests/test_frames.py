@@ -1,0 +1,309 @@
+"""Tables as people keep them give the same arrays."""
+
+import datetime
+import io
+import subprocess
+import sys
+from decimal import Decimal
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+import polars as pl
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import numpyro_nac as nac
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+NAN, INF = np.nan, np.inf
+TREE = nac.Tree(["stroke", "mi"], columns=["stroke", "mi"])
+KEYS = {"id": "id", "outcome": "outcome"}
+LONG = KEYS | {"time": "time", "event": "event"}
+TABLE = {
+    "id": [10, 2, 2, 10, 7],
+    "outcome": ["mi", "stroke", "mi", "stroke", "mi"],
+    "time": [4.0, 1.5, 2.0, 3.0, 6.0],
+    "event": [1, 1, 0, 0, 1],
+}
+
+
+@pytest.fixture(params=[pd, pl], ids=["pandas", "polars"])
+def library(request):
+    return request.param
+
+
+def check(data):
+    assert data.columns == ("stroke", "mi")
+    assert data.id.tolist() == [2, 7, 10]
+    assert_allclose(data.value, [[1.5, 2.0], [NAN, 6.0], [3.0, 4.0]], rtol=1e-15)
+    assert set(data.masks) == {"right_censored", "missing"}
+    assert data.masks["right_censored"].tolist() == [[False, True], [False, False], [True, False]]
+    assert data.masks["missing"].tolist() == [[False, False], [True, False], [False, False]]
+
+
+@pytest.mark.quick
+def test_a_long_table_in_any_order(library):
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        rows, names = rng.permutation(5), rng.permutation(list(TABLE)).tolist()
+        frame = library.DataFrame({name: [TABLE[name][row] for row in rows] for name in names})
+        check(nac.from_frame(frame, TREE, **LONG))
+    assert nac.from_frame(frame, **LONG).columns == ("mi", "stroke")
+
+
+def test_the_pandas_index_plays_no_part():
+    check(nac.from_frame(pd.DataFrame(TABLE, index=[3, 3, 0, 9, 1]), TREE, **LONG))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "sources",
+    [
+        {"time": "{}_t", "event": "{}_e"},
+        {"time": {"stroke": "stroke_t", "mi": "mi_t"}, "event": "{}_e"},
+        {"time": "{}_t", "event": {"mi": "mi_e", "stroke": "stroke_e"}},
+    ],
+)
+def test_a_wide_table(library, sources):
+    text = b"mi_e,stroke_t,id,mi_t,stroke_e\n0,1.5,2,2,1\n1,,7,6,\n1,3,10,4,0\n"
+    frame = library.read_csv(io.BytesIO(text))
+    check(nac.from_frame(frame, TREE, id="id", **sources))
+    check(nac.from_frame(frame, id="id", **sources))
+
+
+def test_times_under_the_outcomes_own_names(library):
+    text = b"id,stroke,stroke_e,mi,mi_e,age\n2,1.5,1,2,0,50\n7,,,6,1,60\n10,3,0,4,1,70\n"
+    frame = library.read_csv(io.BytesIO(text))
+    data = nac.from_frame(frame, id="id", event="{}_e", covariates="age")
+    check(data)
+    assert data.covariates["age"].tolist() == [50, 60, 70]
+
+
+def test_measurements_may_be_negative_and_wide_rows_keep_their_order(library):
+    wide = library.DataFrame({"day": ["b", "a"], "x": [-0.5, 0.0], "y": [NAN, 2.0]})
+    data = nac.from_frame(wide, id="day")
+    assert (data.columns, data.id.tolist(), [*data.masks]) == (("x", "y"), ["b", "a"], ["missing"])
+    assert_array_equal(data.value, [[-0.5, NAN], [0.0, 2.0]])
+    long = library.DataFrame({"id": [1, 1], "outcome": [2, 1], "r": [-1.0, 3.0]})
+    assert nac.from_frame(long, [2, 1], **KEYS, value="r").value.tolist() == [[-1.0, 3.0]]
+
+
+def test_numbered_columns():
+    frame = pd.DataFrame([[1.0, 2.0]], columns=[1, 0])
+    assert nac.from_frame(frame, nac.Tree([0, 1])).value.tolist() == [[2.0, 1.0]]
+    assert nac.from_frame(frame).columns == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("yes", "no", "label"),
+    [
+        (True, False, None),
+        (1.0, 0.0, None),
+        ("1", "0", None),
+        ("TRUE", "false", None),
+        (2, 1, 2),
+        (0, 1, 0),
+        (False, True, 0),
+        ("died", "alive", "died"),
+        ("died", "alive", {"died": True, "alive": False, "moved": False}),
+    ],
+)
+def test_event_codes(library, yes, no, label):
+    frame = library.DataFrame(TABLE | {"event": [yes if e else no for e in TABLE["event"]]})
+    check(nac.from_frame(frame, TREE, **LONG, event_label=label))
+
+
+def test_a_code_can_mean_missing(library):
+    codes = {"id": 7, "outcome": "stroke", "time": 9.0, "event": 9}
+    frame = library.DataFrame({name: [*TABLE[name], codes[name]] for name in TABLE})
+    with pytest.warns(UserWarning, match="treated as missing: row 5"):
+        check(nac.from_frame(frame, TREE, **LONG, event_label={1: True, 0: False, 9: None}))
+
+
+BLANK_ROW = {name: [*TABLE[name], {"id": 7, "outcome": "stroke"}.get(name)] for name in TABLE}
+
+
+@pytest.mark.parametrize("dtype", ["Int8", "Int64", "boolean", "Float64", "category", object])
+def test_pandas_nullable_types(dtype):
+    types = {"event": dtype, "time": "Float64", "id": "Int64", "outcome": "category"}
+    check(nac.from_frame(pd.DataFrame(BLANK_ROW).astype(types), TREE, **LONG))
+
+
+@pytest.mark.parametrize("dtype", [pl.UInt8, pl.Boolean, pl.Float32, pl.String])
+def test_polars_nullable_types(dtype):
+    types = {"event": dtype, "time": pl.Decimal(5, 1), "outcome": pl.Categorical}
+    check(nac.from_frame(pl.DataFrame(BLANK_ROW).cast(types), TREE, **LONG))
+
+
+def test_numbers_as_objects():
+    times = [Decimal(4), "1.5", 2, np.float32(3), " 6 ", pd.NA]
+    check(nac.from_frame(pd.DataFrame(BLANK_ROW | {"time": times}), TREE, **LONG))
+
+
+def test_a_csv_from_r_with_empty_rows(library):
+    rows = ["id,outcome,time,event", "10,mi,4,TRUE", ",,,", "2,stroke,1.5,TRUE", "2,mi,2,FALSE"]
+    rows += ["10,stroke,3,FALSE", "7,mi,6,TRUE", "7,stroke,NA,NA", ",,,"]
+    data = nac.from_frame(library.read_csv(io.BytesIO("\r\n".join(rows).encode())), TREE, **LONG)
+    check(data)
+    assert data.id.dtype.kind == "i"
+
+
+def test_a_trailing_separator_adds_no_outcome(library):
+    assert nac.from_frame(library.read_csv(io.BytesIO(b"a,b,\n1,2,\n"))).columns == ("a", "b")
+
+
+def test_both_encodings_of_an_accent_are_one_label(library):
+    frame = library.DataFrame({"id": [1, 2], "outcome": ["\xe9", "e\u0301"], "t": [1.0, 2.0]})
+    assert nac.from_frame(frame, ["e\u0301"], **KEYS, time="t").value.tolist() == [[1.0], [2.0]]
+
+
+def test_large_ids_stay_apart(library):
+    ids = [2**60, 2**60 + 1]
+    frame = library.DataFrame({"id": ids, "x": [1.0, 2.0]})
+    assert nac.from_frame(frame, id="id").id.tolist() == ids
+
+
+@pytest.mark.parametrize(("unit", "days"), [("days", 1), ("hours", 1 / 24), ("years", 365.25)])
+def test_durations(library, unit, days):
+    times = [t and datetime.timedelta(days=t * days) for t in BLANK_ROW["time"]]
+    check(nac.from_frame(library.DataFrame(BLANK_ROW | {"time": times}), TREE, **LONG, unit=unit))
+    as_objects = pd.DataFrame(BLANK_ROW | {"time": pd.Series(times, dtype=object)})
+    check(nac.from_frame(as_objects, TREE, **LONG, unit=unit))
+
+
+@pytest.mark.parametrize(
+    ("lower", "upper", "value", "kind"),
+    [
+        (1.0, 2.0, 1.0, "interval_censored"),
+        (2.0, 2.0, 2.0, None),
+        (0.0, 2.0, 2.0, "left_censored"),
+        (None, 2.0, 2.0, "left_censored"),
+        (-INF, 2.0, 2.0, "left_censored"),
+        (1.0, INF, 1.0, "right_censored"),
+        (1.0, None, 1.0, "right_censored"),
+        (0.0, INF, NAN, "missing"),
+        (None, None, NAN, "missing"),
+    ],
+)
+def test_bounds(library, lower, upper, value, kind):
+    frame = library.DataFrame({"x_from": [lower, 5.0], "x_to": [upper, 6.0]})
+    data = nac.from_frame(frame, time="{}_from", upper="{}_to")
+    assert_array_equal(data.value[0], [value])
+    assert data.masks.pop("upper").tolist() == [[2.0 if kind == "interval_censored" else INF], [6]]
+    assert [name for name, mask in data.masks.items() if mask[0, 0]] == ([kind] if kind else [])
+
+
+def test_zero_is_a_real_bound_for_a_measurement(library):
+    frame = library.DataFrame({"x": [0.0, -1.0], "x_to": [2.0, 0.0]})
+    data = nac.from_frame(frame, value="{}", upper="{}_to")
+    assert data.masks["interval_censored"].all()
+    assert data.value.tolist() == [[0.0], [-1.0]]
+
+
+def test_covariates(library):
+    more = {"age": [70, 50, None, 70, None], "sex": [*"FMMFF"], "dose": [4, 1, 2, 3, 6]}
+    more |= {"smokes": [True, False, False, True, None], "side": [*"LRLRL"]}
+    found = nac.from_frame(
+        library.DataFrame(TABLE | more),
+        TREE,
+        **LONG,
+        covariates=["age", "sex", "smokes"],
+        outcome_covariates=["dose", "side"],
+    ).covariates
+    assert_array_equal(found["age"], [50, NAN, 70])
+    assert_array_equal(found["smokes"], [0, NAN, 1])
+    assert found["sex"].tolist() == [*"MFF"]
+    assert_array_equal(found["dose"], [[1, 2], [NAN, 6], [3, 4]])
+    assert found["side"].tolist() == [["R", "L"], [None, "L"], ["R", "L"]]
+
+
+def test_a_wide_table_with_shared_columns(library):
+    frame = library.DataFrame({"t": [3.0], "a": [0], "b": [1], "risk_b": [8], "risk_a": [9]})
+    data = nac.from_frame(frame, time="t", event="{}", outcome_covariates=["risk_{}"])
+    assert (data.columns, data.value.tolist()) == (("a", "b"), [[3.0, 3.0]])
+    assert data.masks["right_censored"].tolist() == [[True, False]]
+    assert data.covariates["risk"].tolist() == [[9, 8]]
+
+
+@pytest.mark.quick
+def test_the_likelihood_is_that_of_the_table(library):
+    table = TABLE | {"time": [4.0, 1.5, 2.0, 0.0, 6.0], "to": [5.0, 1.5, INF, 3.0, None]}
+    frame = library.DataFrame(table | {"from": [1.0, 0.5, 0.5, 1.0, 2.0]})
+    data = nac.from_frame(frame, TREE, **KEYS, time="time", upper="to", entry="from")
+    joint = nac.NestedArchimedean(
+        TREE, nac.Clayton(1.0), dist.Exponential(1.0), survival=True, **data.masks
+    )
+
+    def both(x, y):  # P(stroke > x, mi > y)
+        return 1 / (np.exp(x) + np.exp(y) - 1)
+
+    expected = [
+        np.exp(1.5) * both(1.5, 2) ** 2 / both(0.5, 0.5),
+        both(0, 6) / both(0, 2),
+        (both(1, 4) - both(3, 4) - both(1, 5) + both(3, 5)) / both(1, 1),
+    ]
+    assert_allclose(jax.jit(joint.log_prob)(data.value), np.log(expected), rtol=1e-9)
+
+
+def test_a_real_cohort_survives_the_round_trip():
+    eyes = nac.datasets.retinopathy()
+    frame = pd.DataFrame(
+        {
+            "id": np.repeat(eyes.id, 2),
+            "outcome": np.tile(eyes.columns, len(eyes.id)),
+            "time": eyes.time.ravel(),
+            "event": eyes.event.ravel(),
+        }
+    )
+    data = nac.from_frame(frame.sample(frac=1, random_state=0), **LONG)
+    assert_array_equal(data.value, eyes.time)
+    assert_array_equal(data.masks["right_censored"], ~eyes.event)
+    assert repr(data) == (
+        "FrameData(197 rows, 2 columns\n  cells: 39.3% observed, 60.7% right-censored\n"
+        "  columns: 'treated', 'untreated')"
+    )
+
+
+def test_heavy_ties_warn_at_the_callers_line(library):
+    x = np.random.default_rng(0).uniform(1, 9, (100, 2))
+    same_visit = library.DataFrame({"a": x[:, 0], "b": np.r_[x[:25, 0], x[25:, 1]]})
+    with pytest.warns(UserWarning, match="25% of the exact values equal another") as caught:
+        nac.from_frame(same_visit)
+    assert [warning.filename for warning in caught] == [__file__]
+    with pytest.warns(UserWarning, match="Ties are heavy in 'b':"):
+        nac.from_frame(library.DataFrame({"a": x[:, 0], "b": x[:, 1].round()}))
+    one_follow_up = library.DataFrame({"a": x[:, 0], "b": x[:, 0], "event": [0] * 100})
+    assert nac.from_frame(one_follow_up, event="event").masks["right_censored"].all()
+
+
+@pytest.mark.parametrize(
+    ("change", "arguments", "message"),
+    [
+        ({"time": [4.0, 1.5, None, None, 6.0]}, LONG, r"only one of .* row 2 \(id=2, .*row 3"),
+        ({"event": [None, 1, 0, 0, 1]}, LONG, r"row 0 \(.*time=4.0, event=blank\)"),
+        ({}, LONG | {"columns": ["mi", "stroke", "afib"]}, "no data for 'afib'"),
+        ({"to": [None] * 5}, KEYS | {"time": "time", "upper": "to"}, "Every upper bound"),
+    ],
+)
+def test_suspicious_blanks_warn(library, change, arguments, message):
+    with pytest.warns(UserWarning, match=message):
+        data = nac.from_frame(library.DataFrame(TABLE | change), **arguments)
+    assert np.isnan(data.value[data.masks["missing"]]).all()
+    assert not (data.masks["missing"] & data.masks["right_censored"]).any()
+
+
+def test_pyarrow_is_not_needed():
+    script = """
+import sys
+sys.modules["pyarrow"] = None
+import datetime, pandas, polars, numpyro_nac
+table = {"i": ["a", "b", None], "o": ["x", "y", None], "e": [True, False, None]}
+table["t"] = [datetime.timedelta(2), datetime.timedelta(3), None]
+for frame in pandas.DataFrame(table), polars.DataFrame(table):
+    data = numpyro_nac.from_frame(frame, id="i", outcome="o", time="t", event="e", unit="days")
+    print(data.value.tolist())
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stdout == "[[2.0, nan], [nan, 3.0]]\n" * 2, result.stderr
