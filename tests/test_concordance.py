@@ -9,9 +9,16 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import kendalltau
 
+from numpyro_nac.workflow import concordance
 from numpyro_nac.workflow.concordance import empirical_tau
 
 KINDS = ("right_censored", "left_censored", "interval_censored", "missing")
+
+
+@pytest.fixture(params=["small table", "large table"])
+def _both_methods(request, monkeypatch):
+    if request.param == "large table":
+        monkeypatch.setattr(concordance, "_MOST_BITS", 0)
 
 
 def clayton_times(rng, rows, dim=2):
@@ -37,6 +44,7 @@ def tau_by_enumeration(value, upper, kind):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.usefixtures("_both_methods")
 def test_every_kind_of_cell_with_touching_bounds(seed):
     rng = np.random.default_rng(seed)
     value = rng.integers(0, 7, (50, 4)).astype(float)
@@ -48,6 +56,7 @@ def test_every_kind_of_cell_with_touching_bounds(seed):
 
 
 @pytest.mark.parametrize("rows", [2, 3, 64, 65, 1000])
+@pytest.mark.usefixtures("_both_methods")
 def test_complete_data_give_the_usual_tau(rows):
     value = clayton_times(np.random.default_rng(rows), rows, 3) * [1, -1, 1]
     expected = pd.DataFrame(value).corr("kendall")
@@ -85,6 +94,7 @@ def test_the_documented_biases():
     assert empirical_tau(visit, interval_censored=True, upper=visit + 1)[0, 1] > 0.6
 
 
+@pytest.mark.usefixtures("_both_methods")
 def test_columns_without_an_order_give_nan():
     value = clayton_times(np.random.default_rng(3), 20, 4)
     value[:, 0] = 1.0

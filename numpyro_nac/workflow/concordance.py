@@ -13,6 +13,9 @@ from numpyro_nac.censoring import Cells, Censoring, find_cell, refuse_reordered_
 from numpyro_nac.concrete import as_float_array
 from numpyro_nac.tree import Column, Tree
 
+# Up to this many bits an order, and in all, holding every pair of rows beats counting in n log n.
+_MOST_BITS, _MOST_BITS_IN_ALL = 5000**2, 2**30
+
 
 def empirical_tau(
     value: ArrayLike,
@@ -72,6 +75,8 @@ class Order(NamedTuple):
     end: np.ndarray
     leaders: np.ndarray
     """The rows that are surely before some other, sorted by ``end``."""
+    earlier: np.ndarray | None = None
+    """For small tables: a column of bits for each row, which mark the rows before it."""
 
     @classmethod
     def of(cls, lower: np.ndarray, upper: np.ndarray, is_lower_open: np.ndarray) -> Order:
@@ -81,6 +86,11 @@ class Order(NamedTuple):
         )
         leaders = np.argsort(end)[: np.count_nonzero(end < start.max())]
         return cls(start.astype(np.int32), end.astype(np.int32), leaders.astype(np.int32))
+
+    def with_bits(self) -> Order:
+        end = np.pad(self.end, (0, -len(self.end) % 64), constant_values=self.start.max())
+        bits = np.packbits(end < self.start[:, None], axis=1).view(np.uint64)
+        return self._replace(earlier=np.ascontiguousarray(bits.T))
 
 
 def read_orders(
@@ -93,11 +103,16 @@ def read_orders(
         # Two intervals that touch are in order, but an interval holds its upper end.
         rising = Order.of(lower, upper, ~observed)
         orders.append((rising, Order.of(-rising.end, -rising.start, np.zeros_like(observed))))
+    if len(cells.lower) ** 2 <= min(_MOST_BITS, _MOST_BITS_IN_ALL // (2 * tree.dim)):
+        orders = [(rising.with_bits(), falling.with_bits()) for rising, falling in orders]
     return tree, orders
 
 
 def count_earlier(first: Order, second: Order) -> np.ndarray:
     """For each row, how many rows are surely before it in both orders."""
+    if first.earlier is not None and second.earlier is not None:
+        counts = np.bitwise_count(first.earlier & second.earlier).sum(axis=0, dtype=np.uint16)
+        return counts.astype(np.int64)
     leaders = first.leaders[second.end[first.leaders] < second.start.max()]
     rows = np.flatnonzero((first.start > 0) & (second.start > 0))
     stops = np.bincount(first.end[leaders] + 1, minlength=len(first.end) + 1).cumsum()
