@@ -14,7 +14,7 @@ import numpyro_nac as nac
 
 THREE_LEVELS = nac.Tree([[0, 1, [2, 3, 4]], [5, 6, [7, 8]], [9, 10], 11])
 FLAT = nac.Tree(list(range(12)))
-SECTORS = nac.Tree.from_groups([column % 11 for column in range(98)])
+SECTORS = nac.Tree([list(range(first, 98, 11)) for first in range(11)])
 TAUS = (0.2, 0.4, 0.6, 0.35, 0.55, 0.45)
 CLOSE_TAUS = (0.2, 0.3, 0.4, 0.3, 0.4, 0.3)
 FAMILIES = (nac.Clayton, nac.Gumbel, nac.Frank, nac.Joe)
@@ -92,7 +92,7 @@ def main() -> None:
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
     bias(seeds[0])
     recovery(CASES, FAMILIES, seeds)
-    recovery(WIDE_CASES, FAMILIES[:1], seeds[:2])
+    recovery(WIDE_CASES, FAMILIES[:1], seeds[:5])
 
 
 if __name__ == "__main__":

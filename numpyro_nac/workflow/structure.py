@@ -22,7 +22,7 @@ _LEAST_INFORMATION = 10.0
 # Past this many rows times pairs, the jackknife leaves out a batch of rows at a time.
 _MOST_STORED, _FEWEST_BATCHES = 2**23, 100
 # The ratio between two columns' shares of orderable rows past which censoring counts as uneven.
-_UNEVEN = 1.5
+_UNEVEN = 1.1
 
 
 def suggest_tree(
@@ -103,7 +103,7 @@ def _tally_pairs(orders: list[tuple[Order, Order]]) -> np.ndarray:
         agree = count_earlier(up, other_up) + count_earlier(down, other_down)
         disagree = count_earlier(up, other_down) + count_earlier(down, other_up)
         tally[:] = np.bincount(batch, agree), np.bincount(batch, disagree)
-        tally /= max(np.count_nonzero(is_seen[i] & is_seen[j]), 1)
+        tally /= max(int(np.count_nonzero(is_seen[i] & is_seen[j])), 1)
     return tallies
 
 
@@ -241,8 +241,10 @@ def _warn_of_uneven_censoring(orders: dict[Column, Order]) -> None:
         name: count_earlier(order, order).sum() / comb(_is_seen(order).sum(), 2)
         for name, order in orders.items()
     }
-    worst, *_, best = sorted(shares, key=shares.__getitem__)
-    if shares[best] > _UNEVEN * shares[worst]:
+    chance = {name: np.exp(2 / np.sqrt(len(order.leaders))) for name, order in orders.items()}
+    best = max(shares, key=lambda name: shares[name] / chance[name])
+    worst = min(shares, key=lambda name: shares[name] * chance[name])
+    if shares[best] / chance[best] > _UNEVEN * shares[worst] * chance[worst]:
         warnings.warn(
             f"Censoring or ties are uneven: {shares[best]:.0%} of pairs of rows can be ordered in "
             f"column {best!r}, but {shares[worst]:.0%} in {worst!r}. Unless the copula is close to "
