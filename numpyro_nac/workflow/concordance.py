@@ -28,8 +28,8 @@ def empirical_tau(
 ) -> np.ndarray:
     """Kendall's tau for each pair of columns, among the pairs of rows whose order is certain.
 
-    It is (concordant - discordant) / (concordant + discordant), as in Oakes (1982). Two rows count
-    only if what is known puts them in order in both columns, so ties do not count.
+    It is (concordant - discordant) / (concordant + discordant), Oakes's renormalised estimator.
+    Two rows count only if what is known puts them in order in both columns, so ties do not count.
 
     Without censoring and ties, this is the usual tau, and cells missing completely at random add
     no bias. **Under censoring it is the tau of the part that can be seen.** That is the copula's
