@@ -26,7 +26,7 @@ def require_matplotlib(ax: Any) -> None:
         raise TypeError(f"ax is of type {type(ax).__name__}. Pass one matplotlib Axes, or None.")
 
 
-def axes(ax: Axes | None, width: float = 6.4, height: float = 4.4) -> Axes:
+def axes(ax: Axes | None, width: float = 7.5, height: float = 4.4) -> Axes:
     if ax is not None:
         return ax
     import matplotlib.pyplot as plt
@@ -41,11 +41,12 @@ def colour(index: int) -> Any:
     return colormaps["tab20"](2 * (index % 10) + index // 10 % 2)
 
 
-def legend(ax: Axes, title: str | None = None, **style: Any) -> None:
+def legend(ax: Axes, title: str | None = None) -> Any:
     """Inside the axes if it is short, and beside them if it would cover the data."""
+    style: dict[str, Any] = {}
     if len(ax.get_legend_handles_labels()[0]) > 5:
-        style |= {"loc": "upper left", "bbox_to_anchor": (1.0, 1.0), "frameon": False}
-    ax.legend(title=title, fontsize="small", title_fontsize="small", **style)
+        style = {"loc": "upper left", "bbox_to_anchor": (1.0, 1.0), "frameon": False}
+    return ax.legend(title=title, fontsize="small", title_fontsize="small", **style)
 
 
 def interval(draws: np.ndarray) -> np.ndarray:

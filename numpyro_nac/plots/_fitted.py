@@ -15,6 +15,7 @@ from numpyro.infer import MCMC, SVI
 
 from numpyro_nac.distribution import NestedArchimedean
 from numpyro_nac.generators import nesting
+from numpyro_nac.tree import Tree
 from numpyro_nac.workflow import _fits
 from numpyro_nac.workflow._replay import Arrays, Program, Site, layers, unmasked
 
@@ -27,6 +28,18 @@ class Fitted:
         num_draws: How many draws there are: 1 for a point estimate.
         rng: For the random numbers that NumPy draws.
     """
+
+    joint: NestedArchimedean
+    tree: Tree
+    row_shape: tuple[int, ...]
+    num_draws: int
+    rng: np.random.Generator
+    _program: Program
+    _draws: Arrays
+    _key: Array
+    _name: str
+    _value: Any
+    _is_kept: np.ndarray
 
     def __init__(
         self,

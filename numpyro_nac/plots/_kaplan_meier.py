@@ -79,8 +79,7 @@ def kaplan_meier(
     ax = _canvas.axes(ax)
     for index in shown:
         grid, colour, name = grids[index], _canvas.colour(len(ax.lines)), str(names[chosen[index]])
-        band = low[index], high[index]
-        ax.fill_between(grid, *band, step="post", color=colour, alpha=0.25, linewidth=0)
+        ax.fill_between(grid, low[index], high[index], step="post", color=colour, alpha=0.25, lw=0)
         ax.step(grid, observed[index], where="post", color=colour, linewidth=1.2, label=name)
     what = "share with no event on record" if watch.observed.left_censored.any() else "survival"
     ax.set_xlabel("time" if fitted.joint.survival else "value")

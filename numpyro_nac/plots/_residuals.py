@@ -40,7 +40,7 @@ def residuals(
     _canvas.require_matplotlib(ax)
     fitted = Fitted(fit, model_args, model_kwargs, site, num_samples, rng_key)
     is_known = ~fitted.mask("missing")
-    low, high = (fitted.rows(end) for end in sum(fitted.each(_ranges)) / fitted.num_draws)
+    low, high = map(fitted.rows, np.divide(sum(fitted.each(_ranges)), fitted.num_draws))
     filled = low + (high - low) * fitted.rng.random(low.shape)
     refuse_nan(filled[is_known], "A residual")
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _MOST_BARS = 100
 _MOST_NAMED_NODES = 20
-_MOST_NAMED_PAIRS = 3
+_WORST_MARKERS = "sD^"
 
 
 def tau(
@@ -74,41 +74,29 @@ def tau(
     reach *= np.nanstd(simulated, axis=0, ddof=1)
     is_outside = np.abs(observed - mean) > reach
 
-    ax = _canvas.axes(ax, 6.4, 4.8)
+    ax = _canvas.axes(ax, height=4.8)
     ax.axline((0, 0), slope=1, color=_canvas.GREY, linestyle="--", linewidth=1)
     nodes, is_sparse = common_nodes(fitted.tree)[first, second], len(mean) <= _MOST_BARS
     for node in np.unique(nodes):
         x, y, half = (values[nodes == node] for values in (mean, observed, reach))
         colour, name = _canvas.colour(node), fitted.tree.node_names[node]
+        name = name if len(np.unique(nodes)) <= _MOST_NAMED_NODES else "_" + name
         if is_sparse:
             ax.hlines(y, x - half, x + half, color=colour, linewidth=1, alpha=0.6)
         ax.plot(x, y, "o", color=colour, markersize=4.5 if is_sparse else 1.5, label=name)
-    if 1 < len(np.unique(nodes)) <= _MOST_NAMED_NODES:
-        _canvas.legend(ax, "pairs joined at", markerscale=1 if is_sparse else 3)
 
-    worst = np.argsort(-np.abs(observed - mean) / np.maximum(reach, 1e-12))[:_MOST_NAMED_PAIRS]
-    names = fitted.tree.columns
-    points = {f"{names[first[i]]}, {names[second[i]]}": i for i in worst if is_outside[i]}
-    _name_points(ax, {name: (mean[i], observed[i]) for name, i in points.items()})
+    worst, names = np.argsort(-np.abs(observed - mean) * is_outside), fitted.tree.columns
+    for i, marker in zip(worst[: is_outside.sum()], _WORST_MARKERS, strict=False):
+        pair = f"{names[first[i]]} with {names[second[i]]}"
+        ax.plot(mean[i], observed[i], marker, color="k", fillstyle="none", markersize=9, label=pair)
+    if len(mean) > 1 and ax.get_legend_handles_labels()[0]:
+        for handle in _canvas.legend(ax, "pairs, by the node that joins them").legend_handles:
+            handle.set(markersize=6)
     low, high = min(ax.dataLim.min), max(ax.dataLim.max)
     limits = low - 0.06 * (high - low + 0.1), high + 0.06 * (high - low + 0.1)
     ax.set(xlim=limits, ylim=limits, ylabel="observed tau" + _replicates.note(watch))
     ax.set_xlabel(
         f"fitted tau, from {num_samples} simulated tables\n"
-        f"({is_outside.sum():,} of {len(mean):,} pairs outside their 95% interval)"
+        f"(pairs outside their 95% interval: {is_outside.sum():,} of {len(mean):,})"
     )
     return ax
-
-
-def _name_points(ax: Axes, points: dict[str, tuple[float, float]]) -> None:
-    """Names are stacked in the lower right corner, so that they never overlap."""
-    for rank, name in enumerate(sorted(points, key=lambda name: points[name][1])):
-        ax.annotate(
-            name,
-            points[name],
-            (0.97, 0.04 + 0.06 * rank),
-            textcoords="axes fraction",
-            horizontalalignment="right",
-            fontsize="small",
-            arrowprops={"arrowstyle": "-", "color": "0.4", "linewidth": 0.5, "relpos": (0, 0.5)},
-        )

@@ -46,7 +46,7 @@ def tree(
         by_row = by_row + tau / fitted.num_draws
     mean, nodes = by_row.mean(axis=0), np.arange(fitted.tree.num_nodes)
 
-    ax = _canvas.axes(ax, 7.5, 1.1 + 0.36 * len(nodes))
+    ax = _canvas.axes(ax, 8.5, 1.1 + 0.36 * len(nodes))
     for node, parent in enumerate(fitted.tree.parents[1:], start=1):
         ax.plot(mean[[parent, parent, node]], [parent, node, node], color="0.75", linewidth=1)
     label, colour = "Kendall's tau", _canvas.colour(0)

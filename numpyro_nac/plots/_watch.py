@@ -122,5 +122,5 @@ def _warn_of_competing_risks(
             f"Most events of column {fitted.tree.columns[is_terminal.argmax()]!r} censor other "
             "columns at the same time, as competing risks do. Simulated rows are censored "
             "regardless of their events, so they may differ from the data under a true model.",
-            stacklevel=5,
+            stacklevel=4,
         )
