@@ -1,0 +1,117 @@
+"""Maximum likelihood for an ordinary NumPyro model."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from numpyro_nac.concrete import is_double
+from numpyro_nac.workflow._arviz import _observed_sites
+from numpyro_nac.workflow._axes import Axes
+from numpyro_nac.workflow._replay import Arrays
+from numpyro_nac.workflow.mle._errors import standard_errors
+from numpyro_nac.workflow.mle._likelihood import Likelihood
+from numpyro_nac.workflow.mle._result import MLEFit
+from numpyro_nac.workflow.mle._search import find_start, maximise
+
+__all__ = ["MLEFit", "fit_mle"]
+
+
+def fit_mle(
+    model: Callable[..., Any],
+    /,
+    *args: Any,
+    init_values: Mapping[str, Any] | None = None,
+    max_steps: int = 2000,
+    **kwargs: Any,
+) -> MLEFit:
+    """Maximise a NumPyro model's likelihood, with standard errors from the exact Hessian.
+
+    Every latent site and ``param`` is a parameter. A prior gives its support and a starting value;
+    neither its density nor a Jacobian enters. The likelihood is that of the observed sites and the
+    factors, with their masks and scales, on all rows even if a plate subsamples. There is a
+    warning if no maximum is reached, if it is on a boundary, or if the Hessian is singular.
+
+    Args:
+        model: The model, as it would be given to NUTS.
+        *args: Its arguments.
+        init_values: Starting values for some or all parameters, by site.
+        max_steps: The most BFGS iterations.
+        **kwargs: Its keyword arguments.
+
+    >>> import numpyro, numpyro.distributions as dist
+    >>> def model(time):
+    ...     rate = numpyro.sample("rate", dist.LogNormal(5, 0.1))
+    ...     numpyro.sample("time", dist.Exponential(rate), obs=time)
+    >>> fit = fit_mle(model, np.array([1.0, 2.0, 2.0, 3.0]))
+    >>> print(f"{fit.params['rate']:.4f} {fit.std_errors['rate']:.4f}", fit.converged)
+    0.5000 0.2500 True
+    """
+    if not callable(model):
+        raise TypeError(f"model is {model!r:.80}. Pass the model's function, then its arguments.")
+    if not isinstance(init_values, Mapping | None):
+        raise TypeError(f"init_values is {init_values!r:.80}. Pass a dict of values by site name.")
+    if not (isinstance(max_steps, Integral) and max_steps > 0):
+        raise ValueError(f"max_steps is {max_steps!r}. Pass a whole number, from 1.")
+    if not is_double():
+        raise RuntimeError(
+            "JAX is computing in float32, which has too few digits to confirm a maximum. Call "
+            "numpyro.enable_x64() at the start of your program."
+        )
+    likelihood = Likelihood(model, args, kwargs, init_values or {})
+    start = find_start(likelihood, init_values or {})
+    if likelihood.loss_and_gradient(start)[0] == math.inf:
+        raise ValueError(_why_no_start(likelihood, start))
+    maximum = maximise(likelihood, start, max_steps)
+
+    found, _ = likelihood.values_and_slopes(maximum.x, 0 * maximum.x)
+    values = {name: found[name] for name in likelihood.sites if name in found}
+    labels = _labels(likelihood, values)
+    errors, problems, converged = standard_errors(likelihood, maximum, labels)
+    for problem in problems:
+        warnings.warn(problem, stacklevel=2)
+    derived = [name for name in values if name not in likelihood.slices]
+    return MLEFit(
+        params={name: values[name] for name in likelihood.slices},
+        std_errors={name: errors[name] for name in likelihood.slices},
+        derived={name: values[name] for name in derived},
+        derived_std_errors={name: errors[name] for name in derived},
+        log_likelihood=-maximum.loss,
+        num_params=len(maximum.x),
+        num_observations=likelihood.count_rows(),
+        converged=converged,
+        problems=tuple(problems),
+        _labels=labels,
+    )
+
+
+def _why_no_start(likelihood: Likelihood, start: np.ndarray) -> str:
+    # Outside jit, a distribution that can name the faulty cell raises or warns here.
+    terms = likelihood.terms(start)
+    faults = [f"{name!r} gives {term}" for name, term in terms.items() if not np.isfinite(term)]
+    cause = f"site {', and '.join(faults)}" if faults else "its gradient is not"
+    return (
+        f"The log-likelihood must be finite where the search starts, but {cause}. Look for NaN or "
+        "impossible values in the data, or pass init_values under which every row is possible."
+    )
+
+
+def _labels(likelihood: Likelihood, values: Arrays) -> dict[str, list[str]]:
+    """A name for each entry of each site, as ``to_arviz`` would give it."""
+    observed = _observed_sites(likelihood.sites, warn=False)
+    sites = {name: likelihood.sites[name] for name in [*values, *observed]}
+    shapes = {name: np.shape(site["value"]) for name, site in sites.items()}
+    axes = Axes(sites, shapes, observed, None, {}, {})
+    return {
+        name: [
+            f"{name}[{', '.join(map(str, index))}]" if index else name
+            for index in itertools.product(*(axes.coords[axis] for axis in axes.dims[name]))
+        ]
+        for name in values
+    }

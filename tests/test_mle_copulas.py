@@ -1,0 +1,119 @@
+"""``fit_mle`` on copulas: CopulaCenR 1.2.3's fits, and trees that must nest."""
+
+import os
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpy.testing import assert_allclose
+from numpyro.infer.util import unconstrain_fn
+
+import numpyro_nac as nac
+
+PAIR = nac.Tree([0, 1])
+TREE = nac.Tree({"left": [0, 1], "right": [2, 3, 4]})
+
+
+def eyes(family, time, covariates, **masks):
+    """S(t) = exp(-(t / scale)^shape * exp(covariates @ effects)) for both eyes."""
+    theta = numpyro.sample("theta", nac.nesting_prior(PAIR, family))
+    scale = numpyro.sample("scale", dist.LogNormal(0, 5))
+    shape = numpyro.sample("shape", dist.LogNormal(0, 1))
+    effects = numpyro.sample("effects", dist.Normal(0, 10).expand(covariates.shape[-1:]))
+    margins = dist.Weibull(scale * jnp.exp(-(covariates @ effects) / shape), shape)
+    joint = nac.NestedArchimedean(PAIR, family(theta), margins, survival=True, **masks)
+    with numpyro.plate("patient", len(time)):
+        numpyro.sample("time", joint, obs=time)
+
+
+def assert_matches(fit, rows, log_likelihood, estimates, error):
+    assert fit.converged
+    assert not fit.problems
+    assert fit.log_likelihood == pytest.approx(log_likelihood, abs=1e-4)
+    found = np.hstack([fit.params[name] for name in ("scale", "shape", "effects", "theta")])
+    assert_allclose(found, estimates, rtol=1e-3)
+    assert fit.std_errors["theta"] == pytest.approx([error], rel=0.01)
+    assert fit.bic == pytest.approx(len(estimates) * np.log(rows) - 2 * log_likelihood, abs=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "log_likelihood", "estimates", "error"),
+    [
+        pytest.param(
+            nac.Clayton,
+            -829.603454,
+            [69.3165, 0.812217, -0.780953, 0.895838],
+            0.3115,
+            marks=pytest.mark.quick,
+        ),
+        (nac.Gumbel, -829.545182, [71.0052, 0.792641, -0.766275, 1.256122], 0.0903),
+    ],
+)
+def test_retinopathy(family, log_likelihood, estimates, error):
+    data = nac.datasets.retinopathy()
+    treated = data.covariates["trt"][..., None]
+    fit = nac.fit_mle(eyes, family, data.time, treated, right_censored=~data.event)
+    assert_matches(fit, 197, log_likelihood, estimates, error)
+
+
+def test_areds():
+    folder = os.environ.get("NUMPYRO_NAC_DATA")
+    if not folder or not (Path(folder) / "areds.csv").exists():
+        pytest.skip("NUMPYRO_NAC_DATA does not name a folder with areds.csv")
+    table = np.genfromtxt(Path(folder) / "areds.csv", delimiter=",", names=True)
+    table = np.sort(table, order=["id", "ind"]).reshape(-1, 2)
+    covariates = np.stack(
+        [table["SevScaleBL"] - 6, table["ENROLLAGE"] - 70, table["rs2284665"]], axis=-1
+    )
+    seen = table["status"] == 1
+    masks = {"interval_censored": seen, "right_censored": ~seen, "upper": table["Right"]}
+    fit = nac.fit_mle(eyes, nac.Clayton, table["Left"], covariates, **masks)
+    estimates = [13.8719, 1.363252, 0.462249, 0.028396, 0.292341, 1.280890]
+    assert_matches(fit, 629, -2124.894513, estimates, 0.1795)
+
+
+@pytest.fixture(scope="module")
+def simulated():
+    copula = nac.NestedArchimedean(TREE, nac.Clayton([1.0, 2.0, 3.0]))
+    return np.asarray(jax.jit(lambda key: copula.sample(key, (200,)))(jax.random.key(0)))
+
+
+def nested(tree, u, visit=lambda theta: None):
+    theta = numpyro.sample("theta", nac.nesting_prior(tree, nac.Clayton))
+    jax.debug.callback(visit, theta)
+    numpyro.sample("u", nac.NestedArchimedean(tree, nac.Clayton(theta)), obs=u)
+
+
+def test_every_iterate_nests(simulated):
+    visited = []
+    fit = nac.fit_mle(nested, TREE, simulated, visited.append, init_values={"theta": [8, 8.1, 30]})
+    jax.effects_barrier()
+    theta = np.unique(visited, axis=0)
+    assert len(theta) > 20
+    assert (theta[:, 0] > 0).all()
+    assert (theta[:, 1:] >= theta[:, :1]).all()
+    assert fit.converged
+    assert (np.abs(fit.params["theta"] - [1, 2, 3]) < 3 * fit.std_errors["theta"]).all()
+
+
+def test_a_group_weaker_than_its_parent_is_on_the_boundary_and_can_start_nuts(simulated):
+    wrong, u = nac.Tree([0, {"apart": [1, 2]}]), simulated[:, [2, 3, 0]]
+    with pytest.warns(UserWarning, match=r"boundary of the support for theta\[apart\], where"):
+        fit = nac.fit_mle(nested, wrong, u)
+
+    def flat(u):  # Clayton's density in closed form
+        theta = numpyro.sample("theta", dist.Exponential())
+        total = jnp.log(jnp.sum(u**-theta, axis=-1) - 2)
+        constant = jnp.log1p(theta) + jnp.log1p(2 * theta)
+        numpyro.factor("u", constant - (1 + theta) * np.log(u).sum(-1) - (1 / theta + 3) * total)
+
+    merged = nac.fit_mle(flat, u)
+    assert fit.converged
+    assert fit.log_likelihood == pytest.approx(merged.log_likelihood, abs=1e-6)
+    assert_allclose(fit.params["theta"], merged.params["theta"], rtol=1e-6)
+    assert_allclose(fit.std_errors["theta"], [merged.std_errors["theta"], np.nan], rtol=1e-5)
+    assert np.isfinite(unconstrain_fn(nested, (wrong, u), {}, fit.params)["theta"]).all()
