@@ -68,7 +68,8 @@ def fit_mle(
     start = find_start(likelihood, init_values or {})
     if likelihood.loss_and_gradient(start)[0] == math.inf:
         raise ValueError(_why_no_start(likelihood, start))
-    maximum = maximise(likelihood, start, max_steps)
+    with np.errstate(all="ignore"):  # a probe may overflow, and is then simply rejected
+        maximum = maximise(likelihood, start, max_steps)
 
     found, _ = likelihood.values_and_slopes(maximum.x, 0 * maximum.x)
     values = {name: found[name] for name in likelihood.sites if name in found}
@@ -87,6 +88,7 @@ def fit_mle(
         num_observations=likelihood.count_rows(),
         converged=converged,
         problems=tuple(problems),
+        model=model,
         _labels=labels,
     )
 

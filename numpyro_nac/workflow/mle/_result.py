@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +32,7 @@ class MLEFit:
             its weight. It is NaN if the likelihood is only a scalar factor.
         converged: Whether this is a strict local maximum, which may lie on a boundary.
         problems: The warnings that the fit gave.
+        model: The function that was fitted.
     """
 
     params: Arrays
@@ -41,6 +44,7 @@ class MLEFit:
     num_observations: float
     converged: bool
     problems: tuple[str, ...]
+    model: Callable[..., Any]
     _labels: dict[str, list[str]] = field(kw_only=True)
 
     @property

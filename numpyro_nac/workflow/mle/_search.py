@@ -104,8 +104,7 @@ def _descend(
         return loss, basis @ gradient
 
     options = {"maxiter": max_steps, "gtol": 1e-7}
-    with np.errstate(all="ignore"):  # the line search does arithmetic on inf
-        result = minimize(objective, np.zeros(len(basis)), jac=True, method="BFGS", options=options)
+    result = minimize(objective, np.zeros(len(basis)), jac=True, method="BFGS", options=options)
     return np.asarray(best[1]), result.nit
 
 

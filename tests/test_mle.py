@@ -1,0 +1,269 @@
+"""``fit_mle`` against closed forms, and its word on fits that go wrong."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpy.testing import assert_allclose
+from numpyro import handlers
+from numpyro.distributions import constraints
+from scipy import stats
+
+import numpyro_nac as nac
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+
+N = 40
+Y = np.random.default_rng(0).normal(3, 2, N)
+X = np.random.default_rng(1).normal(size=N)
+FLAT = dist.ImproperUniform(constraints.real, (), ())
+POSITIVE = dist.ImproperUniform(constraints.positive, (), ())
+
+
+def normal(y, mean_prior=FLAT, sd_prior=POSITIVE, **site):
+    mean, sd = numpyro.sample("mean", mean_prior), numpyro.sample("sd", sd_prior)
+    numpyro.deterministic("variance", sd**2)
+    with numpyro.plate("row", len(y), **site):
+        numpyro.sample("y", dist.Normal(mean, sd), obs=numpyro.subsample(y, 0))
+
+
+def assert_is_normal_fit(fit, y):
+    n, sd = len(y), y.std()
+    log_likelihood = stats.norm(y.mean(), sd).logpdf(y).sum()
+    assert fit.converged is True
+    assert_allclose([fit.params["mean"], fit.params["sd"]], [y.mean(), sd], rtol=1e-5)
+    errors = [fit.std_errors["mean"], fit.std_errors["sd"]]
+    assert_allclose(errors, sd / np.sqrt([n, 2 * n]), rtol=1e-5)
+    assert fit.log_likelihood == pytest.approx(log_likelihood, abs=1e-8)
+    assert fit.aic == pytest.approx(4 - 2 * log_likelihood)
+    assert fit.bic == pytest.approx(2 * np.log(n) - 2 * log_likelihood)
+
+
+@pytest.mark.parametrize(
+    "priors",
+    [
+        pytest.param(lambda: (FLAT, POSITIVE), id="improper", marks=pytest.mark.quick),
+        pytest.param(lambda: (dist.Normal(-9, 0.01), dist.LogNormal(5, 0.01)), id="far"),
+        pytest.param(lambda: (dist.Normal(0, 1e6).mask(False), dist.Uniform(0, 1e9)), id="vague"),
+    ],
+)
+def test_priors_give_only_supports(priors):
+    fit = nac.fit_mle(normal, Y, *priors())
+    assert_is_normal_fit(fit, Y)
+    assert fit.derived["variance"] == pytest.approx(Y.var(), rel=1e-5)
+    assert fit.derived_std_errors["variance"] == pytest.approx(Y.var() * (2 / N) ** 0.5, rel=1e-5)
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1e6])
+def test_units_do_not_matter(unit):
+    assert_is_normal_fit(nac.fit_mle(normal, Y * unit), Y * unit)
+
+
+def test_a_subsampling_plate_gives_all_its_rows():
+    assert_is_normal_fit(nac.fit_mle(normal, Y, subsample_size=5), Y)
+
+
+def test_masks_drop_rows_and_scales_repeat_them():
+    counts = np.arange(N) % 3 + 1
+
+    def model():
+        mean, sd = (
+            numpyro.param("mean", 0.0),
+            numpyro.param("sd", 1, constraint=constraints.positive),
+        )
+        with handlers.mask(mask=X > 0), handlers.scale(scale=counts):
+            numpyro.sample("y", dist.Normal(mean, sd), obs=Y)
+
+    assert_is_normal_fit(nac.fit_mle(model), np.repeat(Y, counts * (X > 0)))
+
+
+def test_factors_are_likelihood_and_a_scalar_one_has_no_n():
+    def model(reduce):
+        mean, sd = numpyro.sample("mean", FLAT), numpyro.sample("sd", POSITIVE)
+        numpyro.factor("y", reduce(dist.Normal(mean, sd).log_prob(Y)))
+
+    assert_is_normal_fit(nac.fit_mle(model, lambda terms: terms), Y)
+    summed = nac.fit_mle(model, jnp.sum)
+    assert np.isnan(summed.bic)
+    assert_is_normal_fit(dataclasses.replace(summed, num_observations=N), Y)
+
+
+def test_a_support_may_depend_on_another_site():
+    def model():
+        mean = numpyro.sample("mean", dist.Exponential())
+        sd = numpyro.sample("sd", dist.Uniform(0, mean))
+        numpyro.sample("y", dist.Normal(mean, sd), obs=Y)
+
+    assert_is_normal_fit(nac.fit_mle(model), Y)
+
+
+def test_fixed_sites_are_not_parameters():
+    fit = nac.fit_mle(handlers.substitute(normal, {"sd": 2.0}), Y, dist.Delta(1.0))
+    assert (fit.params, fit.num_params, fit.converged) == ({}, 0, True)
+    assert fit.log_likelihood == pytest.approx(stats.norm(1, 2).logpdf(Y).sum())
+
+
+def test_sites_in_one_plate_share_their_rows():
+    def model():
+        mean = numpyro.sample("mean", FLAT)
+        with numpyro.plate("row", N):
+            numpyro.sample("x", dist.Normal(mean), obs=X)
+            numpyro.sample("y", dist.Normal(mean), obs=Y)
+        numpyro.sample("others", dist.Normal(mean), obs=Y[:7])
+
+    assert nac.fit_mle(model).num_observations == N + 7
+
+
+def test_a_simplex_has_one_parameter_less():
+    def model(choice):
+        shares = numpyro.sample("shares", dist.Dirichlet(np.full(3, 9.0)))
+        numpyro.sample("choice", dist.Categorical(shares), obs=choice)
+
+    fit, shares = nac.fit_mle(model, np.repeat([0, 1, 2], [5, 15, 30])), np.array([0.1, 0.3, 0.6])
+    assert fit.num_params == 2
+    assert_allclose(fit.params["shares"], shares, rtol=1e-5)
+    assert_allclose(fit.std_errors["shares"], np.sqrt(shares * (1 - shares) / 50), rtol=1e-5)
+
+
+def test_nearly_collinear_covariates_are_not_called_singular():
+    design = np.stack([np.ones(N), 20_000 + X], axis=-1)
+
+    def model():
+        slopes = numpyro.sample("slopes", FLAT.expand([2]))
+        numpyro.sample("y", dist.Normal(design @ slopes), obs=Y)
+
+    fit, inverse = nac.fit_mle(model), np.linalg.pinv(design)
+    assert_allclose(fit.params["slopes"], inverse @ Y, rtol=1e-4)
+    assert_allclose(fit.std_errors["slopes"], np.linalg.norm(inverse, axis=1), rtol=1e-4)
+
+
+def positive_mean(y):
+    normal(y, dist.HalfNormal())
+
+
+@pytest.mark.quick
+def test_a_boundary_is_named_and_has_no_standard_error():
+    with pytest.warns(UserWarning, match="boundary of the support for mean, where"):
+        fit = nac.fit_mle(positive_mean, -Y)
+    sd = np.sqrt(np.mean(Y**2))
+    assert fit.converged
+    assert 0 < fit.params["mean"] < 1e-7
+    assert fit.log_likelihood == pytest.approx(stats.norm(0, sd).logpdf(Y).sum(), abs=1e-6)
+    assert np.isnan(fit.std_errors["mean"])
+    assert fit.std_errors["sd"] == pytest.approx(sd / np.sqrt(2 * N), rel=1e-5)
+    assert "boundary" in fit.summary()
+
+
+@pytest.mark.parametrize("start", [1e-12, 1e-200])
+def test_a_vanishing_gradient_is_not_taken_for_a_boundary(start):
+    assert_is_normal_fit(nac.fit_mle(positive_mean, Y, init_values={"mean": start}), Y)
+
+
+def test_a_saddle_is_left():
+    def model():
+        a, b = numpyro.sample("a", FLAT), numpyro.sample("b", FLAT)
+        numpyro.factor("bumps", 4 * a * b - a**4 - b**4)
+
+    fit = nac.fit_mle(model)
+    assert fit.converged
+    assert fit.log_likelihood == pytest.approx(2)
+
+
+@pytest.mark.parametrize(
+    ("location", "named"),
+    [(lambda a, b: a + b, "a, b"), (lambda a, b: a * jnp.exp(b), "a, b"), (lambda a, b: a, "b")],
+    ids=["straight ridge", "curved ridge", "unused"],
+)
+def test_parameters_that_the_data_do_not_determine(location, named):
+    def model():
+        mean = location(numpyro.sample("a", FLAT), numpyro.sample("b", FLAT))
+        numpyro.deterministic("mean", mean)
+        numpyro.sample("y", dist.Normal(mean, numpyro.sample("sd", POSITIVE)), obs=Y)
+
+    with pytest.warns(UserWarning, match=f"singular: the data do not determine {named}, so"):
+        fit = nac.fit_mle(model)
+    assert not fit.converged
+    assert np.isnan(fit.std_errors["b"])
+    assert fit.std_errors["sd"] == pytest.approx(Y.std() / np.sqrt(2 * N), rel=1e-4)
+    assert fit.derived_std_errors["mean"] == pytest.approx(Y.std() / np.sqrt(N), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("x", "y"),
+    [(X > 0, (X <= 0) & (Y > 3)), (X > 0, (X > 0) & (Y > 3)), (X + 5, X > 0)],
+    ids=["no events if exposed", "no events if not", "separated"],
+)
+def test_an_infinite_estimate_is_not_convergence(x, y):
+    def model():
+        logits = numpyro.sample("base", FLAT) + numpyro.sample("effect", FLAT) * x
+        numpyro.sample("y", dist.Bernoulli(logits=logits), obs=y.astype(float))
+
+    with pytest.warns(UserWarning, match="no events"):
+        fit = nac.fit_mle(model)
+    assert not fit.converged
+    assert np.isnan(fit.std_errors["effect"])
+
+
+def wall():
+    top = numpyro.sample("top", dist.LogNormal(3, 1))
+    numpyro.factor("y", jnp.where(top > Y.max(), -N * jnp.log(top), -jnp.inf))
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda: nac.fit_mle(normal, Y, max_steps=1),
+        lambda: nac.fit_mle(normal, np.ones(3)),
+        lambda: nac.fit_mle(wall),
+    ],
+    ids=["out of steps", "unbounded", "at a wall of -inf"],
+)
+def test_an_unfinished_search_says_so(run):
+    with pytest.warns(UserWarning, match="stopped short of a maximum"):
+        fit = run()
+    assert not fit.converged
+    assert np.isnan(list(fit.std_errors.values())).all()
+    assert "NOT converged" in str(fit)
+
+
+def test_summary():
+    assert nac.fit_mle(normal, np.array([1.0, 5.0])).summary().splitlines() == [
+        "Maximum likelihood: converged",
+        "log-likelihood -4.2242, AIC 12.45, BIC 9.83 (k = 2 parameters, n = 2 rows)",
+        "",
+        "              estimate  std. error",
+        "mean                 3       1.414",
+        "sd                   2           1",
+        "variance             4           4",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ((Y,), {"init_values": {"men": 1}}, "'men', which is not a parameter"),
+        ((Y,), {"init_values": {"sd": 0}}, "not strictly inside"),
+        ((Y,), {"init_values": {"sd": [1, 2]}}, r"has the shape \(2,\)"),
+        ((Y,), {"max_steps": 0}, "whole number"),
+        ((Y, dist.Poisson(1.0)), {}, "'mean' is discrete"),
+    ],
+)
+def test_refusals(arguments, options, message):
+    with pytest.raises(ValueError, match=message):
+        nac.fit_mle(normal, *arguments, **options)
+
+
+def test_impossible_data_are_refused():
+    with pytest.warns(UserWarning, match="support"), pytest.raises(ValueError, match="'y' gives"):
+        nac.fit_mle(normal, np.append(Y, np.nan))
+
+
+def test_a_model_without_data_and_float32_are_refused():
+    with pytest.raises(ValueError, match="no observed site"):
+        nac.fit_mle(lambda: numpyro.sample("y", FLAT))
+    with jax.enable_x64(False), pytest.raises(RuntimeError, match="enable_x64"):
+        nac.fit_mle(normal, Y)
