@@ -123,7 +123,6 @@ def first_abnormal(folder, panels=PANELS, memory_limit="2GB"):
     with tempfile.TemporaryDirectory() as spill:
         config = {"memory_limit": memory_limit, "temp_directory": spill}
         with duckdb.connect(config=config | {"preserve_insertion_order": False}) as database:
-            database.execute("SET enable_progress_bar = false")
             database.register("labs", labs)
             database.execute(_STAYS, [stays])
             database.execute(_RESULTS, [events])
