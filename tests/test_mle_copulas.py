@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from numpyro.infer.util import unconstrain_fn
@@ -64,14 +65,13 @@ def test_areds():
     folder = os.environ.get("NUMPYRO_NAC_DATA")
     if not folder or not (Path(folder) / "areds.csv").exists():
         pytest.skip("NUMPYRO_NAC_DATA does not name a folder with areds.csv")
-    table = np.genfromtxt(Path(folder) / "areds.csv", delimiter=",", names=True)
-    table = np.sort(table, order=["id", "ind"]).reshape(-1, 2)
-    covariates = np.stack(
-        [table["SevScaleBL"] - 6, table["ENROLLAGE"] - 70, table["rs2284665"]], axis=-1
+    centres = {"SevScaleBL": 6, "ENROLLAGE": 70, "rs2284665": 0}
+    table = pd.read_csv(Path(folder) / "areds.csv")
+    data = nac.from_frame(
+        table, id="id", outcome="ind", time="Left", upper="Right", outcome_covariates=list(centres)
     )
-    seen = table["status"] == 1
-    masks = {"interval_censored": seen, "right_censored": ~seen, "upper": table["Right"]}
-    fit = nac.fit_mle(eyes, nac.Clayton, table["Left"], covariates, **masks)
+    covariates = np.stack([data.covariates[name] - x for name, x in centres.items()], axis=-1)
+    fit = nac.fit_mle(eyes, nac.Clayton, data.value, covariates, **data.masks)
     estimates = [13.8719, 1.363252, 0.462249, 0.028396, 0.292341, 1.280890]
     assert_matches(fit, 629, -2124.894513, estimates, 0.1795)
 

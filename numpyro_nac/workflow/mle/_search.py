@@ -94,18 +94,19 @@ def _descend(
     scale = np.minimum(_axis_scales(hessian), np.maximum(1, np.abs(x)))
     curvatures, directions = _principal_directions(hessian, scale, held)
     basis = directions / np.sqrt(np.maximum(np.abs(curvatures), 1e-2))[:, None]
-    best = [likelihood.loss_and_gradient(x)[0], x]
+    least, best = likelihood.loss_and_gradient(x)[0], x
 
     def objective(z: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal least, best
         point = x + z @ basis
         loss, gradient = likelihood.loss_and_gradient(point)
-        if loss < best[0]:  # a line search that fails forgets what it found
-            best[:] = loss, point
+        if loss < least:  # a line search that fails forgets what it found
+            least, best = loss, point
         return loss, basis @ gradient
 
     options = {"maxiter": max_steps, "gtol": 1e-7}
     result = minimize(objective, np.zeros(len(basis)), jac=True, method="BFGS", options=options)
-    return np.asarray(best[1]), result.nit
+    return best, result.nit
 
 
 def _walk_loose_axes(
@@ -174,7 +175,8 @@ def _examine(
             onward = x - slopes @ curved
     unused = [index for index in np.flatnonzero(held) if index not in at_edge]
     flat = np.concatenate([directions[~is_curved], np.eye(len(x))[unused]])
-    return Maximum(x, loss, gain < _CLOSE, at_edge, curved, flat), gain, onward
+    is_reached = gain < _CLOSE and bool(np.isfinite(hessian[np.ix_(~held, ~held)]).all())
+    return Maximum(x, loss, is_reached, at_edge, curved, flat), gain, onward
 
 
 def _is_quadratic(
