@@ -1,11 +1,12 @@
 """Time acopula on one workload. ``speed.py`` runs this under an interpreter that has acopula.
 
-It gets the settings that are known to help it: rows one by one under ``lax.map``, closed-form
-inverses and edges, and for Clayton the root's Taylor coefficients in closed form.
+The defaults are its fastest known settings: rows one by one under ``lax.map``, closed-form
+inverses and edges, and for Clayton the root's Taylor coefficients in closed form. The flags try
+the others.
 """
 
+import argparse
 import json
-import sys
 from typing import Any
 
 import acopula
@@ -44,12 +45,32 @@ class Gumbel:
         return (-jnp.log(u)) ** self.theta
 
 
-def main(workload_name: str, family_name: str) -> None:
-    workload, family = WORKLOADS[workload_name], {"Clayton": Clayton, "Gumbel": Gumbel}[family_name]
-    acopula.register_composition(
-        Clayton, Clayton, lambda t, p, c: (1 + t) ** (p.theta / c.theta) - 1
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("family", choices=["Clayton", "Gumbel"])
+    parser.add_argument("--batch", type=int, help="vmap this many rows at a time")
+    parser.add_argument("--edges", choices=["closed", "implicit", "direct_jet"], default="closed")
+    parser.add_argument("--jet-root", action="store_true", help="no closed form at Clayton's root")
+    parser.add_argument("--log-jet", action="store_true", help="Taylor series in logs")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options()
+    workload, family = (
+        WORKLOADS[options.workload],
+        {"Clayton": Clayton, "Gumbel": Gumbel}[options.family],
     )
-    acopula.register_composition(Gumbel, Gumbel, lambda t, p, c: t ** (p.theta / c.theta))
+    if options.edges == "closed":
+        acopula.register_composition(
+            Clayton, Clayton, lambda t, p, c: (1 + t) ** (p.theta / c.theta) - 1
+        )
+        acopula.register_composition(Gumbel, Gumbel, lambda t, p, c: t ** (p.theta / c.theta))
+    else:
+        acopula.compose.set_composition_fallback(options.edges)
+    if options.jet_root:
+        del Clayton.log_generator_taylor_coefficients
     uniform = distributions.Uniform(jnp.float64(0), jnp.float64(1))
 
     def model(theta: Array, row: Any) -> Any:
@@ -58,18 +79,20 @@ def main(workload_name: str, family_name: str) -> None:
             for node, group in enumerate(workload.spec(), start=1)
         )
 
-    theta, is_censored = jnp.asarray(workload.theta(family_name)), workload.censored > 0
-    compiled = acopula.compile_model(model, template=theta, with_censored_mask=is_censored)
+    theta, is_censored = jnp.asarray(workload.theta(options.family)), workload.censored > 0
+    compiled = acopula.compile_model(
+        model, template=theta, with_censored_mask=is_censored, log_jet=options.log_jet
+    )
 
     def total(flat: Array, u: Array, mask: Array) -> Array:
         def of_row(row: tuple[Array, Array]) -> Array:
             return compiled.ll_fn(row[0], flat, *([row[1]] if is_censored else []))
 
-        return jax.lax.map(of_row, (u, mask)).sum()
+        return jax.lax.map(of_row, (u, mask), batch_size=options.batch).sum()
 
     timing = measure(jax.value_and_grad(total), compiled.flatten(theta), *workload.cells())
     print(json.dumps(timing._replace(result=float(timing.result[0]))._asdict()))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -13,9 +13,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 # Below this, log(f(exp(x))) = x to double precision for any f(y) = y + O(y^2).
-_LINEAR = -40.0
+LINEAR = -40.0
 
 _Function = Callable[[Array], Array]
+
+
+# Compute this once and store it. XLA would repeat even an exponential for each use.
+once = lax.optimization_barrier
 
 
 def _with_slope(slope: Callable[[Array, Array], Array]) -> Callable[[_Function], _Function]:
@@ -32,7 +36,10 @@ def _with_slope(slope: Callable[[Array, Array], Array]) -> Callable[[_Function],
 @_with_slope(lambda x, value: -jnp.exp(x - value))
 def log1mexp(x: Array) -> Array:
     """log(1 - e^x) for x < 0."""
-    return jnp.where(x > -math.log(2), jnp.log(-jnp.expm1(x)), jnp.log1p(-jnp.exp(x)))
+    is_near, power = x > -math.log(2), jnp.exp(x)
+    rest = jnp.where(is_near, -jnp.expm1(x), 1 - power)
+    # The second term restores what 1 - power has rounded away.
+    return jnp.log(rest) + jnp.where(is_near, 0.0, ((1 - rest) - power) / rest)
 
 
 @_with_slope(lambda x, value: lax.logistic(x))
@@ -44,7 +51,7 @@ def softplus(x: Array) -> Array:
 @_with_slope(lambda x, value: jnp.exp(-softplus(-x) - value))
 def log_softplus(x: Array) -> Array:
     """log(log(1 + e^x))."""
-    return jnp.where(x < _LINEAR, x, jnp.log(softplus(x)))
+    return jnp.where(x < LINEAR, x, jnp.log(softplus(x)))
 
 
 def _log_exprel_slope(x: Array, _: Array) -> Array:
@@ -63,20 +70,26 @@ def log_exprel(x: Array) -> Array:
     return jnp.where(size < 0.02, series, jnp.maximum(x, 0.0) + jnp.log(-jnp.expm1(-size) / size))
 
 
+def mean_decay(x: Array) -> Array:
+    """(1 - e^-x) / x, for x >= 0."""
+    x = jnp.maximum(x, jnp.finfo(x.dtype).eps / 4)
+    return -once(jnp.expm1(-x)) / x
+
+
 @_with_slope(lambda x, value: jnp.exp(x - value - jnp.exp(x)))
 def _log_complement(loglog_u: Array) -> Array:
-    return jnp.where(loglog_u < _LINEAR, loglog_u, log1mexp(-jnp.exp(loglog_u)))
+    return jnp.where(loglog_u < LINEAR, loglog_u, log1mexp(-jnp.exp(loglog_u)))
 
 
 @_with_slope(lambda x, value: -jnp.exp((x - _log_complement(x)) - (jnp.exp(x) + value)))
 def _loglog_complement(loglog_u: Array) -> Array:
     log_u = -jnp.exp(loglog_u)
-    return jnp.where(log_u < _LINEAR, log_u, jnp.log(-_log_complement(loglog_u)))
+    return jnp.where(log_u < LINEAR, log_u, jnp.log(-_log_complement(loglog_u)))
 
 
 @_with_slope(lambda x, value: jnp.exp(x - value - log1mexp(x)))
 def _loglog_from_log_complement(x: Array) -> Array:
-    return jnp.where(x < _LINEAR, x, jnp.log(-log1mexp(x)))
+    return jnp.where(x < LINEAR, x, jnp.log(-log1mexp(x)))
 
 
 class Level(NamedTuple):

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from numpyro_nac.logspace import once
+
 _MOST_STEPS = 200
 
 
@@ -58,7 +60,7 @@ def find_zero(
 
     def improve(state: _Search) -> _Search:
         x = state.x
-        value, slope = value_and_slope(x)
+        value, slope = once(value_and_slope(x))
         is_nan = jnp.isnan(value)
         is_above = jnp.where(is_nan, x > state.last_good, value > 0)
         low, high = jnp.where(is_above, state.low, x), jnp.where(is_above, x, state.high)

@@ -12,7 +12,7 @@ from numpyro_nac.generators.family import Range
 from numpyro_nac.generators.geometric import GeometricFamily, expand_odds
 from numpyro_nac.kernel.polynomial import degrees
 from numpyro_nac.kernel.series import Series, constant
-from numpyro_nac.logspace import Level, log_exprel, log_softplus, softplus
+from numpyro_nac.logspace import Level, log_exprel, log_softplus, mean_decay, once, softplus
 from numpyro_nac.solve import solve_increasing
 
 
@@ -46,12 +46,14 @@ class AMH(GeometricFamily):
         low, high = jnp.maximum(low, -1.0), jnp.minimum(high, 1 - jnp.finfo(tau.dtype).epsneg)
         return solve_increasing(lambda x: cls._tau_from_theta(x) - tau, low, low, high, 0.0)
 
-    def _invert(self, level: Level) -> tuple[Array, Array]:
+    def _log_odds(self, level: Level) -> tuple[Array, Array]:
         # e^t - 1 = (1 - theta) (1 - u) / u
-        log_gap = jnp.log1p(-self.theta)
-        log_t = log_softplus(log_gap + level.log_complement - level.log)
-        log_mix = jnp.log(1 - self.theta + self.theta * jnp.exp(level.log))
-        return log_t, log_gap - level.log - log_mix
+        log_gap, log_complement = (
+            jnp.log1p(-self.theta),
+            level.loglog + jnp.log(mean_decay(-level.log)),
+        )
+        log_mix = jnp.log(1 - self.theta + self.theta * once(jnp.exp(level.log)))
+        return log_gap + log_complement - level.log, log_gap - level.log - log_mix
 
     def _expand_root(self, log_t: Array, order: int) -> Expansion:
         # psi is a multiple of w, at z = theta e^-t.

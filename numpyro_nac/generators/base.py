@@ -157,13 +157,17 @@ class Generator:
         log_psi, _ = self._expand_root(log_t, 0)
         return jnp.log(jnp.maximum(-log_psi, jnp.finfo(log_psi.dtype).tiny))
 
+    def _invert_leaves(self, leaves: Segments, level: Level) -> tuple[Array, Array]:
+        """``_invert`` for each leaf, given parameters for each node."""
+        return jax.tree.map(leaves.spread, self)._invert(level)
+
     def _sum_leaves(
         self, leaves: Segments, loglog_u: Array, observed: Array, count: Array
     ) -> tuple[Array, Array]:
         """The log of each node's sum of t over its leaves, and the observed ones' log |dt/du|."""
         present = loglog_u != -jnp.inf
         level = Level.from_loglog(jnp.where(present, loglog_u, -1.0))
-        log_t, log_slope = jax.tree.map(leaves.spread, self)._invert(level)
+        log_t, log_slope = self._invert_leaves(leaves, level)
         return (
             leaves.log_sum(jnp.where(present, log_t, -jnp.inf)),
             jnp.sum(jnp.where(observed, log_slope, 0.0), axis=0),

@@ -12,6 +12,7 @@ from jax import Array, lax
 from numpyro_nac.generators import edges
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.geometric import GeometricFamily
+from numpyro_nac.generators.neural import NeuralGenerator
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel.contraction import Node, log_mixed_derivative
 from numpyro_nac.kernel.layout import Segments, Stack, pick, plan
@@ -70,7 +71,9 @@ def _log_derivative(
 
 def _block_size(root: Stack, generators: NodeGenerators) -> int:
     """Enough rows to fill vector loops, and few enough to stay in the cache and in memory."""
-    has_long_series = any(isinstance(group, GeometricFamily) for group in generators.groups)
+    has_long_series = any(
+        isinstance(group, GeometricFamily | NeuralGenerator) for group in generators.groups
+    )
     rows = np.clip(_CELLS_A_BLOCK // (2 if has_long_series else 1) // root.degree, 64, 256)
     table_entries = sum(len(s.nodes) * (s.degree + 1) ** 2 for s in root.walk() if s is not root)
     return int(np.clip(2**21 // (table_entries + root.degree**2 // 8 + 1), 1, rows))

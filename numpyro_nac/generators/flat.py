@@ -58,10 +58,10 @@ class Nelsen17(OneParameterFamily):
 
     def _invert(self, level: Level) -> tuple[Array, Array]:
         gap = Level.from_log_complement(level.log_complement - _LOG_2)
-        log_t, log_slope = self._frank._invert_both(
-            log_softplus(level.log) - math.log(_LOG_2), gap.loglog - math.log(_LOG_2)
+        log_odds, log_slope = self._frank._log_odds_of(
+            log_softplus(level.log) - math.log(_LOG_2), gap.loglog - math.log(_LOG_2), 1.0
         )
-        return log_t, log_slope - softplus(level.log) - math.log(_LOG_2)
+        return log_softplus(log_odds), log_slope - softplus(level.log) - math.log(_LOG_2)
 
     def _expand_root(self, log_t: Array, order: int) -> Expansion:
         log_inner, log_slope, log_z, log_complement = self._frank._state(log_t)

@@ -12,7 +12,16 @@ from numpyro_nac.generators.base import Expansion
 from numpyro_nac.generators.family import Range, ratio
 from numpyro_nac.generators.geometric import GeometricFamily, expand_odds, expand_sibuya_edge
 from numpyro_nac.kernel.series import Series, constant
-from numpyro_nac.logspace import Level, capped_exp, log1mexp, log_add, log_exprel, log_softplus
+from numpyro_nac.logspace import (
+    Level,
+    capped_exp,
+    log1mexp,
+    log_add,
+    log_exprel,
+    log_softplus,
+    mean_decay,
+    once,
+)
 from numpyro_nac.solve import solve_increasing
 
 
@@ -50,16 +59,23 @@ class Frank(GeometricFamily):
         theta = solve_increasing(lambda x: cls._tau_from_theta(x) - size, high, 8 * size, high, 0.0)
         return jnp.sign(tau) * theta
 
-    def _invert(self, level: Level) -> tuple[Array, Array]:
-        return self._invert_both(level.log, level.loglog + jnp.log(_mean_decay(-level.log)))
+    def _log_odds(self, level: Level) -> tuple[Array, Array]:
+        return self._log_odds_of(level.log, level.loglog, mean_decay(-level.log))
 
-    def _invert_both(self, log_u: Array, log_complement: Array) -> tuple[Array, Array]:
+    def _log_odds_of(self, log_u: Array, log_scale: Array, factor: Any) -> tuple[Array, Array]:
+        """The same, for 1 - u = factor * e^log_scale."""
         # e^t - 1 = (1 - e^(-theta (1 - u))) / (e^(theta u) - 1)
-        u, complement, size = jnp.exp(log_u), jnp.exp(log_complement), jnp.abs(self.theta)
-        log_slope = -log_u - jnp.maximum(self.theta, 0) * u - jnp.log(_mean_decay(size * u))
-        log_fall = jnp.log(_mean_decay(size * complement)) - jnp.minimum(self.theta, 0) * complement
-        log_odds = log_complement + log_fall + log_slope
-        return log_softplus(log_odds), log_slope
+        u, complement, size = (
+            once(jnp.exp(log_u)),
+            once(factor * jnp.exp(log_scale)),
+            jnp.abs(self.theta),
+        )
+        log_slope = once(-log_u - jnp.maximum(self.theta, 0) * u - jnp.log(mean_decay(size * u)))
+        log_fall = (
+            jnp.log(factor * mean_decay(size * complement))
+            - jnp.minimum(self.theta, 0) * complement
+        )
+        return log_scale + log_fall + log_slope, log_slope
 
     def _state(self, log_t: Array) -> tuple[Array, Array, Array, Array]:
         """log psi, log |psi'|, log |z| and log(1 - z), for z = (1 - e^-theta) e^-t."""
@@ -95,7 +111,8 @@ class Frank(GeometricFamily):
 
     def _expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
         log_psi, _, log_z, _ = self._state(log_t)
-        log_h, _ = parent._invert_both(log_psi, self._log_complement(log_t, may_be_negative=False))
+        log_complement = self._log_complement(log_t, may_be_negative=False)
+        log_h = log_softplus(parent._log_odds_of(log_psi, log_complement, 1.0)[0])
         y, (a, b) = self.theta * jnp.exp(log_psi), ratio(parent.theta, self.theta)
         return log_h, (expand_sibuya_edge(jnp.exp(log_z), y, a, b, order),)
 
@@ -108,9 +125,3 @@ class Frank(GeometricFamily):
     def _litter(self, parent: Self | None) -> tuple[Any, Any, Any]:
         b = 1.0 if parent is None else ratio(parent.theta, self.theta)[1]
         return log1mexp(-self.theta), -self.theta, b
-
-
-def _mean_decay(x: Array) -> Array:
-    """(1 - e^-x) / x, for x >= 0."""
-    x = jnp.maximum(x, jnp.finfo(x.dtype).eps / 4)
-    return -jnp.expm1(-x) / x

@@ -9,23 +9,57 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_nac.generators.family import OneParameterFamily
-from numpyro_nac.kernel.polynomial import correlate, degrees, pad, times
+from numpyro_nac.kernel.layout import Segments
+from numpyro_nac.kernel.polynomial import MOST_UNROLLED, correlate, degrees, pad, times
 from numpyro_nac.kernel.series import (
     Series,
+    capped_powers,
     constant,
+    evaluate_polynomials,
     feed_back,
     from_log_derivative,
     multiply,
     reach,
     running_product,
 )
-from numpyro_nac.logspace import log1p_product, log_exprel
+from numpyro_nac.logspace import (
+    LINEAR,
+    Level,
+    log1p_product,
+    log_exprel,
+    log_softplus,
+    once,
+    softplus,
+)
 
 _Pair = tuple[Array, Array]
 
 
 class GeometricFamily(OneParameterFamily):
     """A family whose frailty is a whole number: each of a parent's individuals has a litter."""
+
+    def _log_odds(self, level: Level) -> _Pair:
+        """log(e^t - 1) and log |dt/du|, for t = psi^-1(u)."""
+        raise NotImplementedError
+
+    def _invert(self, level: Level) -> _Pair:
+        log_odds, log_slope = self._log_odds(level)
+        return log_softplus(log_odds), log_slope
+
+    def _sum_leaves(
+        self, leaves: Segments, loglog_u: Array, observed: Array, count: Array
+    ) -> _Pair:
+        present = loglog_u != -jnp.inf
+        level = once(Level.from_loglog(jnp.where(present, loglog_u, -1.0)))
+        log_odds, log_slope = jax.tree.map(leaves.spread, self)._log_odds(level)
+        log_odds = once(jnp.where(present, log_odds, -jnp.inf))
+        # Where all of a node's odds are tiny, t is linear in them, so they can be scaled up.
+        top = leaves.max(log_odds)
+        is_empty = top == -jnp.inf
+        shift = jnp.where(is_empty, 0.0, jnp.minimum(top - LINEAR, 0.0))
+        total = leaves.sum(softplus(log_odds - leaves.spread(shift)))
+        log_t = jnp.where(is_empty, top, shift + jnp.log(jnp.where(is_empty, 1.0, total)))
+        return log_t, jnp.sum(jnp.where(observed, log_slope, 0.0), axis=0)
 
     def _litter(self, parent: Self | None) -> tuple[Any, Any, Any]:
         """log z, log(1 - z) and b, for a litter whose pgf has the slope (1 - z s)^-b."""
@@ -53,8 +87,21 @@ def expand_odds(z: Array, log_complement: Array, order: int) -> Odds:
     log_stretch = jnp.log(jnp.minimum(distance, longest) / -jnp.expm1(-distance))
     log_step = lax.stop_gradient(log_complement + log_stretch)
     stretch = jnp.exp(log_step - log_complement)
+    if math.lgamma(order + 1) < 0.45 * math.log(jnp.finfo(z.dtype).max):
+        # shape[k] = stretch^k A[k + 1](z) / (k + 1)!, for the Eulerian polynomials A.
+        values = evaluate_polynomials(_eulerian_table(order), z)
+        return Odds(log_step, stretch, values * capped_powers(log_step - log_complement, order))
+    # The two factors above would leave the floats, so their product is built term by term.
     increments = running_product(jnp.exp(log_step) / (degrees(order - 1, log_step) + 2))
     return Odds(log_step, stretch, _geometric_sum(increments, z * stretch))
+
+
+def _eulerian_table(size: int) -> np.ndarray:
+    """[k, j]: the share of the orderings of k + 1 things that have j ascents."""
+    table, j = np.eye(size), np.arange(size)
+    for k in range(1, size):
+        table[k] = ((j + 1) * table[k - 1] + (k + 1 - j) * np.roll(table[k - 1], 1)) / (k + 1)
+    return table
 
 
 def expand_decaying_slope(
@@ -82,7 +129,22 @@ def expand_sibuya_edge(z: Array, y: Array, a: Array, b: Array, order: int) -> Se
     drive = times(b * z * odds.stretch, odds.coefficients())
 
     rates = jnp.concatenate([(drive[0] + drag * jnp.expm1(-log_slope))[None], drive[1:order]])
-    return Series(log_slope, odds.log_step, _logistic_growth(rates, drag))
+    grow = _short_logistic_growth if order <= MOST_UNROLLED else _logistic_growth
+    return Series(log_slope, odds.log_step, grow(rates, drag))
+
+
+def _short_logistic_growth(rates: Array, drag: Array) -> Array:
+    """``_logistic_growth``, unrolled so that each step sums only the terms that are known."""
+    (first, *others), drag = (
+        jnp.unstack(lax.optimization_barrier(rates)),
+        lax.optimization_barrier(drag),
+    )
+    growth, net_rates = [first], [first]
+    for k, rate in enumerate(others, start=2):
+        net_rates.append(lax.optimization_barrier(rate - drag * growth[-1]))
+        total = sum(map(lax.mul, growth, net_rates[-2::-1]), net_rates[-1])
+        growth.append(lax.optimization_barrier(total * (1 / k)))
+    return jnp.stack([jnp.ones_like(first), *growth])
 
 
 @jax.custom_jvp

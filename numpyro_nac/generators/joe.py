@@ -1,5 +1,6 @@
 """Joe's family."""
 
+import math
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from numpyro_nac.generators.geometric import (
     expand_decaying_slope,
     expand_sibuya_edge,
 )
-from numpyro_nac.logspace import Level
+from numpyro_nac.logspace import LINEAR, Level, log1mexp, once
 from numpyro_nac.solve import solve_increasing
 
 
@@ -44,11 +45,15 @@ class Joe(GeometricFamily):
         low = 1 / (1 - tau)
         return solve_increasing(lambda x: cls._tau_from_theta(x) - tau, low, low, 2 * low - 1)
 
-    def _invert(self, level: Level) -> tuple[Array, Array]:
-        # 1 - e^-t = (1 - u)^theta
-        log_theta, complement = jnp.log(self.theta), level.complement()
-        decayed = Level(self.theta * complement.log, log_theta + complement.loglog).complement()
-        return decayed.loglog, log_theta + (self.theta - 1) * complement.log - decayed.log
+    def _log_odds(self, level: Level) -> tuple[Array, Array]:
+        # z = e^-t = 1 - (1 - u)^theta. It is linear in a tiny u, which can thus be scaled up.
+        is_sure, least = level.loglog < LINEAR, math.log(jnp.finfo(level.log.dtype).tiny) / 2
+        log_u = jnp.where(level.log < least, least, level.log)
+        log_complement = once(log1mexp(jnp.where(is_sure, -1.0, log_u)))
+        log_complement = jnp.where(is_sure, level.loglog, log_complement)
+        log_z = once(jnp.log(-once(jnp.expm1(self.theta * log_complement))) + (level.log - log_u))
+        log_slope = jnp.log(self.theta) + (self.theta - 1) * log_complement - log_z
+        return self.theta * log_complement - log_z, log_slope
 
     def _expand_root(self, log_t: Array, order: int) -> Expansion:
         b, log_theta = (self.theta - 1) / self.theta, jnp.log(self.theta)

@@ -10,22 +10,21 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax, nn
+from jax import Array, nn
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
 from numpyro_nac.concrete import as_float_array, first_index, is_concrete
 from numpyro_nac.generators.base import Expansion
 from numpyro_nac.generators.family import ExactFamily
-from numpyro_nac.generators.links import Power, Shifted
-from numpyro_nac.kernel.series import PowerSeries, mix_powers
-from numpyro_nac.logspace import Level, softplus
-from numpyro_nac.solve import solve_increasing
+from numpyro_nac.generators.networks import Edge, Root, invert
+from numpyro_nac.kernel.layout import Segments
+from numpyro_nac.logspace import Level, once
 from numpyro_nac.tree import Tree, depths, require_tree
 
 # Weights act as _WEIGHT_LIMIT * tanh(weight / _WEIGHT_LIMIT), which keeps any of them in range.
@@ -126,11 +125,11 @@ class NeuralGenerator(ExactFamily):
     """How many edges at the end of ``path`` may be more than padding."""
 
     def tail_dependence(self) -> tuple[Array, Array]:
-        power, (_, log_shapes, _) = _layers(self.root, 3)
-        at_zero, at_infinity = power.a, power.a * jnp.exp(log_shapes.min(axis=0))
-        for edge in self._edges():
-            power, (_, _, exponents, _) = _layers(edge, 4)
-            at_zero, at_infinity = at_zero * power.a, at_infinity * power.a * exponents.max(axis=0)
+        root, *edges = self._networks()
+        at_zero, at_infinity = root.power.a, root.power.a * root.shapes.min(axis=0)
+        for edge in edges:
+            at_zero *= edge.power.a
+            at_infinity *= edge.power.a * edge.a.max(axis=0)
         return jnp.exp2(-at_infinity), 2 - jnp.exp2(at_zero)
 
     def __repr__(self) -> str:
@@ -141,96 +140,25 @@ class NeuralGenerator(ExactFamily):
         fixed = (("_parents", self._parents), ("_depth", depth))
         return self._unflatten(fixed, (self.root, self.path))
 
-    def _edges(self) -> list[Array]:
-        return [self.path[..., level, :] for level in range(-self._depth, 0)]
-
-    def _networks(self, like: Array) -> list[_Root | _Edge]:
-        return [_Root(self.root, like), *(_Edge(edge, like) for edge in self._edges())]
+    def _networks(self, ndim: int = 0) -> list[Any]:
+        """From the root down, ready to broadcast with arrays that have this many axes."""
+        edges = (self.path[..., level, :] for level in range(-self._depth, 0))
+        return [Root.unpack(self.root, ndim), *(Edge.unpack(edge, ndim) for edge in edges)]
 
     def _invert(self, level: Level) -> tuple[Array, Array]:
-        log_t, log_slope = level.loglog, -level.log
-        for layer in self._networks(log_t):
-            log_w = _solve(layer, log_t)
-            _, elasticity = jax.jvp(layer.log_value, (log_w,), (jnp.ones_like(log_w),))
-            log_slope += log_w - log_t - jnp.log(elasticity)
-            log_t, log_power_slope = layer.power.invert(log_w)
-            log_slope += log_power_slope
-        return log_t, log_slope
+        return invert(self._networks(level.log.ndim), level)
+
+    def _invert_leaves(self, leaves: Segments, level: Level) -> tuple[Array, Array]:
+        # Unpacked first, so that each leaf's numbers come with the rows last.
+        networks = jax.tree.map(lambda x: once(leaves.spread(x, x.ndim - 2)), self._networks())
+        return invert(networks, level)
 
     def _expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
-        return _Edge(self.path[..., -1, :], log_t).expand(log_t, order)
+        return Edge.unpack(self.path[..., -1, :], log_t.ndim).expand(log_t, order)
 
     def _expand_root(self, log_t: Array, order: int) -> Expansion:
         slopes: tuple = ()
-        for layer in reversed(self._networks(log_t)):
+        for layer in reversed(self._networks(log_t.ndim)):
             log_t, more = layer.expand(log_t, order)
             slopes += more
         return log_t, slopes
-
-
-def _layers(numbers: Array, count: int, like: Array | None = None) -> tuple[Power, list[Array]]:
-    """A network's power, and its vectors with the units first, ready to broadcast with ``like``."""
-    if like is not None:
-        numbers = jnp.expand_dims(numbers, range(max(like.ndim + 1 - numbers.ndim, 0)))
-    numbers = jnp.moveaxis(numbers, -1, 0)
-    return Power(numbers[0], numbers[1]), jnp.split(numbers[2:], count)
-
-
-class _Root:
-    """psi = sum_k mix_k (1 + w / scale_k)^-shape_k"""
-
-    def __init__(self, numbers: Array, like: Array) -> None:
-        self.power, (self.log_mix, log_shapes, log_scales) = _layers(numbers, 3, like)
-        self.units = Shifted(log_shapes, log_scale=log_scales)
-
-    def log_value(self, log_w: Array) -> Array:
-        """The log of the hazard -log psi, which is linear in w where it would underflow."""
-        floor = math.log(jnp.finfo(log_w.dtype).tiny) / 3
-        is_linear = log_w < floor
-        safe = jnp.where(is_linear, floor, log_w)
-        hazards = jnp.exp(self.units.log_weight) * softplus(safe - self.units.log_scale)
-        least = lax.stop_gradient(hazards.min(axis=0))
-        mix = jnp.exp(self.log_mix)
-        fall = sum(mix * jnp.expm1(least - hazards))
-        is_near = fall > -0.5
-        far = jnp.log(sum(mix * jnp.exp(least - hazards)))
-        log_mean = jnp.where(is_near, jnp.log1p(jnp.where(is_near, fall, 0.0)), far)
-        return jnp.log(least - log_mean) + (log_w - safe)
-
-    def expand(self, log_t: Array, order: int) -> Expansion:
-        log_w, inner = self.power.expand(log_t)
-        log_hazards, (log_rates, log_steps, _) = self.units.expand(log_w)
-        log_slopes = self.log_mix + log_rates - jnp.exp(log_hazards)
-        exponents = jnp.broadcast_to(jnp.exp(self.units.log_weight) + 1, log_slopes.shape)
-        slope = mix_powers(PowerSeries(log_slopes, log_steps, exponents), order)
-        return -jnp.exp(self.log_value(log_w)), (inner, slope)
-
-
-class _Edge:
-    """h = sum_k mix_k scale_k ((1 + w / scale_k)^a_k - 1) / a_k"""
-
-    def __init__(self, numbers: Array, like: Array) -> None:
-        self.power, (self.log_mix, log_scales, a, b) = _layers(numbers, 4, like)
-        self.units = Shifted(log_scales, a, b, log_scales)
-
-    def log_value(self, log_w: Array) -> Array:
-        terms = self.log_mix + self.units.expand(log_w)[0]
-        top = lax.stop_gradient(terms.max(axis=0))
-        return top + jnp.log(sum(jnp.exp(terms - top)))
-
-    def expand(self, log_t: Array, order: int) -> Expansion:
-        log_w, inner = self.power.expand(log_t)
-        _, slopes = self.units.expand(log_w)
-        slope = mix_powers(slopes._replace(log_value=self.log_mix + slopes.log_value), order)
-        return self.log_value(log_w), (inner, slope)
-
-
-def _solve(layer: _Root | _Edge, log_value: Array) -> Array:
-    """The log w at which a layer has this value. A mixture's lies among its units'."""
-    each, _ = layer.units.invert(log_value)
-    low, high = each.min(axis=0), each.max(axis=0)
-    margin = 64 * jnp.finfo(low.dtype).eps * (1 + jnp.abs(low) + jnp.abs(high))
-    start = jnp.sum(jnp.exp(layer.log_mix) * each, axis=0)
-    return solve_increasing(
-        lambda x: layer.log_value(x) - log_value, start, low - margin, high + margin
-    )

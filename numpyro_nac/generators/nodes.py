@@ -16,6 +16,7 @@ from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.neural import NeuralFamily, NeuralGenerator
 from numpyro_nac.kernel.layout import map_groups, pick
 from numpyro_nac.kernel.rows import as_rows
+from numpyro_nac.logspace import once
 from numpyro_nac.tree import Tree, common_nodes, depths, one_each
 
 
@@ -121,7 +122,7 @@ class NodeGenerators:
     def pick(self, nodes: np.ndarray) -> Any:
         """``select`` for parameters that have the nodes on their first axis."""
         generator, positions = self.locate(nodes)
-        return jax.tree.map(lambda x: pick(x, positions), generator)
+        return once(jax.tree.map(lambda x: pick(x, positions), generator))
 
     def by_column_pair(self, tree: Tree, measure: Callable[[Any], Any]) -> Array:
         """A measure of each pair's lowest common node, as a matrix with ones on its diagonal."""

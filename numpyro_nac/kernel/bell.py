@@ -22,6 +22,7 @@ from numpyro_nac.kernel.polynomial import MOST_UNROLLED, correlate, degrees, pad
 from numpyro_nac.kernel.series import (
     PowerSeries,
     Series,
+    capped_powers,
     log_combined_rate,
     log_factorials,
     log_growth,
@@ -66,9 +67,8 @@ def cross_series(
             weights[: sizes[large] + 1, large:], increments[: sizes[large], large:]
         )
         parts.append(resize(small, size))
-    return jnp.concatenate(parts, axis=1) * jnp.exp(
-        times(log_share, np.maximum(k - 1, 0)) - log_weights
-    )
+    shares = pad(capped_powers(log_share, size - 1), 1, 0, 1.0)
+    return jnp.concatenate(parts, axis=1) * shares * np.exp(-log_weights)
 
 
 def cross_power(
@@ -79,18 +79,24 @@ def cross_power(
     k = degrees(degree + 1, log_share)
     gaps, orders = np.indices((degree + 1, degree + 1))
 
-    def diagonals(exponent: Array) -> Array:
-        return _power_table(exponent, degree)[np.minimum(gaps + orders, degree), orders]
+    def apply_table(exponent: Array, beta: Array, weights: Array) -> Array:
+        def add_diagonal(alpha: Array, step: tuple[Array, Array, Array]) -> tuple[Array, None]:
+            gap, diagonal, weight = step
+            shifted = lax.dynamic_slice_in_dim(padded, gap, degree + 1)
+            return alpha + diagonal * (weight * shifted), None
 
-    def add_diagonal(alpha: Array, step: tuple[Array, Array, Array]) -> tuple[Array, None]:
-        gap, diagonal, weight = step
-        return alpha + weight * diagonal * lax.dynamic_slice_in_dim(padded, gap, degree + 1), None
+        padded = pad(beta, 0, degree)
+        diagonals = _power_table(exponent, degree)[np.minimum(gaps + orders, degree), orders]
+        steps = jnp.arange(degree + 1), diagonals, weights
+        return lax.scan(add_diagonal, jnp.zeros_like(beta), steps)[0]
 
-    padded = pad(beta, 0, degree)
-    weights = capped_exp(k * _log_curvature_share(slope, log_rate, degree))
-    steps = jnp.arange(degree + 1), _tabulate(diagonals, slope.exponent, shared), weights
-    alpha, _ = lax.scan(add_diagonal, jnp.zeros_like(beta), steps)
-    return alpha * jnp.exp(times(log_share, np.maximum(k - 1, 0)))
+    # A term's weight is curvature^(j - k), so its derivative can ride on beta[j] and alpha[k].
+    log_curvature = _log_curvature_share(slope, log_rate, degree)
+    fixed = lax.stop_gradient(log_curvature)
+    nudge = log_curvature - fixed
+    beta *= jnp.exp(times(nudge, k))
+    alpha = _tabulate(apply_table, slope.exponent, shared, beta, capped_exp(k * fixed))
+    return alpha * jnp.exp(times(log_share, np.maximum(k - 1, 0)) - times(nudge, k))
 
 
 def cross_power_monomial(
@@ -134,27 +140,33 @@ def _power_table(exponent: Array, degree: int) -> Array:
     return lax.scan(next_row, first, jnp.arange(degree + 1, dtype=exponent.dtype))[1]
 
 
-def _tabulate(table: Callable[..., Array], exponent: Array, shared: bool, *counts: Array) -> Array:
-    """``table(exponent, *counts)``, built once if shared, yet with a derivative for each row."""
+def _tabulate(function: Callable[..., Array], exponent: Array, shared: bool, *rest: Array) -> Array:
+    """``function(exponent, *rest)``, with one table if shared, yet a derivative for each row.
 
-    def derivative(exponent: Array, *counts: Array) -> Array:
-        return jax.jvp(lambda b: table(b, *counts), (exponent,), (jnp.ones_like(exponent),))[1]
+    Higher derivatives need no such care: they move a shared exponent in all rows at once.
+    """
+
+    def distinct(exponent: Array) -> Array:
+        return exponent[..., :1] if shared else exponent
 
     @jax.custom_jvp
-    def evaluate(exponent: Array, *counts: Array) -> Array:
-        values = table(exponent[..., :1] if shared else exponent, *counts)
-        return jnp.broadcast_to(values, (*values.shape[:-1], exponent.shape[-1]))
+    def evaluate(exponent: Array, *rest: Array) -> Array:
+        return function(distinct(exponent), *rest)
 
-    @evaluate.defjvp
-    def evaluate_jvp(
-        primals: tuple[Array, ...], tangents: tuple[Array, ...]
-    ) -> tuple[Array, Array]:
-        slope = _tabulate(derivative, primals[0], shared, *primals[1:])
-        return evaluate(*primals), times(
-            tangents[0], slope
-        ) if slope.ndim == 3 else slope * tangents[0]
+    @partial(evaluate.defjvp, symbolic_zeros=True)
+    def evaluate_jvp(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+        b, first, *others = distinct(primals[0]), *primals[1:]
+        if isinstance(tangents[0], SymbolicZero):
+            value = function(b, first, *others)
+            change = jnp.zeros_like(value)
+        else:
+            value, slope = jax.jvp(lambda b: function(b, first, *others), (b,), (jnp.ones_like(b),))
+            change = times(tangents[0], slope)
+        if not isinstance(tangents[1], SymbolicZero):
+            change += jax.jvp(lambda x: function(b, x, *others), (first,), (tangents[1],))[1]
+        return value, change
 
-    return evaluate(exponent, *counts)
+    return evaluate(exponent, *rest)
 
 
 def _power_residues(weights: Array, increments: Array) -> Array:
@@ -167,22 +179,28 @@ def _power_residues(weights: Array, increments: Array) -> Array:
     return lax.scan(next_power, weights, length=degree + 1)[1]
 
 
-def _short_power_residues(weights: Array, increments: Array) -> Array:
+def _short_power_residues(weights: Array, increments: Array) -> list[Array]:
     """The same, unrolled: each residue is a term shorter, which saves two thirds of the work."""
     residues = [weights]
     for size in range(len(increments), 0, -1):
         residues.append(correlate(increments[:size], pad(residues[-1][1:], 0, size - 1)))
-    return jnp.stack([resize(residue, len(weights)) for residue in residues])
+    return residues
 
 
-def _residues(weights: Array, increments: Array) -> Array:
-    is_worth_unrolling = 8 < len(weights) <= MOST_UNROLLED + 1
-    return (_short_power_residues if is_worth_unrolling else _power_residues)(weights, increments)
+def _residues(weights: Array, increments: Array) -> Array | list[Array]:
+    is_short = len(increments) <= MOST_UNROLLED
+    return (_short_power_residues if is_short else _power_residues)(weights, increments)
+
+
+def _constant_terms(residues: Array | list[Array]) -> Array:
+    if isinstance(residues, list):
+        return jnp.concatenate([residue[:1] for residue in residues])
+    return residues[:, 0]
 
 
 @jax.custom_jvp
 def _project_on_powers(weights: Array, increments: Array) -> Array:
-    return _residues(weights, increments)[:, 0]
+    return _constant_terms(_residues(weights, increments))
 
 
 @partial(_project_on_powers.defjvp, symbolic_zeros=True)
@@ -194,8 +212,13 @@ def _project_on_powers_jvp(
     tangent = jnp.zeros_like(weights)
     if not isinstance(d_increments, SymbolicZero):
         # d H^k = k H^(k - 1) dH, and the residues already hold the rest.
-        moved = pad(lax.map(lambda r: correlate(d_increments, r[1:])[0], residues[:-1]), 1, 0)
-        tangent += degrees(len(weights), weights[0]) * moved
+        if isinstance(residues, list):
+            moved = jnp.stack(
+                [jnp.sum(d_increments[: len(r) - 1] * r[1:], 0) for r in residues[:-1]]
+            )
+        else:
+            moved = lax.map(lambda r: correlate(d_increments, r[1:])[0], residues[:-1])
+        tangent += degrees(len(weights), weights[0]) * pad(moved, 1, 0)
     if not isinstance(d_weights, SymbolicZero):
-        tangent += _power_residues(d_weights, increments)[:, 0]
-    return residues[:, 0], tangent
+        tangent += _constant_terms(_residues(d_weights, increments))
+    return _constant_terms(residues), tangent

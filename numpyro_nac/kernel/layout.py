@@ -18,10 +18,10 @@ class Segments(NamedTuple):
     owners: np.ndarray
     num_nodes: int
 
-    def spread(self, values: Array) -> Array:
+    def spread(self, values: Array, axis: int = 0) -> Array:
         """Give each item its owner's value."""
         # Without the barrier, XLA computes a node's value anew for each of its items.
-        return pick(lax.optimization_barrier(values), self.owners)
+        return pick(lax.optimization_barrier(values), self.owners, axis)
 
     def sum(self, items: Array) -> Array:
         return lax.optimization_barrier(self._reduce(jnp.sum, jax.ops.segment_sum, items))

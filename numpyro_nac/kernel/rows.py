@@ -72,7 +72,8 @@ def _map_rows_jvp(
         gradients = [
             jnp.where(jnp.isfinite(value), g, 0.0) for g in pull_back(jnp.ones_like(value))
         ]
-        return value, [jnp.moveaxis(gradient, -1, 0) for gradient in gradients]
+        # Without the barrier, XLA computes the gradients in the transposed order, unvectorised.
+        return value, [jnp.moveaxis(g, -1, 0) for g in lax.optimization_barrier(gradients)]
 
     value, gradients = in_blocks(value_and_gradients, block_size, arrays)
     changes = (

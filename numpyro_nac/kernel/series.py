@@ -5,6 +5,7 @@ their coefficients are then positive and nothing cancels.
 """
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -73,8 +74,7 @@ def log_combined_rate(log_first: Array, log_second: Array) -> Array:
 
 def restep(series: Series, log_step: Array) -> Array:
     """The coefficients for another step. Zeros stay zeros, however much longer that step is."""
-    powers = degrees(len(series.coefficients), log_step)
-    return series.coefficients * capped_exp(times(log_step - series.log_step, powers))
+    return series.coefficients * capped_powers(log_step - series.log_step, len(series.coefficients))
 
 
 def running_product(factors: Array) -> Array:
@@ -85,6 +85,39 @@ def running_product(factors: Array) -> Array:
         factors,
     )
     return jnp.concatenate([earlier, last[None]])
+
+
+def _powers(x: Array, size: int) -> Array:
+    return lax.scan(lambda power, _: (power * x, power), jnp.ones_like(x), length=size)[1]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def capped_powers(log_x: Array, size: int) -> Array:
+    """1, x, ..., x^(size - 1), saturating as ``capped_exp`` does, at a fraction of its cost."""
+    return jnp.minimum(_powers(jnp.exp(log_x), size), math.sqrt(jnp.finfo(log_x.dtype).max))
+
+
+@capped_powers.defjvp
+def _capped_powers_jvp(
+    size: int, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    powers = capped_powers(*primals, size)
+    return powers, times(tangents[0], degrees(size, primals[0]) * powers)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def evaluate_polynomials(table: np.ndarray, x: Array) -> Array:
+    """sum_j table[k, j] x^j, for each k."""
+    return jnp.tensordot(table.astype(x.dtype), _powers(x, table.shape[1]), 1, precision="highest")
+
+
+@evaluate_polynomials.defjvp
+def _evaluate_polynomials_jvp(
+    table: np.ndarray, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    slopes = np.roll(table * np.arange(table.shape[1]), -1, axis=1)
+    values, slopes = jnp.split(evaluate_polynomials(np.vstack([table, slopes]), *primals), 2)
+    return values, times(tangents[0], slopes)
 
 
 def binomial_coefficients(exponent: Array, order: int, step: Array | float = 1.0) -> Array:
