@@ -1,6 +1,7 @@
 """Trees at the size limits are still right, and those past them are refused."""
 
 import jax
+import mpmath as mp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
@@ -51,6 +52,25 @@ def test_a_wide_gradient_matches_differences():
 
     change = (log_prob(theta + step)[0] - log_prob(theta - step)[0]) / 2
     np.testing.assert_allclose(log_prob(theta)[1] @ step, change, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dim", [91, 92])
+def test_frank_on_either_side_of_the_longest_tabulated_series(dim):
+    def log_density(theta, u):
+        z = -mp.expm1(-theta) * (mp.expm1(-theta * u) / mp.expm1(-theta)) ** dim
+        # The derivative of psi is a polylogarithm of negative order, so a finite sum.
+        terms = (
+            mp.factorial(k - 1) * mp.stirling2(dim, k) * (z / (1 - z)) ** k
+            for k in range(1, dim + 1)
+        )
+        return mp.log(mp.fsum(terms) / theta) + dim * mp.log(theta / mp.expm1(theta * u))
+
+    theta, u = map(np.ravel, np.meshgrid([1e-3, 5.0, 80.0], [1e-30, 0.3, 0.9, 1 - 1e-12]))
+    copula = nac.NestedArchimedean(nac.Tree(list(range(dim))), nac.Frank(theta[:, None]))
+    with mp.workdps(100):
+        expected = [float(log_density(*map(mp.mpf, pair))) for pair in zip(theta, u, strict=True)]
+    found = copula.log_prob(np.repeat(u[:, None], dim, axis=1))
+    assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
 
 
 def test_a_root_with_an_edge_of_its_own_holds_at_its_limit():

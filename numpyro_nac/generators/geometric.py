@@ -136,14 +136,14 @@ def expand_sibuya_edge(z: Array, y: Array, a: Array, b: Array, order: int) -> Se
 def _short_logistic_growth(rates: Array, drag: Array) -> Array:
     """``_logistic_growth``, unrolled so that each step sums only the terms that are known."""
     (first, *others), drag = (
-        jnp.unstack(lax.optimization_barrier(rates)),
-        lax.optimization_barrier(drag),
+        jnp.unstack(once(rates)),
+        once(drag),
     )
     growth, net_rates = [first], [first]
     for k, rate in enumerate(others, start=2):
-        net_rates.append(lax.optimization_barrier(rate - drag * growth[-1]))
+        net_rates.append(once(rate - drag * growth[-1]))
         total = sum(map(lax.mul, growth, net_rates[-2::-1]), net_rates[-1])
-        growth.append(lax.optimization_barrier(total * (1 / k)))
+        growth.append(once(total * (1 / k)))
     return jnp.stack([jnp.ones_like(first), *growth])
 
 

@@ -29,7 +29,7 @@ from numpyro_nac.kernel.series import (
     reach,
     restep,
 )
-from numpyro_nac.logspace import capped_exp
+from numpyro_nac.logspace import capped_exp, once
 
 
 def child_log_rate(slope: Series | PowerSeries, parent_log_rate: Array, degree: int) -> Array:
@@ -113,7 +113,7 @@ def cross_power_monomial(
         starts = np.arange(len(by_node), dtype=np.int32)[:, None] * (degree + 1)
         lookup = by_node.reshape(-1, degree + 1).at[starts + count.astype(np.int32)]
         rows = lookup.get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return lax.optimization_barrier(jnp.moveaxis(rows, -1, 0))
+        return once(jnp.moveaxis(rows, -1, 0))
 
     k = degrees(degree + 1, log_share)
     gaps = jnp.maximum(lax.stop_gradient(count) - k, 0)
@@ -140,33 +140,33 @@ def _power_table(exponent: Array, degree: int) -> Array:
     return lax.scan(next_row, first, jnp.arange(degree + 1, dtype=exponent.dtype))[1]
 
 
-def _tabulate(function: Callable[..., Array], exponent: Array, shared: bool, *rest: Array) -> Array:
-    """``function(exponent, *rest)``, with one table if shared, yet a derivative for each row.
+def _tabulate(
+    function: Callable[..., Array], exponent: Array, shared: bool, operand: Array, *constants: Array
+) -> Array:
+    """``function(exponent, operand, *constants)``: one table if shared, yet a derivative a row.
 
-    Higher derivatives need no such care: they move a shared exponent in all rows at once.
+    Higher derivatives need no such care, since they move a shared exponent in all rows at once.
     """
-
-    def distinct(exponent: Array) -> Array:
-        return exponent[..., :1] if shared else exponent
 
     @jax.custom_jvp
     def evaluate(exponent: Array, *rest: Array) -> Array:
-        return function(distinct(exponent), *rest)
+        return function(exponent[..., :1] if shared else exponent, *rest)
 
     @partial(evaluate.defjvp, symbolic_zeros=True)
     def evaluate_jvp(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-        b, first, *others = distinct(primals[0]), *primals[1:]
-        if isinstance(tangents[0], SymbolicZero):
-            value = function(b, first, *others)
+        (b, x, *fixed), (d_b, d_x, *_) = primals, tangents
+        b = b[..., :1] if shared else b
+        if isinstance(d_b, SymbolicZero):
+            value = function(b, x, *fixed)
             change = jnp.zeros_like(value)
         else:
-            value, slope = jax.jvp(lambda b: function(b, first, *others), (b,), (jnp.ones_like(b),))
-            change = times(tangents[0], slope)
-        if not isinstance(tangents[1], SymbolicZero):
-            change += jax.jvp(lambda x: function(b, x, *others), (first,), (tangents[1],))[1]
+            value, slope = jax.jvp(lambda b: function(b, x, *fixed), (b,), (jnp.ones_like(b),))
+            change = times(d_b, slope)
+        if not isinstance(d_x, SymbolicZero):
+            change += jax.jvp(lambda x: function(b, x, *fixed), (x,), (d_x,))[1]
         return value, change
 
-    return evaluate(exponent, *rest)
+    return evaluate(exponent, operand, *constants)
 
 
 def _power_residues(weights: Array, increments: Array) -> Array:

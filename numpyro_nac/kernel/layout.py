@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from numpyro_nac.logspace import once
+
 # A node is padded to at most this many times its size, or else starts another stack.
 _MOST_PADDING = 5
 
@@ -21,10 +23,10 @@ class Segments(NamedTuple):
     def spread(self, values: Array, axis: int = 0) -> Array:
         """Give each item its owner's value."""
         # Without the barrier, XLA computes a node's value anew for each of its items.
-        return pick(lax.optimization_barrier(values), self.owners, axis)
+        return pick(once(values), self.owners, axis)
 
     def sum(self, items: Array) -> Array:
-        return lax.optimization_barrier(self._reduce(jnp.sum, jax.ops.segment_sum, items))
+        return once(self._reduce(jnp.sum, jax.ops.segment_sum, items))
 
     def max(self, items: Array) -> Array:
         """The largest of each node's items, as a constant; -inf if it has none."""

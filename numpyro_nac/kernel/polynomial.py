@@ -13,6 +13,8 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from numpyro_nac.logspace import once
+
 # Up to this many terms, a sum is one fused loop; longer ones would be slow to compile.
 MOST_UNROLLED = 16
 
@@ -57,7 +59,7 @@ def _convolve_loop(a: Array, b: Array) -> Array:
     short, long = sorted((a, b), key=len)
 
     if len(short) == 1:
-        return lax.optimization_barrier(short[0]) * long
+        return once(short[0]) * long
     if len(short) <= MOST_UNROLLED:
         return _correlate_loop(short[::-1], pad(long, len(short) - 1, len(short) - 1))
 
@@ -73,9 +75,9 @@ def _correlate_loop(a: Array, c: Array) -> Array:
     if len(a) <= MOST_UNROLLED:
         # Without the barriers, XLA repeats whatever it fuses in for each term or for each use.
         if size > 1:
-            a, c = lax.optimization_barrier((a, c))
+            a, c = once((a, c))
         terms = (a[j] * c[j : j + size] for j in range(1, len(a)))
-        return lax.optimization_barrier(sum(terms, a[0] * c[:size]))
+        return once(sum(terms, a[0] * c[:size]))
 
     def add_term(j: Array, total: Array) -> Array:
         return total + a[j] * lax.dynamic_slice_in_dim(c, j, size)

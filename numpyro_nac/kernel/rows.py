@@ -15,6 +15,8 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
+from numpyro_nac.logspace import once
+
 # Rows are split over the current mesh's axis of this name, if it has one.
 MESH_AXIS = "rows"
 
@@ -73,7 +75,7 @@ def _map_rows_jvp(
             jnp.where(jnp.isfinite(value), g, 0.0) for g in pull_back(jnp.ones_like(value))
         ]
         # Without the barrier, XLA computes the gradients in the transposed order, unvectorised.
-        return value, [jnp.moveaxis(g, -1, 0) for g in lax.optimization_barrier(gradients)]
+        return value, [jnp.moveaxis(g, -1, 0) for g in once(gradients)]
 
     value, gradients = in_blocks(value_and_gradients, block_size, arrays)
     changes = (
@@ -95,7 +97,7 @@ def in_blocks(function: Callable[..., Any], block_size: int, arrays: tuple[Array
 
     def run(start: Array | int) -> Any:
         rows = (a if len(a) == 1 else lax.dynamic_slice_in_dim(a, start, size) for a in arrays)
-        moved = (lax.optimization_barrier(jnp.moveaxis(a, 0, -1)) for a in rows)
+        moved = (once(jnp.moveaxis(a, 0, -1)) for a in rows)
         return function(*(jnp.broadcast_to(a, (*a.shape[:-1], size)) for a in moved))
 
     if size == num_rows:
