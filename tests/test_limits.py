@@ -70,7 +70,7 @@ def test_frank_on_either_side_of_the_longest_tabulated_series(dim):
     with mp.workdps(100):
         expected = [float(log_density(*map(mp.mpf, pair))) for pair in zip(theta, u, strict=True)]
     found = copula.log_prob(np.repeat(u[:, None], dim, axis=1))
-    assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
+    np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
 
 
 def test_a_root_with_an_edge_of_its_own_holds_at_its_limit():
