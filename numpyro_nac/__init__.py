@@ -1,6 +1,6 @@
 """Nested Archimedean copulas for NumPyro, with exact censored likelihoods."""
 
-from numpyro_nac import datasets
+from numpyro_nac import datasets, plots
 from numpyro_nac.distribution import NestedArchimedean
 from numpyro_nac.generators.amh import AMH
 from numpyro_nac.generators.base import Generator
@@ -14,7 +14,15 @@ from numpyro_nac.generators.neural import NeuralFamily
 from numpyro_nac.priors import nesting_prior
 from numpyro_nac.transforms import NestingTransform
 from numpyro_nac.tree import Tree
-from numpyro_nac.workflow import shard_rows, to_arviz
+from numpyro_nac.workflow import (
+    empirical_tau,
+    fit_mle,
+    from_frame,
+    pseudo_observations,
+    shard_rows,
+    suggest_tree,
+    to_arviz,
+)
 
 __all__ = [
     "AMH",
@@ -37,7 +45,13 @@ __all__ = [
     "Tree",
     "check_nesting",
     "datasets",
+    "empirical_tau",
+    "fit_mle",
+    "from_frame",
     "nesting_prior",
+    "plots",
+    "pseudo_observations",
     "shard_rows",
+    "suggest_tree",
     "to_arviz",
 ]

@@ -75,7 +75,8 @@ def test_the_ends_stay_inside(side, mask):
     ("value", "masks", "message"),
     [
         ([1.0, 2.0], {}, r"array of \(rows, columns\)"),
-        (column(1, np.nan), {}, "nan in column 0 of row 1"),
+        (column(1, np.nan), {}, "NaN in column 0 of row 1"),
+        (column(1, np.inf), {}, "inf in column 0 of row 1"),
         (column(1, 2), {"right_censored": column(1, 2)}, "coded as in R"),
         (column(1, 2), {"right_censored": column(1, 0, 0)}, "but value has 2"),
         (column(1, 2), {"right_censored": column(1, 0), "missing": column(1, 0)}, "one mask"),

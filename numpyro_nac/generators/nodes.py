@@ -124,14 +124,18 @@ class NodeGenerators:
         generator, positions = self.locate(nodes)
         return once(jax.tree.map(lambda x: pick(x, positions), generator))
 
-    def by_column_pair(self, tree: Tree, measure: Callable[[Any], Any]) -> Array:
-        """A measure of each pair's lowest common node, as a matrix with ones on its diagonal."""
+    def measure_nodes(self, measure: Callable[[Any], Any]) -> Array:
+        """A measure of each node's generator, on the last axis."""
         parts = [
             jnp.broadcast_to(measure(group), (*self.batch_shape, len(self.members(index))))
             for index, group in enumerate(self.groups)
         ]
         order = np.argsort(np.argsort(self.group_of, kind="stable"))
-        matrix = jnp.concatenate(parts, axis=-1)[..., order[common_nodes(tree)]]
+        return jnp.concatenate(parts, axis=-1)[..., order]
+
+    def by_column_pair(self, tree: Tree, measure: Callable[[Any], Any]) -> Array:
+        """A measure of each pair's lowest common node, as a matrix with ones on its diagonal."""
+        matrix = self.measure_nodes(measure)[..., common_nodes(tree)]
         return jnp.where(np.eye(tree.dim, dtype=bool), 1.0, matrix)
 
     def map_columns(self, tree: Tree, function: Callable[..., Any], *arrays: Any) -> Any:

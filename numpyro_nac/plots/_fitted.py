@@ -165,17 +165,6 @@ def refuse_nan(values: np.ndarray, what: str) -> np.ndarray:
     return values
 
 
-def by_node(joint: NestedArchimedean, measure: Callable[[Any], Array]) -> Array:
-    """A measure of each node's generator, on the last axis."""
-    generators = joint._generators
-    parts = [
-        jnp.broadcast_to(measure(group), (*generators.batch_shape, len(generators.members(index))))
-        for index, group in enumerate(generators.groups)
-    ]
-    order = np.argsort(np.argsort(generators.group_of, kind="stable"))
-    return jnp.concatenate(parts, axis=-1)[..., order]
-
-
 def _read(
     fit: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], count: int, key: Array
 ) -> tuple[Program, Arrays]:

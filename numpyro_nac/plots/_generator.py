@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from numpyro_nac.logspace import Level
 from numpyro_nac.plots import _canvas
-from numpyro_nac.plots._fitted import Fitted, by_node, refuse_nan
+from numpyro_nac.plots._fitted import Fitted, refuse_nan
 from numpyro_nac.tree import _suggest
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def generator(
 
     def shapes(joint: Any, *_: Any) -> Array:
         def at(u: Array) -> Array:
-            return fitted.mean_over_rows(by_node(joint, lambda g: _lambda(g, u)))
+            return fitted.mean_over_rows(joint._generators.measure_nodes(lambda g: _lambda(g, u)))
 
         return jnp.pad(lax.map(at, _LEVELS[1:-1]), ((1, 1), (0, 0)))
 

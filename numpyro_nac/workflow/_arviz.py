@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-import numpyro.distributions as dist
 from numpyro.infer import MCMC
 
 from numpyro_nac.tree import Tree, require_tree
 from numpyro_nac.workflow import _fits
 from numpyro_nac.workflow._axes import Axes
-from numpyro_nac.workflow._replay import Arrays, Site, is_latent, layers, map_draws, unmasked
+from numpyro_nac.workflow._replay import Arrays, Site, is_latent, map_draws, unmasked
+from numpyro_nac.workflow._sites import is_factor, observed_sites, row_shape
 
 
 def to_arviz(
@@ -72,7 +71,7 @@ def to_arviz(
     # An MCMC has stored its deterministic sites, so only the log-likelihood needs every latent.
     needs_replay = log_likelihood or not isinstance(fit, MCMC)
     trace = _first_trace(posterior, needs_replay)
-    observed = _observed_sites(trace, warn=log_likelihood)
+    observed = observed_sites(trace, warn=log_likelihood)
     values = {name: posterior.draws[name] for name in trace if name in posterior.draws}
     if needs_replay:
         values |= _replay(posterior, trace, observed if log_likelihood else [])
@@ -80,10 +79,12 @@ def to_arviz(
             _fits.warn_of_other_data(fit, posterior.model)
     values = {name: x.reshape(*posterior.shape, *x.shape[1:]) for name, x in values.items()}
     pointwise = {name: values.pop(name) for name in observed if log_likelihood}
-    data = {name: _observed_value(trace[name]) for name in observed if not _is_factor(trace[name])}
+    data = {name: _observed_value(trace[name]) for name in observed if not is_factor(trace[name])}
 
     shapes = {name: x.shape[2:] for name, x in values.items()}
-    shapes |= {name: data[name].shape if name in data else _rows(trace[name]) for name in observed}
+    shapes |= {
+        name: data[name].shape if name in data else row_shape(trace[name]) for name in observed
+    }
     sites = {name: site for name, site in trace.items() if name in shapes}
     axes = Axes(sites, shapes, observed, tree, coords or {}, dims or {})
     values = {name: values[name] for name in sites if name in values}
@@ -109,37 +110,8 @@ def _first_trace(posterior: _fits.Posterior, needs_every_latent: bool) -> dict[s
     return posterior.model.trace(first)
 
 
-def _is_factor(site: Site) -> bool:
-    return any(isinstance(fn, dist.Unit) for fn in layers(site["fn"]))
-
-
-def _observed_sites(trace: Mapping[str, Site], warn: bool) -> list[str]:
-    """The sites that make up the likelihood. Factors do only where nothing else does."""
-    sites = {name: s for name, s in trace.items() if s["type"] == "sample" and s["is_observed"]}
-    factors = [name for name, site in sites.items() if _is_factor(site)]
-    observed = [name for name in sites if name not in factors]
-    if not observed:
-        return [name for name in factors if _rows(sites[name])]
-    plates = {frame for name in observed for frame in sites[name]["cond_indep_stack"]}
-    for name in factors:
-        if warn and plates.intersection(sites[name]["cond_indep_stack"]):
-            warnings.warn(
-                f"Factor {name!r} has a term for each row of the data, but factors are left out "
-                "of the pointwise log-likelihood. If it is part of the likelihood, move it into "
-                "the observed site's distribution before you trust arviz.loo.",
-                stacklevel=3,
-            )
-    return observed
-
-
-def _rows(site: Site) -> tuple[int, ...]:
-    """The shape of an observed site's log-likelihood."""
-    shape = np.shape(site["value"])
-    return np.broadcast_shapes(site["fn"].batch_shape, shape[: len(shape) - site["fn"].event_dim])
-
-
 def _observed_value(site: Site) -> np.ndarray:
-    return np.array(np.broadcast_to(site["value"], _rows(site) + site["fn"].event_shape))
+    return np.array(np.broadcast_to(site["value"], row_shape(site) + site["fn"].event_shape))
 
 
 def _replay(posterior: _fits.Posterior, trace: Mapping[str, Site], observed: list[str]) -> Arrays:
@@ -155,7 +127,7 @@ def _replay(posterior: _fits.Posterior, trace: Mapping[str, Site], observed: lis
         result = {name: jnp.asarray(sites[name]["value"]) for name in derived}
         for name in observed:
             log_prob = sites[name]["fn"].log_prob(sites[name]["value"])
-            result[name] = jnp.broadcast_to(log_prob, _rows(sites[name]))
+            result[name] = jnp.broadcast_to(log_prob, row_shape(sites[name]))
         return result
 
     latent = {name: posterior.draws[name] for name, site in trace.items() if is_latent(site)}
@@ -172,7 +144,7 @@ def _drop_masked(
     dims, coords = dict(axes.dims), dict(axes.coords)
     observed = list({**pointwise, **data})
     for name in observed:
-        keep = np.array(np.broadcast_to(unmasked(sites[name]["fn"]), _rows(sites[name])))
+        keep = np.array(np.broadcast_to(unmasked(sites[name]["fn"]), row_shape(sites[name])))
         if name in pointwise:  # a mask may change from draw to draw
             keep[~keep] = ~np.isclose(pointwise[name][:, :, ~keep], 0).all(axis=(0, 1))
         if keep.all():

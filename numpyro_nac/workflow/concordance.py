@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.typing import ArrayLike
 
-from numpyro_nac.censoring import Cells, Censoring, find_cell, refuse_reordered_table
-from numpyro_nac.concrete import as_float_array
+from numpyro_nac.censoring import Cells, find_cell
 from numpyro_nac.tree import Column, Tree
+from numpyro_nac.workflow._arrays import read_array
 
 # Up to this many bits an order, and in all, holding every pair of rows beats counting in n log n.
 _MOST_BITS, _MOST_BITS_IN_ALL = 5000**2, 2**30
@@ -143,29 +143,7 @@ def _count_below(values: np.ndarray, stops: np.ndarray, limits: np.ndarray) -> n
 def _read_cells(
     table: Any, columns: Iterable[Column] | None, masks: dict[str, Any]
 ) -> tuple[Tree, Cells]:
-    value = np.asarray(as_float_array(table, "value"))
-    if value.ndim != 2 or value.size == 0:
-        raise ValueError(f"value has the shape {value.shape}. Pass an array of (rows, columns).")
-    if columns is None:
-        columns = getattr(table, "columns", range(value.shape[1]))
-    tree = Tree([], columns)
-    if tree.dim != value.shape[1]:
-        raise ValueError(
-            f"columns has {tree.dim} names, but value has {value.shape[1]} columns. Name each once."
-        )
-    refuse_reordered_table(table, tree, "value")
-    censoring = Censoring.from_arguments(tree, **masks)
-    for name, shape in censoring.batch_shapes().items():
-        if shape not in ((), (1,), value.shape[:1]):
-            raise ValueError(
-                f"{name} is for rows of shape {shape}, but value has {len(value)} rows. "
-                "Give them the same rows."
-            )
-    censoring.refuse_bad_masks(tree)
-    if cell := find_cell(tree, np.isnan(value) & ~censoring.mask("missing")):
-        raise ValueError(
-            f"value is NaN in {cell}, which is not marked missing. Pass missing=np.isnan(value)."
-        )
+    tree, value, censoring = read_array(table, columns, masks)
     cells = Cells(*np.broadcast_arrays(*censoring.cells(value)))
     is_empty = ~cells.observed & ~(cells.lower < cells.upper)
     if cell := find_cell(tree, is_empty, cells.lower, cells.upper):

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
+import scipy  # loads its slow stats module only on first use
 from jax.typing import ArrayLike
-from scipy import stats
 
-from numpyro_nac.censoring import MASKS, Censoring, find_cell
-from numpyro_nac.concrete import as_float_array
-from numpyro_nac.tree import Tree
+from numpyro_nac.censoring import MASKS, find_cell
+from numpyro_nac.workflow._arrays import read_array
 
 
 def pseudo_observations(
@@ -34,23 +33,10 @@ def pseudo_observations(
     >>> pseudo_observations([[3.0, 10.0], [1.0, 30.0], [2.0, 20.0]]).tolist()
     [[0.75, 0.25], [0.25, 0.75], [0.5, 0.5]]
     """
-    value = np.asarray(as_float_array(value, "value"), float)
-    if value.ndim != 2 or not value.size:
-        raise ValueError(f"value has the shape {value.shape}. Pass an array of (rows, columns).")
-    tree = Tree(list(range(value.shape[1])))
-    censoring = Censoring.from_arguments(
-        tree,
-        right_censored=right_censored,
-        left_censored=left_censored,
-        interval_censored=interval_censored,
-        upper=upper,
-        missing=missing,
-        entry=entry,
+    masks = dict(
+        zip(MASKS, (right_censored, left_censored, interval_censored, missing), strict=True)
     )
-    for name, rows in censoring.batch_shapes().items():
-        if rows not in ((), (1,), (len(value),)):
-            raise ValueError(f"{name} is for rows of shape {rows}, but value has {len(value)}.")
-    censoring.refuse_bad_masks(tree)
+    tree, value, censoring = read_array(value, None, masks | {"upper": upper, "entry": entry})
     right, left, interval, absent = (np.broadcast_to(censoring.mask(m), value.shape) for m in MASKS)
 
     mend = "Give NestedArchimedean parametric margins, and fit them with the copula."
@@ -81,12 +67,12 @@ def pseudo_observations(
 
 def _places(value: np.ndarray, right: np.ndarray, left: np.ndarray) -> np.ndarray:
     # X > value and X <= value both put the bound just above the events that tie with it.
-    position = stats.rankdata(value, method="dense") + 0.5 * (right | left)
+    position = scipy.stats.rankdata(value, method="dense") + 0.5 * (right | left)
     share = 1 - _middle_of_step(-position, left) if left.any() else _middle_of_step(position, right)
     return (len(value) * share + 0.5) / (len(value) + 1)
 
 
 def _middle_of_step(position: np.ndarray, is_censored: np.ndarray) -> np.ndarray:
     """The Kaplan-Meier CDF, halfway up its step at an event, for positions 0.5 or more apart."""
-    cdf = stats.ecdf(stats.CensoredData.right_censored(position, is_censored)).cdf
+    cdf = scipy.stats.ecdf(scipy.stats.CensoredData.right_censored(position, is_censored)).cdf
     return (cdf.evaluate(position - 0.25) + cdf.evaluate(position)) / 2

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from numpyro_nac.concrete import is_double
-from numpyro_nac.workflow._arviz import _observed_sites
 from numpyro_nac.workflow._axes import Axes
 from numpyro_nac.workflow._replay import Arrays
+from numpyro_nac.workflow._sites import observed_sites
 from numpyro_nac.workflow.mle._errors import standard_errors
 from numpyro_nac.workflow.mle._likelihood import Likelihood
 from numpyro_nac.workflow.mle._result import MLEFit
@@ -106,7 +106,7 @@ def _why_no_start(likelihood: Likelihood, start: np.ndarray) -> str:
 
 def _labels(likelihood: Likelihood, values: Arrays) -> dict[str, list[str]]:
     """A name for each entry of each site, as ``to_arviz`` would give it."""
-    observed = _observed_sites(likelihood.sites, warn=False)
+    observed = observed_sites(likelihood.sites, warn=False)
     sites = {name: likelihood.sites[name] for name in [*values, *observed]}
     shapes = {name: np.shape(site["value"]) for name, site in sites.items()}
     axes = Axes(sites, shapes, observed, None, {}, {})

@@ -15,8 +15,8 @@ from numpyro.distributions import biject_to, constraints
 from numpyro.infer import init_to_feasible, init_to_median
 
 from numpyro_nac.concrete import as_float_array
-from numpyro_nac.workflow._arviz import _observed_sites, _rows
 from numpyro_nac.workflow._replay import Program, Site, is_latent, layers, unmasked
+from numpyro_nac.workflow._sites import observed_sites, row_shape
 
 _PRIOR_DRAWS = 201
 # Up to this many observed numbers, compiling takes longer than the whole search.
@@ -93,9 +93,9 @@ class Likelihood:
     def count_rows(self) -> float:
         """The unmasked rows, each by its weight. Sites in the same plates share their rows."""
         weights: dict[Any, np.ndarray] = {}
-        for name in _observed_sites(self.sites, warn=False):
+        for name in observed_sites(self.sites, warn=False):
             site = self.sites[name]
-            own = np.broadcast_to(unmasked(site["fn"]), _rows(site)) * np.asarray(_weight(site))
+            own = np.broadcast_to(unmasked(site["fn"]), row_shape(site)) * np.asarray(_weight(site))
             plates = frozenset(frame.name for frame in site["cond_indep_stack"])
             rows = (plates or name, own.shape)
             weights[rows] = np.maximum(weights.get(rows, 0.0), own)
