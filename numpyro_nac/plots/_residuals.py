@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
-from scipy import special, stats
 
 from numpyro_nac.distribution import NestedArchimedean
 from numpyro_nac.plots import _canvas
@@ -44,9 +44,9 @@ def residuals(
     filled = low + (high - low) * fitted.rng.random(low.shape)
     refuse_nan(filled[is_known], "A residual")
 
-    scores = np.where(is_known, special.ndtri(np.clip(filled, 1e-12, 1 - 1e-12)), 0.0)
+    scores = np.where(is_known, scipy.special.ndtri(np.clip(filled, 1e-12, 1 - 1e-12)), 0.0)
     counts = is_known.sum(axis=1)
-    together = special.ndtr(scores.sum(axis=1)[counts > 0] / np.sqrt(counts[counts > 0]))
+    together = scipy.special.ndtr(scores.sum(axis=1)[counts > 0] / np.sqrt(counts[counts > 0]))
     curves = {
         str(name): _departure(filled[is_known[:, column], column])
         for column, name in enumerate(fitted.tree.columns)
@@ -56,7 +56,7 @@ def residuals(
     named = list(curves) if len(curves) <= _MOST_NAMED else worst[:5]
 
     ax = _canvas.axes(ax)
-    bound = stats.kstwobign.isf((1 - _canvas.LEVEL) / (len(curves) + 1))
+    bound = scipy.stats.kstwobign.isf((1 - _canvas.LEVEL) / (len(curves) + 1))
     ax.axhspan(-bound, bound, color="0.92", zorder=0, label="95% band for all curves")
     for name, curve in curves.items():
         if name not in named:

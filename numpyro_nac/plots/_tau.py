@@ -6,9 +6,9 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import scipy
 from jax import Array
 from jax.typing import ArrayLike
-from scipy import stats
 
 from numpyro_nac.plots import _canvas, _replicates
 from numpyro_nac.plots._fitted import Fitted
@@ -70,7 +70,7 @@ def tau(
     first, second = (columns[is_shown] for columns in pairs)
     mean = np.nanmean(simulated, axis=0)
     # A normal prediction interval, since quantiles would need hundreds of tables.
-    reach = stats.t.ppf((1 + _canvas.LEVEL) / 2, counts - 1) * np.sqrt(1 + 1 / counts)
+    reach = scipy.stats.t.ppf((1 + _canvas.LEVEL) / 2, counts - 1) * np.sqrt(1 + 1 / counts)
     reach *= np.nanstd(simulated, axis=0, ddof=1)
     is_outside = np.abs(observed - mean) > reach
 
