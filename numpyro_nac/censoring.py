@@ -165,7 +165,8 @@ def refuse_reordered_table(table: Any, tree: Tree, argument: str) -> None:
     ):
         raise ValueError(
             f"{argument} has the columns {list(names)}, but the tree expects {list(tree.columns)}. "
-            "Reorder the table and its masks, as in frame[list(tree.columns)]."
+            "Reorder the table and its masks, as in frame[list(tree.columns)] or "
+            "from_frame(frame, tree)."
         )
 
 

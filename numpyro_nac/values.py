@@ -44,7 +44,8 @@ def find_bad_cells(
         (
             is_present & (value != value),
             (),
-            "value is NaN in {cell}, which is not marked missing. Pass missing=np.isnan(value).",
+            "value is NaN in {cell}, which is not marked missing. Pass missing=np.isnan(value), "
+            "or, if from_frame read the table, all its masks: **data.masks.",
         ),
         (
             cells.observed & (value == 0) & (low == 0) & (high == np.inf),

@@ -202,16 +202,54 @@ def test_zero_is_a_real_bound_for_a_measurement(library):
     assert data.value.tolist() == [[0.0], [-1.0]]
 
 
+def test_a_tree_in_another_column_order_is_refused():
+    data = nac.from_frame(pd.DataFrame(TABLE), **LONG)
+    assert data.columns == ("mi", "stroke")
+    model = TREE, nac.Clayton(1.0), dist.Weibull(5.0, 1.0)
+    for part in data, data[1:]:
+        with pytest.raises(ValueError, match=r"but the tree expects.*from_frame\(frame, tree\)"):
+            nac.NestedArchimedean(*model, **part.masks)
+    with pytest.raises(ValueError, match="but the tree expects"):
+        nac.NestedArchimedean(*model).log_prob(data.value[:1])
+
+    in_order = nac.from_frame(pd.DataFrame(TABLE), TREE, **LONG)
+    swapped = {name: mask[:, ::-1] for name, mask in data.masks.items()}
+    found = nac.NestedArchimedean(*model, survival=True, **swapped).log_prob(data.value[:, ::-1])
+    joint = nac.NestedArchimedean(*model, survival=True, **in_order.masks)
+    assert_allclose(found, jax.jit(joint.log_prob)(in_order.value), rtol=1e-12)
+    assert type(data.value + 1) is np.ndarray
+    assert type(data.masks["missing"].sum()) is np.int64
+
+
+def test_selecting_rows():
+    frame = pd.DataFrame(TABLE | {"age": [70, 50, 50, 70, 60]})
+    data = nac.from_frame(frame, TREE, **LONG, covariates=["age"])
+    for rows in slice(1, None), [1, 2], data.covariates["age"] > 55:
+        assert data[rows].id.tolist() == [7, 10]
+        assert data[rows].covariates["age"].tolist() == [60, 70]
+        assert_array_equal(data[rows].value, [[NAN, 6.0], [3.0, 4.0]])
+        assert data[rows].masks["missing"].tolist() == [[True, False], [False, False]]
+    with pytest.raises(TypeError, match="does not select rows"):
+        data["value"]
+
+
+def test_a_blank_covariate_is_reported():
+    frame = pd.DataFrame(TABLE | {"age": [70, 50, 50, 70, None]})
+    with pytest.warns(UserWarning, match="'age' is blank for 1 of the ids, such as 7"):
+        nac.from_frame(frame, **LONG, covariates=["age"])
+
+
 def test_covariates(library):
     more = {"age": [70, 50, None, 70, None], "sex": [*"FMMFF"], "dose": [4, 1, 2, 3, 6]}
     more |= {"smokes": [True, False, False, True, None], "side": [*"LRLRL"]}
-    found = nac.from_frame(
-        library.DataFrame(TABLE | more),
-        TREE,
-        **LONG,
-        covariates=["age", "sex", "smokes"],
-        outcome_covariates=["dose", "side"],
-    ).covariates
+    with pytest.warns(UserWarning, match="is blank"):
+        found = nac.from_frame(
+            library.DataFrame(TABLE | more),
+            TREE,
+            **LONG,
+            covariates=["age", "sex", "smokes"],
+            outcome_covariates=["dose", "side"],
+        ).covariates
     assert_array_equal(found["age"], [50, NAN, 70])
     assert_array_equal(found["smokes"], [0, NAN, 1])
     assert found["sex"].tolist() == [*"MFF"]

@@ -18,8 +18,8 @@ def read_array(
     if value.ndim != 2 or value.size == 0:
         raise ValueError(f"value has the shape {value.shape}. Pass an array of (rows, columns).")
     if columns is None:
-        columns = getattr(table, "columns", range(value.shape[1]))
-    tree = Tree([], columns)
+        columns = getattr(table, "columns", None)
+    tree = Tree([], range(value.shape[1]) if columns is None else columns)
     if tree.dim != value.shape[1]:
         raise ValueError(
             f"columns has {tree.dim} names, but value has {value.shape[1]} columns. Name each once."
@@ -35,6 +35,7 @@ def read_array(
     censoring.refuse_bad_masks(tree)
     if cell := find_cell(tree, np.isnan(value) & ~censoring.mask("missing")):
         raise ValueError(
-            f"value is NaN in {cell}, which is not marked missing. Pass missing=np.isnan(value)."
+            f"value is NaN in {cell}, which is not marked missing. Pass missing=np.isnan(value), "
+            "or, if from_frame read the table, all its masks: **data.masks."
         )
     return tree, value, censoring

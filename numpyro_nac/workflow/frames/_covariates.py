@@ -8,6 +8,7 @@ import numpy as np
 
 from numpyro_nac.workflow.frames._columns import covariate
 from numpyro_nac.workflow.frames._layout import Layout
+from numpyro_nac.workflow.frames._table import listed, warn
 
 
 def read_covariates(
@@ -19,7 +20,19 @@ def read_covariates(
         if name in found:
             raise ValueError(f"Two covariates would be named {name!r}. Drop or rename one.")
         found[name] = _cells(layout, source)
+    for name, values in found.items():
+        is_blank = _is_blank(values).reshape(len(values), -1).any(axis=1)
+        if is_blank.any():
+            warn(
+                f"The covariate {name!r} is blank for {is_blank.sum():,} of the ids, such as "
+                f"{listed(layout.id[is_blank][:3].tolist())}. Fill it in before it enters a "
+                "parameter, even for cells that are missing."
+            )
     return found
+
+
+def _is_blank(cells: np.ndarray) -> np.ndarray:
+    return cells == None if cells.dtype == object else np.isnan(cells)  # noqa: E711
 
 
 def _cells(layout: Layout, source: str) -> np.ndarray:
@@ -36,7 +49,7 @@ def _by_id(layout: Layout, name: str) -> np.ndarray:
             f"{name!r} names a column for each outcome: pass it in outcome_covariates."
         )
     cells = _cells(layout, name)
-    is_filled = cells != None if cells.dtype == object else ~np.isnan(cells)  # noqa: E711
+    is_filled = ~_is_blank(cells)
     first = cells[np.arange(len(cells)), is_filled.argmax(axis=1)]
     varies = (is_filled & (cells != first[:, None])).any(axis=1)
     if varies.any():

@@ -1,10 +1,9 @@
-"""``from_frame``, its arguments and its result."""
+"""``from_frame`` and its arguments."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,45 +12,9 @@ from numpyro_nac.tree import Tree
 from numpyro_nac.workflow.frames import _cells
 from numpyro_nac.workflow.frames._columns import SECONDS
 from numpyro_nac.workflow.frames._covariates import read_covariates
+from numpyro_nac.workflow.frames._data import FrameData, named
 from numpyro_nac.workflow.frames._layout import Source, long_layout, wide_layout, wide_outcomes
 from numpyro_nac.workflow.frames._table import Table, fold, listed
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class FrameData:
-    """A table as arrays, with one row an id and one column an outcome.
-
-    Attributes:
-        value: ``(n, d)`` floats, NaN where missing.
-        masks: ``(n, d)`` arrays by the names of ``NestedArchimedean``'s keywords. Which of them
-            are there depends on ``from_frame``'s arguments, and never on the data.
-        columns: The ``d`` outcomes' names.
-        id: The ``n`` ids; the rows' positions if no id was named.
-        covariates: ``(n,)`` or ``(n, d)`` arrays by name: floats with NaN where blank, or labels
-            with None.
-    """
-
-    value: np.ndarray
-    masks: dict[str, np.ndarray]
-    columns: tuple[Any, ...]
-    id: np.ndarray
-    covariates: dict[str, np.ndarray]
-
-    def __repr__(self) -> str:
-        kinds = {"observed": _cells.exact_cells(self.masks)} | self.masks
-        shares = [
-            f"{mask.mean():.1%} {name.replace('_', '-')}"
-            for name, mask in kinds.items()
-            if mask.dtype == bool and mask.any()
-        ]
-        lines = [
-            f"FrameData({len(self.value):,} rows, {len(self.columns):,} columns",
-            f"cells: {', '.join(shares)}",
-            f"columns: {listed(self.columns)}",
-        ]
-        if self.covariates:
-            lines.append(f"covariates: {listed([*self.covariates])}")
-        return "\n  ".join(lines) + ")"
 
 
 def from_frame(
@@ -142,7 +105,11 @@ def from_frame(
     _cells.warn_of_empty_outcomes(layout, masks["missing"])
     _cells.warn_of_ties(layout, exact)
     return FrameData(
-        value=values, masks=masks, columns=layout.outcomes, id=layout.id, covariates=found
+        value=named(values, layout.outcomes),
+        masks={name: named(mask, layout.outcomes) for name, mask in masks.items()},
+        columns=layout.outcomes,
+        id=layout.id,
+        covariates=found,
     )
 
 

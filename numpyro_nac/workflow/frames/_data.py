@@ -1,0 +1,91 @@
+"""What ``from_frame`` returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from numpyro_nac.workflow.frames import _cells
+from numpyro_nac.workflow.frames._table import listed
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class FrameData:
+    """A table as arrays, with one row an id and one column an outcome.
+
+    ``data[rows]`` selects rows by a slice, by positions or by a boolean mask.
+
+    Attributes:
+        value: ``(n, d)`` floats, NaN where missing.
+        masks: ``(n, d)`` arrays by the names of ``NestedArchimedean``'s keywords. Which of them
+            are there depends on ``from_frame``'s arguments, and never on the data.
+        columns: The ``d`` outcomes' names.
+        id: The ``n`` ids; the rows' positions if no id was named.
+        covariates: ``(n,)`` or ``(n, d)`` arrays by name: floats with NaN where blank, or labels
+            with None.
+    """
+
+    value: np.ndarray
+    masks: dict[str, np.ndarray]
+    columns: tuple[Any, ...]
+    id: np.ndarray
+    covariates: dict[str, np.ndarray]
+
+    def __getitem__(self, rows: Any) -> FrameData:
+        if isinstance(rows, str | tuple):
+            raise TypeError(
+                f"data[{rows!r}] does not select rows. Pass a slice, positions or a boolean mask; "
+                "the arrays are data.value, data.masks and data.covariates."
+            )
+        kept = np.ravel(np.arange(len(self.id))[rows])
+        return replace(
+            self,
+            value=self.value[kept],
+            masks={name: mask[kept] for name, mask in self.masks.items()},
+            id=self.id[kept],
+            covariates={name: values[kept] for name, values in self.covariates.items()},
+        )
+
+    def __repr__(self) -> str:
+        kinds = {"observed": _cells.exact_cells(self.masks)} | self.masks
+        shares = [
+            f"{mask.mean():.1%} {name.replace('_', '-')}"
+            for name, mask in kinds.items()
+            if mask.dtype == bool and mask.any()
+        ]
+        lines = [
+            f"FrameData({len(self.value):,} rows, {len(self.columns):,} columns",
+            f"cells: {', '.join(shares)}",
+            f"columns: {listed(self.columns)}",
+        ]
+        if self.covariates:
+            lines.append(f"covariates: {listed([*self.covariates])}")
+        return "\n  ".join(lines) + ")"
+
+
+class NamedArray(np.ndarray):
+    """An array that knows its columns' names, so that a tree in another order is refused.
+
+    Selecting rows keeps the names. Anything else drops them, since it may move the columns.
+    """
+
+    columns: tuple[Any, ...] | None = None
+
+    def __getitem__(self, key: Any) -> Any:
+        part = np.asarray(self)[key]
+        is_rows = not isinstance(key, tuple) and np.ndim(part) == 2
+        return named(part, self.columns) if is_rows and self.columns else part
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return np.asarray(array)[()] if return_scalar else np.asarray(array)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+
+def named(array: np.ndarray, columns: tuple[Any, ...]) -> NamedArray:
+    view = array.view(NamedArray)
+    view.columns = columns
+    return view
