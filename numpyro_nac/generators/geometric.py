@@ -135,10 +135,7 @@ def expand_sibuya_edge(z: Array, y: Array, a: Array, b: Array, order: int) -> Se
 
 def _short_logistic_growth(rates: Array, drag: Array) -> Array:
     """``_logistic_growth``, unrolled so that each step sums only the terms that are known."""
-    (first, *others), drag = (
-        jnp.unstack(once(rates)),
-        once(drag),
-    )
+    (first, *others), drag = jnp.unstack(once(rates)), once(drag)
     growth, net_rates = [first], [first]
     for k, rate in enumerate(others, start=2):
         net_rates.append(once(rate - drag * growth[-1]))

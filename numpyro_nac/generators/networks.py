@@ -47,11 +47,11 @@ class Root(NamedTuple):
         hazards, rates = self.shapes * log_bases, self.shapes * rises
         least = _over_units(jnp.minimum, lax.stop_gradient(hazards))
         terms = once(self.mix * jnp.exp(least - hazards))
-        fall, mean = sum(self.mix * once(jnp.expm1(least - hazards))), sum(terms)
+        fall, mean = _total(self.mix * once(jnp.expm1(least - hazards))), _total(terms)
         is_near = fall > -0.5
         log_mean = jnp.where(is_near, jnp.log1p(jnp.where(is_near, fall, 0.0)), jnp.log(mean))
-        hazard, slope = once(least - log_mean), sum(terms * rates)
-        bend = sum(terms * rates * (1 - rises - rates)) / slope + slope / mean
+        hazard, slope = once(least - log_mean), _total(terms * rates)
+        bend = _total(terms * rates * (1 - rises - rates)) / slope + slope / mean
         return Point(jnp.log(hazard) + log_excess, slope / mean / hazard, bend)
 
     def invert_units(self, log_value: Array) -> Array:
@@ -89,8 +89,8 @@ class Edge(NamedTuple):
         growth, rates = self.a * log_bases, self.a * rises
         top = _over_units(jnp.maximum, lax.stop_gradient(growth))
         terms = once(self.weights * jnp.exp(growth - top))
-        total, slope = -sum(terms * once(jnp.expm1(-growth))), sum(terms * rates)
-        bend = sum(terms * rates * (1 - rises + rates)) / slope
+        total, slope = -_total(terms * once(jnp.expm1(-growth))), _total(terms * rates)
+        bend = _total(terms * rates * (1 - rises + rates)) / slope
         return Point(top + jnp.log(total) + log_excess, slope / total, bend)
 
     def invert_units(self, log_value: Array) -> Array:
@@ -146,7 +146,7 @@ def _search(network: Root | Edge, log_value: Array) -> Array:
     each = once(network.invert_units(log_value))
     low, high = _over_units(jnp.minimum, each), _over_units(jnp.maximum, each)
     margin = 64 * jnp.finfo(low.dtype).eps * (1 + jnp.abs(low) + jnp.abs(high))
-    start = sum(network.mix * each, jnp.zeros_like(low))
+    start = _total(network.mix * each)
     return find_zero(value_and_slope, start, low - margin, high + margin)
 
 
@@ -180,3 +180,7 @@ def _log_expm1(x: Array) -> Array:
 def _over_units(combine: Callable[[Array, Array], Array], values: Array) -> Array:
     """A reduction over so short an axis is faster when written out."""
     return reduce(combine, jnp.unstack(values))
+
+
+def _total(values: Array) -> Array:
+    return _over_units(jnp.add, values)

@@ -53,7 +53,7 @@ def kaplan_meier(
     _replicates.require_several(num_samples, 40)
     watch, names = Watch(fitted, window), fitted.tree.columns
     is_known = ~watch.observed.missing
-    chosen = _positions(columns, names, is_known.any(axis=0))
+    chosen = _positions(columns, names, np.asarray(is_known.any(axis=0)))
     grids = [_grid(watch, column) for column in chosen]
 
     def statistic(table: Table) -> np.ndarray:
@@ -70,9 +70,8 @@ def kaplan_meier(
     low, high = _canvas.interval(simulated)
     shown, title = np.arange(len(chosen)), None
     if columns is None and len(chosen) > _MOST_SHOWN:
-        misfit = np.abs(observed - (low + high) / 2).mean(axis=1) / (high - low + 1e-12).mean(
-            axis=1
-        )
+        width = (high - low + 1e-12).mean(axis=1)
+        misfit = np.abs(observed - (low + high) / 2).mean(axis=1) / width
         shown = np.argsort(-misfit)[:_WORST_SHOWN]
         title = f"the worst {_WORST_SHOWN} of {len(chosen)} columns"
 
