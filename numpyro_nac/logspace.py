@@ -45,7 +45,7 @@ def log1mexp(x: Array) -> Array:
 @_with_slope(lambda x, value: lax.logistic(x))
 def softplus(x: Array) -> Array:
     """log(1 + e^x)."""
-    return jnp.maximum(x, 0.0) + jnp.log1p(jnp.exp(-jnp.abs(x)))
+    return jnp.maximum(x, 0.0) + jnp.log1p(once(jnp.exp(-jnp.abs(x))))
 
 
 @_with_slope(lambda x, value: jnp.exp(-softplus(-x) - value))

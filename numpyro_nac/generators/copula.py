@@ -11,8 +11,6 @@ from jax import Array, lax
 
 from numpyro_nac.generators import edges
 from numpyro_nac.generators.base import Generator
-from numpyro_nac.generators.geometric import GeometricFamily
-from numpyro_nac.generators.neural import NeuralGenerator
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel.contraction import Node, log_mixed_derivative
 from numpyro_nac.kernel.layout import Segments, Stack, pick, plan
@@ -20,7 +18,8 @@ from numpyro_nac.kernel.rows import as_rows, map_rows
 from numpyro_nac.logspace import Level
 from numpyro_nac.tree import Tree
 
-_CELLS_A_BLOCK = 7000
+# Blocks of under about 4,000 cells were much slower, and larger ones than this slightly so.
+_CELLS_A_BLOCK = 5500
 
 
 def log_copula_derivative(
@@ -62,19 +61,16 @@ def _log_derivative(
     root = plan(tree.parents, tree._column_nodes, generators.group_of)
     return map_rows(
         partial(_block, tree, root, math.prod(generators.batch_shape) == 1, are_levels),
-        _block_size(root, generators),
+        _block_size(root),
         jax.tree.map(lambda x: x.astype(cells.dtype), generators.as_rows(shape)),
         as_rows(cells, shape),
         as_rows(observed, shape),
     ).reshape(shape)
 
 
-def _block_size(root: Stack, generators: NodeGenerators) -> int:
+def _block_size(root: Stack) -> int:
     """Enough rows to fill vector loops, and few enough to stay in the cache and in memory."""
-    has_long_series = any(
-        isinstance(group, GeometricFamily | NeuralGenerator) for group in generators.groups
-    )
-    rows = np.clip(_CELLS_A_BLOCK // (2 if has_long_series else 1) // root.degree, 64, 256)
+    rows = np.clip(_CELLS_A_BLOCK // root.degree, 64, 256)
     table_entries = sum(len(s.nodes) * (s.degree + 1) ** 2 for s in root.walk() if s is not root)
     return int(np.clip(2**21 // (table_entries + root.degree**2 // 8 + 1), 1, rows))
 

@@ -65,11 +65,8 @@ class Frank(GeometricFamily):
     def _log_odds_of(self, log_u: Array, log_scale: Array, factor: Any) -> tuple[Array, Array]:
         """The same, for 1 - u = factor * e^log_scale."""
         # e^t - 1 = (1 - e^(-theta (1 - u))) / (e^(theta u) - 1)
-        u, complement, size = (
-            once(jnp.exp(log_u)),
-            once(factor * jnp.exp(log_scale)),
-            jnp.abs(self.theta),
-        )
+        u, complement = once((jnp.exp(log_u), factor * jnp.exp(log_scale)))
+        size = jnp.abs(self.theta)
         log_slope = once(-log_u - jnp.maximum(self.theta, 0) * u - jnp.log(mean_decay(size * u)))
         log_fall = (
             jnp.log(factor * mean_decay(size * complement))

@@ -9,6 +9,7 @@ from numpyro.distributions import constraints
 from numpyro_nac.generators.base import Expansion
 from numpyro_nac.generators.family import OneParameterFamily, Range, ratio
 from numpyro_nac.generators.links import ChainFamily, Link, Power, Shifted, shifted_power
+from numpyro_nac.kernel.layout import Segments
 from numpyro_nac.kernel.polynomial import pad, times
 from numpyro_nac.kernel.series import Series, binomial_coefficients
 from numpyro_nac.logspace import log1p_product, softplus
@@ -54,6 +55,17 @@ class Gumbel(ChainFamily, OneParameterFamily):
 
     def _edge_links(self, parent: Self) -> list[Link]:
         return [Power(*ratio(parent.theta, self.theta))]
+
+    def _sum_leaves(
+        self, leaves: Segments, loglog_u: Array, observed: Array, count: Array
+    ) -> tuple[Array, Array]:
+        # t = (-log u)^theta, and |dt/du| = theta t / (-u log u).
+        present = loglog_u != -jnp.inf
+        loglog_u = jnp.where(present, loglog_u, -1.0)
+        log_t = leaves.spread(self.theta) * loglog_u
+        log_slopes = jnp.where(observed, log_t - loglog_u + jnp.exp(loglog_u), 0.0)
+        log_jacobian = jnp.sum(log_slopes, axis=0) + jnp.sum(count * jnp.log(self.theta), axis=0)
+        return leaves.log_sum(jnp.where(present, log_t, -jnp.inf)), log_jacobian
 
 
 class Nelsen13(ChainFamily, OneParameterFamily):

@@ -18,7 +18,8 @@ from numpyro_nac.kernel import bell
 from numpyro_nac.kernel.layout import Stack, pick
 from numpyro_nac.kernel.polynomial import convolve, correlate, degrees, pad, resize
 from numpyro_nac.kernel.quadrature import log_gamma_mean
-from numpyro_nac.kernel.series import Series, Slopes, as_series, log_factorials, log_growth, reach
+from numpyro_nac.kernel.series import Series, Slopes, as_series, log_growth, reach, running_product
+from numpyro_nac.logspace import once
 
 # Up to this degree, the coefficients of the root's polynomial fit in float64.
 MOST_DEGREE = 1000
@@ -48,8 +49,8 @@ def log_mixed_derivative(root: Node, log_psi: Array, shared: bool) -> Array:
     slope = as_series(root.slopes[-1], order)
     growth = log_growth(slope)
     growth = jnp.where(jnp.isneginf(growth), 0.0, growth)
-    log_weights = log_factorials(order + 1, growth) - degrees(order + 1, growth) * growth
-    moments = pad(slope.coefficients * jnp.exp(log_weights), 1, 0)
+    weights = running_product((degrees(order, growth) + 1) * once(jnp.exp(-growth)))
+    moments = pad(slope.coefficients * weights, 1, 0)
     log_rate = growth - slope.log_step
 
     if len(root.slopes) == 1:
