@@ -88,34 +88,42 @@ def time_sampling(kind: str, rows: int) -> Timing:
     return measure(draw, parameters, jax.random.key(0))
 
 
-def time_peer(python: str, workload: str, family: str, value: float) -> dict[str, Any]:
-    command = [python, str(Path(__file__).with_name("peer.py")), workload, family]
-    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    peer = json.loads(output.splitlines()[-1])
-    return peer | {"agrees": bool(np.isclose(peer["result"], value, rtol=1e-8))}
+def time_peer(python: str, name: str, family: str, value: float) -> dict[str, Any]:
+    """Its fastest run and its shortest compile, with rows one by one and four at a time."""
+    command = [python, str(Path(__file__).with_name("peer.py")), name, family]
+    runs = []
+    for flags in [[], ["--batch", "4"]] if WORKLOADS[name].rows > 1 else [[]]:
+        output = subprocess.run(command + flags, stdout=subprocess.PIPE, text=True, check=True)
+        runs.append(json.loads(output.stdout.splitlines()[-1]) | {"flags": flags})
+    return min(runs, key=lambda run: run["seconds"]) | {
+        "compile_seconds": min(run["compile_seconds"] for run in runs),
+        "agrees": all(np.isclose(run["result"], value, rtol=1e-8) for run in runs),
+    }
 
 
 def record(name: str, kind: str, rows: int, timing: Timing) -> dict[str, Any]:
-    """One line of the table. The baseline is timed anew beside each, so that drift cancels."""
-    unit = (
-        measure(jax.value_and_grad(baseline), 1.5, *COHORT.cells(), budget=0.3).seconds
-        / COHORT.rows
-    )
+    """One line of the table, and a fresh timing of the baseline."""
     if not all(np.isfinite(array).all() for array in jax.tree.leaves(timing.result)):
         raise FloatingPointError(f"{kind} on {name} gave a result that is not finite.")
-    entry = {"workload": name, "generator": kind, "rows": rows, "baseline_us": unit * 1e6}
-    entry |= {"us": timing.seconds / rows * 1e6, "compile_seconds": timing.compile_seconds}
-    ratio = (
-        f"{timing.seconds / rows / unit:7.1f}x {unit * 1e6:.3f} us"
-        if name.startswith(("cohort", "sample"))
-        else ""
-    )
+    unit = measure(jax.value_and_grad(baseline), 1.5, *COHORT.cells(), budget=0.5).seconds
+    entry = {"workload": name, "generator": kind, "rows": rows, "us": timing.seconds / rows * 1e6}
     print(
-        f"{name:12}{kind:9}{entry['us']:11.2f} us a row "
-        f"{timing.compile_seconds:5.1f} s to compile {ratio}",
+        f"{name:12}{kind:9}{entry['us']:11.2f} us a row {timing.compile_seconds:5.1f} s to compile",
         flush=True,
     )
-    return entry
+    return entry | {
+        "compile_seconds": timing.compile_seconds,
+        "baseline_us": unit / COHORT.rows * 1e6,
+    }
+
+
+def print_multiples(entries: list[dict[str, Any]]) -> None:
+    """Of the baseline's fastest timing, since a slow one would flatter its line."""
+    unit = min(entry["baseline_us"] for entry in entries)
+    print(f"\nAs multiples of the baseline, {unit:.3f} us a row:")
+    for entry in entries:
+        if entry["workload"].startswith(("cohort", "sample")):
+            print(f"{entry['workload']:12}{entry['generator']:9}{entry['us'] / unit:11.1f}")
 
 
 def plot(entries: list[dict[str, Any]], path: Path) -> None:
@@ -179,6 +187,7 @@ def main() -> None:
     if "sampling" in sections:
         for kind, rows in (dict.fromkeys(THETAS, 100_000) | {"formula": 64, "neural": 64}).items():
             entries.append(record("sample", kind, rows, time_sampling(kind, rows)))
+    print_multiples(entries)
     if options.json:
         options.json.write_text(json.dumps({"jax": jax.__version__, "results": entries}, indent=1))
     if options.plot:

@@ -65,7 +65,7 @@ def use_one_core() -> None:
         print("This system cannot pin a process, so the timings use every core.")
 
 
-def measure(function: Callable[..., Any], *arguments: Any, budget: float = 1.0) -> Timing:
+def measure(function: Callable[..., Any], *arguments: Any, budget: float = 5.0) -> Timing:
     """Compile, then take the fastest of the runs that fit in ``budget`` seconds, at least 2."""
     arguments = jax.device_put(arguments)
     started = time.perf_counter()
