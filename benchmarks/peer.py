@@ -1,8 +1,8 @@
 """Time acopula on one workload. ``speed.py`` runs this under an interpreter that has acopula.
 
 The defaults are its fastest known settings: rows under ``lax.map``, closed-form inverses and
-edges, and for Clayton the root's Taylor coefficients in closed form. The flags try the others;
-only ``--batch 4`` has been faster.
+edges, and for Clayton the root's Taylor coefficients in closed form. The flags try the others.
+Of those only ``--batch`` helps, at a size of 2 to 8 that depends on the workload.
 """
 
 import argparse

@@ -89,10 +89,10 @@ def time_sampling(kind: str, rows: int) -> Timing:
 
 
 def time_peer(python: str, name: str, family: str, value: float) -> dict[str, Any]:
-    """Its fastest run and its shortest compile, with rows one by one and four at a time."""
+    """Its fastest run and its shortest compile, over the batch sizes that have ever won."""
     command = [python, str(Path(__file__).with_name("peer.py")), name, family]
     runs = []
-    for flags in [[], ["--batch", "4"]] if WORKLOADS[name].rows > 1 else [[]]:
+    for flags in [["--batch", size] for size in "248"] if WORKLOADS[name].rows > 1 else [[]]:
         output = subprocess.run(command + flags, stdout=subprocess.PIPE, text=True, check=True)
         runs.append(json.loads(output.stdout.splitlines()[-1]) | {"flags": flags})
     return min(runs, key=lambda run: run["seconds"]) | {
