@@ -5,7 +5,7 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import jax
 import numpy as np
@@ -15,26 +15,46 @@ import two_processes
 import numpyro_nac as nac
 
 
-def test_two_processes_match_one():
+@contextmanager
+def two_workers(task, hash_seed):
+    """Start them, and yield a function that waits for their reports."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONHASHSEED": hash_seed}
     with ExitStack() as stack:
         workers = []
         for index in range(2):
-            command = [sys.executable, two_processes.__file__, str(port), str(index)]
-            environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+            command = [sys.executable, two_processes.__file__, str(port), str(index), task]
             workers.append(subprocess.Popen(command, stdout=subprocess.PIPE, env=environment))
             stack.callback(workers[-1].kill)
+
+        def reports():
+            outputs = [worker.communicate(timeout=400)[0] for worker in workers]
+            assert [worker.returncode for worker in workers] == [0, 0]
+            return [json.loads(output.splitlines()[-1]) for output in outputs]
+
+        yield reports
+
+
+@pytest.mark.quick
+def test_two_processes_match_one():
+    with two_workers("fit", hash_seed="0") as wait:
         expected = two_processes.results(two_processes.cohort())
-        outputs = [worker.communicate(timeout=400)[0] for worker in workers]
-    assert [worker.returncode for worker in workers] == [0, 0]
-    for output in outputs:
-        found = json.loads(output.splitlines()[-1])
-        assert not found.pop("gathers")
+        reports = wait()
+    for found in reports:
+        assert not found["gathers"]
+        assert not found["warnings"]
         for name in ("value", "gradient", "loss"):
             np.testing.assert_allclose(found[name], expected[name], rtol=1e-11)
         np.testing.assert_allclose(found["theta"], expected["theta"], rtol=1e-6)
+
+
+def test_processes_with_random_hashes_are_warned():
+    with two_workers("shard", hash_seed="random") as wait:
+        for report in wait():
+            (warning,) = report["warnings"]
+            assert "PYTHONHASHSEED=0" in warning
 
 
 def test_shard_rows_names_arrays_of_other_lengths():

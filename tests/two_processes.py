@@ -1,7 +1,8 @@
-"""One of the processes that test_sharding.py starts: python two_processes.py PORT INDEX."""
+"""A process that test_sharding.py starts: python two_processes.py PORT INDEX shard|fit."""
 
 import json
 import sys
+import warnings
 
 import jax
 import numpy as np
@@ -63,6 +64,10 @@ if __name__ == "__main__":
     jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
     mesh = jax.sharding.Mesh(jax.devices(), ("rows",))
     with jax.set_mesh(mesh):
-        data = nac.shard_rows(mesh, **cohort())
-        program = log_likelihood.lower(THETA, **data).compile().as_text()
-        print(json.dumps(results(data) | {"gathers": "all-gather" in program}))
+        with warnings.catch_warnings(record=True) as caught:
+            data = nac.shard_rows(mesh, **cohort())
+        report = {"warnings": [str(warning.message) for warning in caught]}
+        if sys.argv[3] == "fit":
+            program = log_likelihood.lower(THETA, **data).compile().as_text()
+            report |= results(data) | {"gathers": "all-gather" in program}
+        print(json.dumps(report))

@@ -1,5 +1,7 @@
 """Spread a cohort's rows over devices and processes."""
 
+import sys
+import warnings
 from typing import Any
 
 import jax
@@ -14,6 +16,7 @@ def shard_rows(mesh: Mesh, *, missing: Any = None, **arrays: Any) -> dict[str, j
 
     Every process passes the same whole arrays and reads only its own part, so they may be memory
     maps. Under ``jax.set_mesh(mesh)``, ``log_prob`` then computes each part where it lies.
+    Start each process with ``PYTHONHASHSEED=0``, so that all compile the same program.
 
     Args:
         mesh: A mesh with an axis named ``"rows"``.
@@ -27,6 +30,13 @@ def shard_rows(mesh: Mesh, *, missing: Any = None, **arrays: Any) -> dict[str, j
     if MESH_AXIS not in mesh.shape:
         raise ValueError(
             f"The mesh has the axes {mesh.axis_names}. Name one of them {MESH_AXIS!r}."
+        )
+    # NumPyro sums the ELBO over a set of names, whose order follows the hashes.
+    if mesh.is_multi_process and sys.flags.hash_randomization:
+        warnings.warn(
+            "Processes that hash strings differently can compile different programs, and then "
+            "wait for each other forever. Start every process with PYTHONHASHSEED=0.",
+            stacklevel=2,
         )
     given = {name: np.asarray(array) for name, array in arrays.items()}
     if missing is not None:
