@@ -42,23 +42,32 @@ def log1mexp(x: Array) -> Array:
     return jnp.log(rest) + jnp.where(is_near, 0.0, ((1 - rest) - power) / rest)
 
 
-@_with_slope(lambda x, value: lax.logistic(x))
+@_with_slope(lambda x, value: value + 1)
+def expm1(x: Array) -> Array:
+    """e^x - 1, with a derivative that costs nothing, but is exact only to within eps."""
+    return once(jnp.expm1(x))
+
+
+def _decay(x: Array) -> Array:
+    return once(jnp.exp(-jnp.abs(x)))
+
+
+@_with_slope(lambda x, value: jnp.where(x >= 0, 1.0, _decay(x)) / (1 + _decay(x)))
 def softplus(x: Array) -> Array:
     """log(1 + e^x)."""
-    return jnp.maximum(x, 0.0) + jnp.log1p(once(jnp.exp(-jnp.abs(x))))
+    return jnp.maximum(x, 0.0) + jnp.log1p(_decay(x))
 
 
-@_with_slope(lambda x, value: jnp.exp(-softplus(-x) - value))
 def log_softplus(x: Array) -> Array:
     """log(log(1 + e^x))."""
-    return jnp.where(x < LINEAR, x, jnp.log(softplus(x)))
+    return jnp.where(x < LINEAR, x, jnp.log(jnp.where(x < LINEAR, 1.0, once(softplus(x)))))
 
 
 def _log_exprel_slope(x: Array, _: Array) -> Array:
     is_small = jnp.abs(x) < 0.05
     small, size = jnp.where(is_small, x, 0.0), jnp.where(is_small, 1.0, jnp.abs(x))
     series = small * (1 / 12 - small**2 * (1 / 720 - small**2 * (1 / 30240 - small**2 / 1209600)))
-    falling = 1 / size + jnp.exp(-size) / jnp.expm1(-size)
+    falling = 1 / size + (1 + 1 / jnp.where(is_small, -1.0, expm1(-jnp.abs(x))))
     return jnp.where(is_small, 0.5 + series, jnp.where(x > 0, 1 - falling, falling))
 
 
@@ -67,13 +76,13 @@ def log_exprel(x: Array) -> Array:
     """log((e^x - 1) / x), smooth through 0."""
     size = jnp.abs(x)
     series = x / 2 + x**2 * (1 / 24 - x**2 * (1 / 2880 - x**2 / 181440))
-    return jnp.where(size < 0.02, series, jnp.maximum(x, 0.0) + jnp.log(-jnp.expm1(-size) / size))
+    return jnp.where(size < 0.02, series, jnp.maximum(x, 0.0) + jnp.log(-expm1(-size) / size))
 
 
 def mean_decay(x: Array) -> Array:
     """(1 - e^-x) / x, for x >= 0."""
     x = jnp.maximum(x, jnp.finfo(x.dtype).eps / 4)
-    return -once(jnp.expm1(-x)) / x
+    return -expm1(-x) / x
 
 
 @_with_slope(lambda x, value: jnp.exp(x - value - jnp.exp(x)))

@@ -14,7 +14,7 @@ from numpyro_nac.kernel import series
 from numpyro_nac.kernel.layout import Segments
 from numpyro_nac.kernel.polynomial import pad, times
 from numpyro_nac.kernel.series import Series, binomial_coefficients
-from numpyro_nac.logspace import log_softplus, softplus
+from numpyro_nac.logspace import expm1, log_softplus, softplus
 
 
 class Clayton(ChainFamily, OneParameterFamily):
@@ -52,7 +52,7 @@ class Clayton(ChainFamily, OneParameterFamily):
         hazard = jnp.exp(loglog_u)
         power = leaves.spread(self.theta) * hazard
         top = jnp.maximum(leaves.max(power), 0.0)
-        total = leaves.sum(jnp.expm1(power - leaves.spread(top)) - leaves.spread(jnp.expm1(-top)))
+        total = leaves.sum(expm1(power - leaves.spread(top)) - leaves.spread(expm1(-top)))
         # psi is smooth at 0, so a floor far below theta costs no digits and keeps the log finite.
         floor = lax.stop_gradient(jnp.minimum(self.theta, 1)) * jnp.finfo(top.dtype).eps ** 2
         log_t = top + jnp.log(jnp.maximum(total, floor + jnp.finfo(top.dtype).tiny))

@@ -15,7 +15,7 @@ from numpyro_nac.generators.geometric import (
     expand_decaying_slope,
     expand_sibuya_edge,
 )
-from numpyro_nac.logspace import LINEAR, Level, log1mexp, once
+from numpyro_nac.logspace import LINEAR, Level, expm1, log1mexp, once
 from numpyro_nac.solve import solve_increasing
 
 
@@ -51,7 +51,7 @@ class Joe(GeometricFamily):
         log_u = jnp.where(level.log < least, least, level.log)
         log_complement = once(log1mexp(jnp.where(is_sure, -1.0, log_u)))
         log_complement = jnp.where(is_sure, level.loglog, log_complement)
-        log_z = once(jnp.log(-once(jnp.expm1(self.theta * log_complement))) + (level.log - log_u))
+        log_z = once(jnp.log(-expm1(self.theta * log_complement)) + (level.log - log_u))
         log_slope = jnp.log(self.theta) + (self.theta - 1) * log_complement - log_z
         return self.theta * log_complement - log_z, log_slope
 

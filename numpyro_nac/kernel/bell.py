@@ -169,38 +169,40 @@ def _tabulate(
     return evaluate(exponent, operand, *constants)
 
 
-def _power_residues(weights: Array, increments: Array) -> Array:
-    """residues[k, i] = sum_j weights[i + j] [x^j] H^k, for H = x * increments."""
+# With H = x * increments, the residues are r[k, i] = sum_j weights[i + j] [x^j] H^k.
+_Projection = tuple[Array, Callable[[Array], Array]]
+"""r[:, 0], and the map from a series s to sum_j s[j] r[:-1, j + 1]."""
+
+
+def _project_in_loop(weights: Array, increments: Array) -> _Projection:
     degree = len(increments)
 
     def next_power(residue: Array, _: None) -> tuple[Array, Array]:
         return correlate(increments, pad(residue[1:], 0, degree)), residue
 
-    return lax.scan(next_power, weights, length=degree + 1)[1]
+    residues = lax.scan(next_power, weights, length=degree + 1)[1]
+    return residues[:, 0], lambda s: lax.map(lambda r: correlate(s, r[1:])[0], residues[:-1])
 
 
-def _short_power_residues(weights: Array, increments: Array) -> list[Array]:
-    """The same, unrolled: each residue is a term shorter, which saves two thirds of the work."""
-    residues = [weights]
-    for size in range(len(increments), 0, -1):
-        residues.append(correlate(increments[:size], pad(residues[-1][1:], 0, size - 1)))
-    return residues
+def _project_unrolled(weights: Array, increments: Array) -> _Projection:
+    """Each residue is a term shorter, which saves two thirds of the work."""
+    degree, residues, tails = len(increments), [weights], []
+    for size in range(degree, 0, -1):
+        tail = once(resize(residues[-1][1:], max(2 * size - 1, degree)))
+        residues.append(correlate(increments[:size], tail[: 2 * size - 1]))
+        tails.append(tail[:degree])
+    constant_terms = jnp.concatenate([residue[:1] for residue in residues])
+    return constant_terms, lambda s: jnp.stack([jnp.sum(s * tail, 0) for tail in tails])
 
 
-def _residues(weights: Array, increments: Array) -> Array | list[Array]:
+def _project(weights: Array, increments: Array) -> _Projection:
     is_short = len(increments) <= MOST_UNROLLED
-    return (_short_power_residues if is_short else _power_residues)(weights, increments)
-
-
-def _constant_terms(residues: Array | list[Array]) -> Array:
-    if isinstance(residues, list):
-        return jnp.concatenate([residue[:1] for residue in residues])
-    return residues[:, 0]
+    return (_project_unrolled if is_short else _project_in_loop)(weights, increments)
 
 
 @jax.custom_jvp
 def _project_on_powers(weights: Array, increments: Array) -> Array:
-    return _constant_terms(_residues(weights, increments))
+    return _project(weights, increments)[0]
 
 
 @partial(_project_on_powers.defjvp, symbolic_zeros=True)
@@ -208,17 +210,12 @@ def _project_on_powers_jvp(
     primals: tuple[Array, Array], tangents: tuple[Any, Any]
 ) -> tuple[Array, Array]:
     (weights, increments), (d_weights, d_increments) = primals, tangents
-    residues = _residues(weights, increments)
+    projection, against_residues = _project(weights, increments)
     tangent = jnp.zeros_like(weights)
     if not isinstance(d_increments, SymbolicZero):
         # d H^k = k H^(k - 1) dH, and the residues already hold the rest.
-        if isinstance(residues, list):
-            moved = jnp.stack(
-                [jnp.sum(d_increments[: len(r) - 1] * r[1:], 0) for r in residues[:-1]]
-            )
-        else:
-            moved = lax.map(lambda r: correlate(d_increments, r[1:])[0], residues[:-1])
+        moved = against_residues(d_increments)
         tangent += degrees(len(weights), weights[0]) * pad(moved, 1, 0)
     if not isinstance(d_weights, SymbolicZero):
-        tangent += _constant_terms(_residues(d_weights, increments))
-    return _constant_terms(residues), tangent
+        tangent += _project(d_weights, increments)[0]
+    return projection, tangent

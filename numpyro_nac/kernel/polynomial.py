@@ -17,6 +17,8 @@ from numpyro_nac.logspace import once
 
 # Up to this many terms, a sum is one fused loop; longer ones would be slow to compile.
 MOST_UNROLLED = 16
+# A longer sum takes this many terms a pass, so that its total is stored less often.
+_STRIDE = 4
 
 
 def convolve(a: Array, b: Array) -> Array:
@@ -72,17 +74,24 @@ def _convolve_loop(a: Array, b: Array) -> Array:
 
 def _correlate_loop(a: Array, c: Array) -> Array:
     size = len(c) - len(a) + 1
+
+    def add_up(a: Array, c: Array, start: Any, count: int) -> Array:
+        a = lax.dynamic_slice_in_dim(a, start, count)
+        c = lax.dynamic_slice_in_dim(c, start, count + size - 1)
+        return sum((a[j] * c[j : j + size] for j in range(1, count)), a[0] * c[:size])
+
     if len(a) <= MOST_UNROLLED:
         # Without the barriers, XLA repeats whatever it fuses in for each term or for each use.
         if size > 1:
             a, c = once((a, c))
-        terms = (a[j] * c[j : j + size] for j in range(1, len(a)))
-        return once(sum(terms, a[0] * c[:size]))
-
-    def add_term(j: Array, total: Array) -> Array:
-        return total + a[j] * lax.dynamic_slice_in_dim(c, j, size)
-
-    return lax.fori_loop(1, len(a), add_term, a[0] * c[:size])
+        return once(add_up(a, c, 0, len(a)))
+    first = (len(a) - 1) % _STRIDE + 1
+    return lax.fori_loop(
+        0,
+        (len(a) - first) // _STRIDE,
+        lambda j, total: total + add_up(a, c, first + j * _STRIDE, _STRIDE),
+        add_up(a, c, 0, first),
+    )
 
 
 def _bilinear(

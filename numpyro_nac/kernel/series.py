@@ -13,11 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_nac.kernel.polynomial import convolve, degrees, pad, resize, times
-from numpyro_nac.logspace import capped_exp
+from numpyro_nac.kernel.polynomial import convolve, correlate, degrees, pad, resize, times
+from numpyro_nac.logspace import capped_exp, once
 
 # Up to this length, splitting a triangular loop saves less than it adds in compiling.
 _SHORT = 20
+# A longer recurrence is solved this many terms at a time.
+_STRETCH = 8
 
 
 class Series(NamedTuple):
@@ -88,7 +90,12 @@ def running_product(factors: Array) -> Array:
 
 
 def _powers(x: Array, size: int) -> Array:
-    return lax.scan(lambda power, _: (power * x, power), jnp.ones_like(x), length=size)[1]
+    """1, x, ..., x^(size - 1) by repeated squaring, which is one fused loop."""
+    k, x = degrees(size, x).astype(int), once(x)
+    powers = jnp.ones_like(x)[None]
+    for bit in range((size - 1).bit_length()):
+        powers, x = powers * jnp.where(k // 2**bit % 2 == 1, x, 1.0), x * x
+    return once(powers[:size])
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -170,10 +177,17 @@ def feed_back(sources: Array, terms: Array, scales: np.ndarray | None = None) ->
 
     if len(pending) <= _SHORT:
         return lax.scan(advance, pending, scales)[1]
-    # Ever fewer terms are pending, so the second half of a long series runs on shorter arrays.
-    half = len(pending) // 2
-    pending, first = lax.scan(advance, pending, scales[:half])
-    return jnp.concatenate([first, lax.scan(advance, pending[:-half], scales[half:])[1]])
+
+    # A stretch is solved on short arrays, and then passed on to all later terms in one fused loop.
+    def advance_stretch(pending: Array, scales: Any) -> tuple[Array, Array]:
+        latest = lax.scan(advance, pending[:_STRETCH], scales)[1]
+        later = pending[_STRETCH:] + correlate(latest[::-1], resize(terms, len(pending) - 1))
+        return pad(later, 0, _STRETCH), latest
+
+    extra = -len(pending) % _STRETCH
+    stretches = np.pad(scales, (0, extra)).reshape(-1, _STRETCH)
+    solved = lax.scan(advance_stretch, pad(pending, 0, extra), stretches)[1]
+    return solved.reshape(-1, *pending.shape[1:])[: len(pending)]
 
 
 def multiply(a: Array, b: Array) -> Array:
