@@ -11,6 +11,11 @@ from numpyro_nac.concrete import as_float_array, is_concrete, keep_concrete
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.tree import Tree
 
+UNMARKED_NAN = (
+    "value is NaN in {cell}, which is not marked missing. Pass missing=np.isnan(value), "
+    "or, if from_frame read the table, all its masks: **data.masks."
+)
+
 
 def as_rows_of(value: Any, tree: Tree, batch_shape: tuple[int, ...]) -> Any:
     """``value`` as an array, if its shape fits."""
@@ -41,12 +46,7 @@ def find_bad_cells(
     low, high = map(keep_concrete, margins.bounds())
     start, stop = map(keep_concrete, margins.declared_bounds())
     errors: list[tuple[Any, tuple[Any, ...], str]] = [
-        (
-            is_present & (value != value),
-            (),
-            "value is NaN in {cell}, which is not marked missing. Pass missing=np.isnan(value), "
-            "or, if from_frame read the table, all its masks: **data.masks.",
-        ),
+        (is_present & (value != value), (), UNMARKED_NAN),
         (
             cells.observed & (value == 0) & (low == 0) & (high == np.inf),
             (),

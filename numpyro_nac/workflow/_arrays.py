@@ -8,6 +8,7 @@ import numpy as np
 from numpyro_nac.censoring import Censoring, find_cell, refuse_reordered_table
 from numpyro_nac.concrete import as_float_array
 from numpyro_nac.tree import Column, Tree
+from numpyro_nac.values import UNMARKED_NAN
 
 
 def read_array(
@@ -34,8 +35,5 @@ def read_array(
             )
     censoring.refuse_bad_masks(tree)
     if cell := find_cell(tree, np.isnan(value) & ~censoring.mask("missing")):
-        raise ValueError(
-            f"value is NaN in {cell}, which is not marked missing. Pass missing=np.isnan(value), "
-            "or, if from_frame read the table, all its masks: **data.masks."
-        )
+        raise ValueError(UNMARKED_NAN.format(cell=cell))
     return tree, value, censoring

@@ -11,7 +11,7 @@ from numpyro_nac.workflow._replay import Site, layers
 
 def observed_sites(trace: Mapping[str, Site], warn: bool) -> list[str]:
     """The sites that make up the likelihood. Factors do only where nothing else does."""
-    sites = {name: s for name, s in trace.items() if s["type"] == "sample" and s["is_observed"]}
+    sites = {name: site for name, site in trace.items() if is_term(site)}
     factors = [name for name, site in sites.items() if is_factor(site)]
     observed = [name for name in sites if name not in factors]
     if not observed:
@@ -32,6 +32,11 @@ def row_shape(site: Site) -> tuple[int, ...]:
     """The shape of an observed site's log-likelihood."""
     shape = np.shape(site["value"])
     return np.broadcast_shapes(site["fn"].batch_shape, shape[: len(shape) - site["fn"].event_dim])
+
+
+def is_term(site: Site) -> bool:
+    """Whether it is an observed site or a factor."""
+    return site["type"] == "sample" and site["is_observed"]
 
 
 def is_factor(site: Site) -> bool:

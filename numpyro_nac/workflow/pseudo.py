@@ -6,7 +6,7 @@ import numpy as np
 import scipy  # loads its slow stats module only on first use
 from jax.typing import ArrayLike
 
-from numpyro_nac.censoring import MASKS, find_cell
+from numpyro_nac.censoring import find_cell
 from numpyro_nac.workflow._arrays import read_array
 
 
@@ -33,11 +33,19 @@ def pseudo_observations(
     >>> pseudo_observations([[3.0, 10.0], [1.0, 30.0], [2.0, 20.0]]).tolist()
     [[0.75, 0.25], [0.25, 0.75], [0.5, 0.5]]
     """
-    masks = dict(
-        zip(MASKS, (right_censored, left_censored, interval_censored, missing), strict=True)
+    arguments = {
+        "right_censored": right_censored,
+        "left_censored": left_censored,
+        "interval_censored": interval_censored,
+        "upper": upper,
+        "missing": missing,
+        "entry": entry,
+    }
+    tree, value, censoring = read_array(value, None, arguments)
+    right, left, interval, absent = (
+        np.broadcast_to(censoring.mask(name), value.shape)
+        for name in ("right_censored", "left_censored", "interval_censored", "missing")
     )
-    tree, value, censoring = read_array(value, None, masks | {"upper": upper, "entry": entry})
-    right, left, interval, absent = (np.broadcast_to(censoring.mask(m), value.shape) for m in MASKS)
 
     mend = "Give NestedArchimedean parametric margins, and fit them with the copula."
     if entry is not None:

@@ -74,7 +74,7 @@ def fit_mle(
     found, _ = likelihood.values_and_slopes(maximum.x, 0 * maximum.x)
     values = {name: found[name] for name in likelihood.sites if name in found}
     labels = _labels(likelihood, values)
-    errors, problems, converged = standard_errors(likelihood, maximum, labels)
+    errors, problems, converged = standard_errors(likelihood, maximum, values, labels)
     for problem in problems:
         warnings.warn(problem, stacklevel=2)
     derived = [name for name in values if name not in likelihood.slices]

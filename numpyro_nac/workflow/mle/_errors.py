@@ -42,11 +42,10 @@ _PROBLEMS = {
 
 
 def standard_errors(
-    likelihood: Likelihood, maximum: Maximum, labels: Mapping[str, list[str]]
+    likelihood: Likelihood, maximum: Maximum, values: Arrays, labels: Mapping[str, list[str]]
 ) -> tuple[Arrays, list[str], bool]:
     """The errors of parameters and deterministic sites, the problems, and whether it converged."""
     x = maximum.x
-    values, _ = likelihood.values_and_slopes(x, 0 * x)
     if not maximum.is_reached:
         return {name: np.full(v.shape, np.nan) for name, v in values.items()}, [_UNFINISHED], False
 
@@ -54,7 +53,7 @@ def standard_errors(
         found = likelihood.values_and_slopes(point, direction)[1]
         return {name: np.abs(slope).ravel() for name, slope in found.items()}
 
-    errors = {name: np.zeros(value.size) for name, value in values.items()}
+    errors: Arrays = {name: np.zeros(value.size) for name, value in values.items()}
     for direction in maximum.curved:
         errors = {name: np.hypot(errors[name], slope) for name, slope in slopes(direction).items()}
 

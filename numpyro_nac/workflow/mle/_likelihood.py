@@ -16,7 +16,7 @@ from numpyro.infer import init_to_feasible, init_to_median
 
 from numpyro_nac.concrete import as_float_array
 from numpyro_nac.workflow._replay import Program, Site, is_latent, layers, unmasked
-from numpyro_nac.workflow._sites import observed_sites, row_shape
+from numpyro_nac.workflow._sites import is_term, observed_sites, row_shape
 
 _PRIOR_DRAWS = 201
 # Up to this many observed numbers, compiling takes longer than the whole search.
@@ -43,7 +43,7 @@ class Likelihood:
                     f"init_values has an entry for {unknown[0]!r}, which is not a parameter of the "
                     f"model. Its parameters are {', '.join(map(repr, self._guesses))}."
                 )
-        if not any(map(_is_term, self.sites.values())):
+        if not any(map(is_term, self.sites.values())):
             raise ValueError(
                 "The model has no observed site and no factor, so it has no likelihood. Pass "
                 "fit_mle the data, and check that they reach obs= in numpyro.sample."
@@ -59,7 +59,7 @@ class Likelihood:
         self._gradient = jax.jit(gradient)
         self._curvature = jax.jit(lambda x, step: jax.jvp(gradient, (x,), (step,)))
         self._moves = jax.jit(lambda x, step: jax.jvp(self._values, (x,), (step,)))
-        cells = sum(np.size(site["value"]) for site in self.sites.values() if _is_term(site))
+        cells = sum(np.size(site["value"]) for site in self.sites.values() if is_term(site))
         self._is_small = 0 < cells <= _FEW_CELLS
 
     def loss(self, x: Any) -> jax.Array:
@@ -71,7 +71,7 @@ class Likelihood:
         return {
             name: jnp.sum(_weight(site) * site["fn"].log_prob(site["value"]))
             for name, site in self._trace_at(x).items()
-            if _is_term(site)
+            if is_term(site)
         }
 
     def loss_and_gradient(self, x: np.ndarray) -> tuple[float, np.ndarray]:
@@ -174,10 +174,6 @@ def _support(site: Site) -> constraints.Constraint:
     if site["type"] == "param":
         return site["kwargs"].get("constraint", constraints.real)
     return site["fn"].support
-
-
-def _is_term(site: Site) -> bool:
-    return site["type"] == "sample" and site["is_observed"]
 
 
 def _weight(site: Site) -> Any:
