@@ -211,7 +211,9 @@ def test_the_program_does_not_grow_with_the_order():
         lowered = jax.jit(expand, static_argnums=(0, 3)).lower(everything, *points("all"), order)
         return lowered.as_text().count("\n")
 
-    assert lines(200) <= lines(50)
+    # Recurrences go eight terms at a time, so the remainder changes a few lines of padding.
+    assert lines(200) <= lines(48)
+    assert lines(202) <= lines(50)
 
 
 @pytest.mark.quick
