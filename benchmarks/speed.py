@@ -89,7 +89,7 @@ def time_sampling(kind: str, rows: int) -> Timing:
 
 
 def time_peer(python: str, name: str, family: str, value: float) -> dict[str, Any]:
-    """Its fastest run and its shortest compile, over the batch sizes that have ever won."""
+    """Its fastest run and its shortest compile, over batches of 2, 4 and 8 rows."""
     command = [python, str(Path(__file__).with_name("peer.py")), name, family]
     runs = []
     for flags in [["--batch", size] for size in "248"] if WORKLOADS[name].rows > 1 else [[]]:

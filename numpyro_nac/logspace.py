@@ -49,6 +49,7 @@ def expm1(x: Array) -> Array:
 
 
 def _decay(x: Array) -> Array:
+    """e^-|x|, which softplus and its derivative share."""
     return once(jnp.exp(-jnp.abs(x)))
 
 
@@ -67,6 +68,7 @@ def _log_exprel_slope(x: Array, _: Array) -> Array:
     is_small = jnp.abs(x) < 0.05
     small, size = jnp.where(is_small, x, 0.0), jnp.where(is_small, 1.0, jnp.abs(x))
     series = small * (1 / 12 - small**2 * (1 / 720 - small**2 * (1 / 30240 - small**2 / 1209600)))
+    # This is the same expm1 as in the value, so XLA computes it once.
     falling = 1 / size + (1 + 1 / jnp.where(is_small, -1.0, expm1(-jnp.abs(x))))
     return jnp.where(is_small, 0.5 + series, jnp.where(x > 0, 1 - falling, falling))
 
