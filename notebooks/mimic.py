@@ -79,16 +79,45 @@ FROM read_csv(?, header = true, types = {
     subject_id: BIGINT, hadm_id: BIGINT, stay_id: BIGINT, intime: TIMESTAMP, outtime: TIMESTAMP})
 QUALIFY row_number() OVER (PARTITION BY hadm_id ORDER BY intime, stay_id) = 1
 """
-# Many results have no hadm_id, so they are matched to a stay by patient and time.
-_RESULTS = """
+# Many results have no hadm_id, so they are matched to a stay by patient and time. One beyond an
+# assay's range has no number, and often no flag: its text or its comment starts with a bound.
+_RESULTS = r"""
 CREATE TABLE results AS
-SELECT stay_id, itemid, epoch(charttime - intime) / 3600 AS hours,
-    flag IS NOT DISTINCT FROM 'abnormal' AS is_abnormal
-FROM read_csv(?, header = true, all_varchar = true, quote = '"', escape = '"', types = {
-    subject_id: BIGINT, itemid: INTEGER, charttime: TIMESTAMP, valuenum: DOUBLE})
-JOIN stays USING (subject_id)
-WHERE itemid IN (SELECT itemid FROM labs) AND charttime > intime AND charttime <= outtime
-    AND (valuenum IS NOT NULL OR flag = 'abnormal')
+WITH events AS (
+    FROM read_csv(?, header = true, all_varchar = true, quote = '"', escape = '"', types = {
+        subject_id: BIGINT, itemid: INTEGER, charttime: TIMESTAMP, valuenum: DOUBLE})
+    -- An extract may lack these columns.
+    UNION ALL BY NAME
+    FROM (VALUES ('', '', '', '')) t(value, comments, ref_range_lower, ref_range_upper) WHERE false
+), parsed AS (
+    SELECT stay_id, itemid, epoch(charttime - intime) / 3600 AS hours, valuenum,
+        flag IS NOT DISTINCT FROM 'abnormal' AS is_flagged,
+        ref_range_lower::DOUBLE AS low, ref_range_upper::DOUBLE AS high,
+        CASE WHEN valuenum IS NULL THEN upper(trim(
+            CASE WHEN regexp_matches(value, '[[:alnum:]]') THEN value ELSE comments END
+        )) END AS words,
+        regexp_extract(
+            replace(replace(words, 'LESS THAN', '<'), 'GREATER THAN', '>'),
+            '^([<>]) *(=|OR EQUAL TO)? *((?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)',
+            ['side', 'equal', 'number']
+        ) AS bound,
+        try_cast(replace(bound['number'], ',', '') AS DOUBLE) AS edge
+    FROM events JOIN stays USING (subject_id)
+    WHERE itemid IN (SELECT itemid FROM labs) AND charttime > intime AND charttime <= outtime
+)
+SELECT stay_id, itemid, hours, CASE
+    WHEN valuenum IS NOT NULL THEN is_flagged
+    WHEN regexp_matches(words, '^(ERROR|UNABLE|ND|NOT DONE)\b') THEN NULL  -- even if flagged
+    WHEN is_flagged THEN true
+    WHEN bound.side = '<' THEN CASE
+        WHEN low > 0 AND (edge < low OR edge = low AND bound.equal = '') THEN true
+        WHEN coalesce(low <= 0, true) AND coalesce(edge <= high, true) THEN false END
+    WHEN bound.side = '>' THEN CASE
+        WHEN edge > high OR edge = high AND bound.equal = '' THEN true
+        WHEN high IS NULL AND coalesce(edge >= low, true) THEN false END
+    WHEN regexp_matches(words, '^(NEG|NEGATIVE|NOT DETECTED)\b') THEN false
+END AS is_abnormal
+FROM parsed WHERE is_abnormal IS NOT NULL
 """
 _FIRSTS = """
 WITH firsts AS (
@@ -111,7 +140,11 @@ def first_abnormal(folder, panels=PANELS, memory_limit="2GB"):
 
     ``hours`` runs from entering the ICU to the first abnormal result if ``abnormal``, and otherwise
     to the last result. ``last_normal`` and ``first_abnormal`` are the draws on either side of the
-    change, and blank where there was none. A row with no number and no flag is not a result.
+    change, and blank where there was none.
+
+    A number is abnormal if the lab flagged it. A result given only in words, such as "<0.01" or
+    "GREATER THAN 500", is also abnormal if all that it allows is outside the reference range.
+    Failed tests are left out, as are unflagged words that are hidden or could mean either.
 
     Args:
         folder: The one that holds ``hosp`` and ``icu``, with tables as ``.csv.gz`` or ``.csv``.

@@ -61,6 +61,49 @@ def test_first_abnormal_results(tmp_path, suffix, pack):
     assert np.argwhere(bounds.masks["left_censored"]).tolist() == [[1, 1]]
 
 
+# value, reference range, flag, comment; and whether that is abnormal, or None for no result.
+IN_WORDS = [
+    (',0,0.01,,"<0.01.  cTropnT > 0.10 ng/mL suggests Acute MI."', False),
+    (",0,40,,<5.", False),
+    ("<0.2,0,1.5,,", False),
+    ("___,0,10,,less than 1", False),
+    (",,,,<.5", False),
+    (",60,,,>60.", False),
+    ("NEG,,,,", False),
+    (",6,20,abnormal,<3*.", True),
+    (",6,20,,LESS THAN 6.", True),
+    (",70,105,,GREATER THAN 500.  VERIFIED.", True),
+    (',47,322,,">20,000"', True),
+    (",150,400,abnormal,___", True),
+    (",6,20,,<=6", None),
+    (",6,20,,<10", None),
+    (",6,20,,>10", None),
+    (",0,0.01,,<0.03", None),
+    (",150,400,,___", None),
+    ("-,0,1,,", None),
+    (',0,1,,"ND .  Not Done, WBC <=0.1."', None),
+    (",0.9,1.1,,UNABLE TO REPORT.", None),
+    ("ERROR,0.9,1.1,abnormal,___", None),
+    ("UNABLE TO REPORT,9.4,12.5,abnormal,___", None),
+]
+
+
+@pytest.mark.quick
+def test_results_that_are_given_only_in_words(tmp_path):
+    stays = ["subject_id,hadm_id,stay_id,intime,outtime"]
+    events = [
+        "subject_id,itemid,charttime,valuenum,value,ref_range_lower,ref_range_upper,flag,comments"
+    ]
+    for i, (text, _) in enumerate(IN_WORDS):
+        stays.append(f"{i},{i},{i},2150-01-01 00:00:00,2150-01-02 00:00:00")
+        events.append(f"{i},51003,2150-01-01 03:00:00,,{text}")
+    for name, lines in ("icu/icustays.csv", stays), ("hosp/labevents.csv", events):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text("\n".join(lines))
+    found = mimic.first_abnormal(tmp_path).set_index("stay_id").abnormal
+    assert [(text, found.get(i)) for i, (text, _) in enumerate(IN_WORDS)] == IN_WORDS
+
+
 def test_the_stand_in_has_53_distinct_labs(tmp_path):
     mimic.write_simulated_tables(tmp_path, stays=3)
     assert mimic.first_abnormal(tmp_path).groupby("stay_id").lab.nunique().tolist() == [53] * 3
