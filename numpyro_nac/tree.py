@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import reprlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ import numpy as np
 
 Column = int | str
 T = TypeVar("T")
+
+# Far past any tree that can be fitted. It ends the walk of a spec that contains itself.
+_MOST_LEVELS = 1000
 
 
 @jax.tree_util.register_static
@@ -47,7 +51,8 @@ class Tree:
     def __init__(self, spec: Any, columns: Iterable[Column] | None = None) -> None:
         if not _is_node(spec):
             raise TypeError(
-                f"spec must be a list or a dict, such as [[0, 1], [2, 3]], but it is {spec!r}."
+                "spec must be a list or a dict, such as [[0, 1], [2, 3]], but it is "
+                f"{reprlib.repr(spec)}."
             )
         names, parents, leaves = _walk(spec, root_may_be_empty=columns is not None)
         labels = _numbered_columns(leaves) if columns is None else _named_columns(columns)
@@ -68,13 +73,26 @@ class Tree:
         ├── tech: AAPL, MSFT
         └── energy: XOM
         """
-        pairs = list(labels.items() if hasattr(labels, "items") else enumerate(labels))
+        if not is_ordered(labels):
+            raise TypeError(
+                f"labels is {reprlib.repr(labels)}. Pass a mapping from column to group, or a list "
+                "of each column's group."
+            )
+        given = labels.items() if hasattr(labels, "items") else enumerate(labels)
+        pairs = [(_as_column(column, "labels"), group) for column, group in given]
         columns = [column for column, _ in pairs]
-        if all(isinstance(column, Integral) for column in columns):
+        if all(isinstance(column, int) for column in columns):
             columns.sort()
         groups: dict[Any, list[Column]] = {}
         for column, group in pairs:
-            if not _is_blank(group):
+            if group is np.ma.masked:
+                continue
+            if not is_hashable(group):
+                raise TypeError(
+                    f"The group of column {column!r} is {reprlib.repr(group)}. Give each column "
+                    "one name or number; for more levels, pass a nested spec to Tree."
+                )
+            if not is_blank(group):
                 groups.setdefault(group, []).append(column)
         return cls(groups, columns)
 
@@ -163,23 +181,40 @@ def one_each(
     return [given[name] for name in names]
 
 
-def _is_node(item: Any) -> bool:
-    return isinstance(item, list | tuple | range | Mapping) or np.ndim(item) > 0
+def is_ordered(items: Any) -> bool:
+    """Whether this can be iterated over, in an order that the user chose."""
+    return np.iterable(items) and not isinstance(items, set | frozenset)
 
 
-def _is_blank(group: Any) -> bool:
+def is_hashable(item: Any) -> bool:
     try:
-        return group is None or bool(group != group)
+        hash(item)  # Hashable is also true of a tuple that holds a list
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def is_blank(label: Any) -> bool:
+    try:
+        return label is None or bool(label != label)
     except TypeError:  # pandas.NA has no truth value
         return True
+
+
+def _is_node(item: Any) -> bool:
+    if isinstance(item, Sequence | Mapping):
+        return not isinstance(item, str | bytes)
+    return hasattr(item, "__array__") and np.iterable(item) and np.ndim(item) > 0
 
 
 def _as_column(item: Any, where: str) -> Column:
     if isinstance(item, str):
         return str(item)
-    if isinstance(item, Integral) and not isinstance(item, bool):
+    if isinstance(item, Integral) and not isinstance(item, bool | np.timedelta64):
         return int(item)
-    raise TypeError(f"{where} holds {item!r}. Use a column's index (an int) or its name (a str).")
+    raise TypeError(
+        f"{where} holds {reprlib.repr(item)}. Use a column's index (an int) or its name (a str)."
+    )
 
 
 def _walk(
@@ -190,7 +225,8 @@ def _walk(
     parents: list[int] = []
     leaves: list[tuple[Column, int]] = []
 
-    def visit(content: Any, name: str | None, parent: int) -> None:
+    def visit(content: Any, name: str | None, parent: int) -> Iterator[Any]:
+        """Yields each child's visit, in place of a call that would use up Python's stack."""
         node = len(names)
         names.append(f"node{node}" if name is None else name)
         parents.append(parent)
@@ -199,15 +235,25 @@ def _walk(
         for item in [content] if is_single else content:
             if isinstance(item, Mapping):
                 for key, child in item.items():
-                    visit(child, str(key), node)
+                    yield visit(child, str(key), node)
             elif _is_node(item):
-                visit(item, None, node)
+                yield visit(item, None, node)
             else:
                 leaves.append((_as_column(item, f"Node {names[node]!r}"), node))
         if len(leaves) == leaves_before and not (node == 0 and root_may_be_empty):
             raise ValueError(f"Node {names[node]!r} is empty. Give it a leaf, or remove it.")
 
-    visit(spec, "root", -1)
+    path = [visit(spec, "root", -1)]
+    while path:
+        if len(path) > _MOST_LEVELS:
+            raise ValueError(
+                f"spec is nested more than {_MOST_LEVELS:,} levels deep, or contains itself. Put "
+                "sibling groups side by side, as in [[0, 1], [2, 3], [4, 5]]."
+            )
+        if (child := next(path[-1], None)) is None:
+            path.pop()
+        else:
+            path.append(child)
     for name, count in Counter(names).items():
         if count > 1:
             raise ValueError(
@@ -228,7 +274,7 @@ def _numbered_columns(leaves: list[tuple[Column, int]]) -> tuple[Column, ...]:
         indices.add(leaf)
     dim = max(*indices, 0) + 1
     gap = next((index for index in range(dim) if index not in indices), None)
-    if gap is not None and min(indices) >= 0:
+    if gap is not None and max(indices) >= 0:
         raise ValueError(
             f"The leaves go up to {dim - 1}, but leaf {gap} is absent. Number the columns from 0 "
             f"without gaps, or pass columns=range({dim}) to hang the others from the root."
@@ -237,8 +283,10 @@ def _numbered_columns(leaves: list[tuple[Column, int]]) -> tuple[Column, ...]:
 
 
 def _named_columns(columns: Iterable[Column]) -> tuple[Column, ...]:
-    if isinstance(columns, str | set | frozenset):
-        raise TypeError(f"columns is {columns!r}. Pass a list of the names in the data's order.")
+    if isinstance(columns, str | bytes) or not is_ordered(columns):
+        raise TypeError(
+            f"columns is {reprlib.repr(columns)}. Pass a list of the names in the data's order."
+        )
     labels = tuple(_as_column(column, "columns") for column in columns)
     if not labels:
         raise ValueError("columns is empty. List the data's column names.")

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import pickle
 
 import jax
@@ -68,6 +69,30 @@ def test_from_groups():
     assert Tree.from_groups({2: "y", 1: "x", 0: "y"}) == Tree({"y": [0, 2], "x": [1]})
 
 
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [({"x", "y"}, "Pass a mapping"), (3, "Pass a mapping"), ({"a": ["x"]}, "group of column 'a'")],
+)
+def test_faulty_groups_are_refused(labels, message):
+    with pytest.raises(TypeError, match=message):
+        Tree.from_groups(labels)
+
+
+def test_a_spec_that_is_too_deep_or_contains_itself():
+    def chain(levels):
+        return functools.reduce(lambda spec, leaf: [spec, leaf], range(1, levels + 1), 0)
+
+    assert Tree(chain(1000)).parents == tuple(range(-1, 999))
+    loop, named_loop = [0], {}
+    loop.append(loop)
+    named_loop["a"] = named_loop
+    for spec in chain(1001), chain(20_000), loop, named_loop:
+        with pytest.raises(ValueError, match="more than 1,000 levels deep, or contains itself"):
+            Tree(spec)
+    with pytest.raises(TypeError, match="columns holds"):
+        Tree([], chain(20_000))
+
+
 def test_a_tree_is_an_immutable_value():
     spec = copy.deepcopy(SPEC)
     tree = Tree(spec, COLUMNS)
@@ -97,6 +122,8 @@ def test_a_tree_is_static_under_jit():
         (["afib", 0], COLUMNS, ValueError, "'afib' is repeated"),
         (["mi", "afib"], None, ValueError, "'mi' is a name.*Pass columns"),
         ([1, 2], None, ValueError, "leaf 0 is absent. Number the columns from 0"),
+        ([-1, 10**12], None, ValueError, "leaf 0 is absent"),
+        ([0, 1], 2, TypeError, "columns is 2. Pass a list"),
         ([], None, ValueError, "'root' is empty"),
         ([0, {"heart": []}], None, ValueError, "'heart' is empty. Give it a leaf"),
         ([{"a": [0]}, {"a": [1]}], None, ValueError, "2 nodes are named 'a'"),
