@@ -1,7 +1,9 @@
 """Tables as people keep them give the same arrays."""
 
+import copy
 import datetime
 import io
+import pickle
 import subprocess
 import sys
 from decimal import Decimal
@@ -173,6 +175,41 @@ def test_durations(library, unit, days):
     check(nac.from_frame(as_objects, TREE, **LONG, unit=unit))
 
 
+@pytest.mark.parametrize("unit", ["ns", "us", "s", "h"])
+def test_durations_as_objects_of_any_kind(library, unit):
+    hours = [np.timedelta64(int(t * 24), "h").astype(f"m8[{unit}]") for t in TABLE["time"]]
+    for times in (
+        [*hours, np.timedelta64("NaT", unit)],
+        [pd.Timedelta(days=4), datetime.timedelta(1.5), *hours[2:], pd.NaT],
+    ):
+        column = (
+            pd.Series(times, dtype=object) if library is pd else pl.Series(times, dtype=pl.Object)
+        )
+        frame = library.DataFrame(BLANK_ROW | {"time": column})
+        check(nac.from_frame(frame, TREE, **LONG, unit="days"))
+        with pytest.raises(ValueError, match="holds durations"):
+            nac.from_frame(frame, TREE, **LONG)
+
+
+def test_a_duration_keeps_its_nanoseconds_and_is_no_count():
+    def read(*times):
+        return nac.from_frame(pd.DataFrame({"t": pd.Series(times, dtype=object)}), unit="seconds")
+
+    assert_allclose(read(np.timedelta64(1500, "ns"), pd.Timedelta(7)).value, [[1.5e-6], [7e-9]])
+    with pytest.raises(ValueError, match=r"plain numbers.*row 1"):
+        read(np.timedelta64(3, "D"), 3)
+    with pytest.raises(ValueError, match=r"no fixed length: row 1"):
+        read(np.timedelta64(3, "D"), np.timedelta64(3, "M"))
+
+
+@pytest.mark.parametrize(
+    "ids", [[2**63 + 1, -1], [2**60 + 1, 0.5], [("a", 1), ("a", 2)], [datetime.date.min, 1]]
+)
+def test_ids_come_back_as_they_were(ids):
+    frame = pd.DataFrame({"id": pd.Series(ids, dtype=object), "x": [1.0, 2.0]})
+    assert nac.from_frame(frame, id="id").id.tolist() == ids
+
+
 @pytest.mark.parametrize(
     ("lower", "upper", "value", "kind"),
     [
@@ -221,6 +258,41 @@ def test_a_tree_in_another_column_order_is_refused():
     assert type(data.masks["missing"].sum()) is np.int64
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "keep",
+    [
+        copy.copy,
+        copy.deepcopy,
+        lambda x: pickle.loads(pickle.dumps(x, 2)),
+        lambda x: pickle.loads(pickle.dumps(x, 5)),
+    ],
+)
+def test_a_copy_keeps_its_column_order(keep):
+    data, model = nac.from_frame(pd.DataFrame(TABLE), **LONG), (TREE, nac.Clayton(1.0))
+    value = data.value
+    assert_array_equal(keep(value), value)
+    assert not np.shares_memory(keep(value), value)
+    parts = keep(data).value, keep(data)[1:].value, keep(data[1:]).value, keep(value[[2, 0]])
+    for kept in *parts, value.copy(), value[1:, :], value[0], keep(value.astype(np.float32)):
+        with pytest.raises(ValueError, match="but the tree expects"):
+            nac.NestedArchimedean(*model).log_prob(kept)
+    for mask in keep(data).masks["missing"], keep(data.masks["missing"]):
+        with pytest.raises(ValueError, match="but the tree expects"):
+            nac.NestedArchimedean(*model, missing=mask)
+    for moved in value[:, ::-1], value[0][::-1], value.T, value[value > 0], value.take([1, 0], 1):
+        assert getattr(keep(moved), "columns", None) is None
+
+
+def test_a_pickle_whose_arrays_have_no_names_gets_them_back(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delattr(type(nac.from_frame(pd.DataFrame({"x": [1]})).value), "__reduce__")
+        stored = pickle.dumps(nac.from_frame(pd.DataFrame(TABLE), TREE, **LONG))
+    data = pickle.loads(stored)
+    check(data)
+    assert data.value.columns == data.masks["missing"].columns == TREE.columns
+
+
 def test_selecting_rows():
     frame = pd.DataFrame(TABLE | {"age": [70, 50, 50, 70, 60]})
     data = nac.from_frame(frame, TREE, **LONG, covariates=["age"])
@@ -239,10 +311,24 @@ def test_a_blank_covariate_is_reported():
         nac.from_frame(frame, **LONG, covariates=["age"])
 
 
+def test_padding_is_told_from_a_blank_covariate(library):
+    def warnings_for(dose):
+        frame = library.DataFrame(TABLE | {"dose": dose, "age": [70, 50, 50, 70, 60]})
+        with pytest.warns(UserWarning, match="of the ids") as caught:
+            nac.from_frame(frame, **LONG, covariates=["age"], outcome_covariates=["dose"])
+        return [str(warning.message) for warning in caught]
+
+    (padding,) = warnings_for([4, 1, 2, 3, 6])
+    assert "lacks a row for some outcome of 1 of the ids, such as 7." in padding
+    assert "blank" not in padding
+    blank, _ = warnings_for([None, 1, 2, 3, 6])
+    assert "'dose' is blank for 1 of the ids, such as 10." in blank
+
+
 def test_covariates(library):
     more = {"age": [70, 50, None, 70, None], "sex": [*"FMMFF"], "dose": [4, 1, 2, 3, 6]}
     more |= {"smokes": [True, False, False, True, None], "side": [*"LRLRL"]}
-    with pytest.warns(UserWarning, match="is blank"):
+    with pytest.warns(UserWarning, match="is blank|padded"):
         found = nac.from_frame(
             library.DataFrame(TABLE | more),
             TREE,

@@ -41,6 +41,7 @@ both_libraries = pytest.mark.parametrize("library", [pd, pl], ids=["pandas", "po
         ({"time": ["1", "2,5", "3", "4"]}, {}, r"with a comma.*row 1 \(time='2,5'\).*decimal=','"),
         ({"time": ["1", "2", "1.250,5", "4"]}, {}, "with a comma.*row 2"),
         ({"time": ["1", "2", "3", "<4"]}, {}, r"should hold numbers.*row 3 \(time='<4'\)"),
+        ({"time": [[1.0], [2.0]] * 2}, {}, "lists or other containers: row 0"),
         ({"time": [True, False] * 2}, {}, "should hold numbers"),
         ({"time": [1.0, -99.0, 3.0, 4.0]}, {}, r"negative: row 1 \(id=1, outcome='b', time=-99"),
         ({"time": [DAY, DAY, -DAY, DAY]}, {"unit": "days"}, "negative: row 2"),
@@ -111,6 +112,12 @@ def test_long(library, change, arguments, message):
 def test_wide(library, text, arguments, message):
     with pytest.raises(ValueError, match=message):
         nac.from_frame(library.read_csv(io.BytesIO(text.encode())), **arguments)
+
+
+@pytest.mark.parametrize("names", [["a", "a"], [1, "1"]])
+def test_two_columns_of_one_name(names):
+    with pytest.raises(ValueError, match="either could be meant"):
+        nac.from_frame(pd.DataFrame([[1.0, 2.0]], columns=names))
 
 
 def test_an_id_in_the_index():

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import narwhals as nw
 import numpy as np
 
+from numpyro_nac.tree import is_blank, is_hashable
 from numpyro_nac.workflow.frames._table import Table, fold, listed
 
 _DAY = 86_400.0
@@ -29,6 +30,7 @@ _NO_VALUE = {"na", "n/a", "#n/a", "<na>", "nan", "null"}
 _NUMBER_WITH_COMMA = re.compile(r"[-+]?[\d.]*,\d[\d.,]*(e[-+]?\d+)?")
 _SUMMARIES = {"total", "total:", "totals", "grandtotal", "subtotal", "average"}
 _LARGEST_EXACT = 2**53
+_DURATION = datetime.timedelta | np.timedelta64
 
 
 class Labels(NamedTuple):
@@ -39,7 +41,16 @@ class Labels(NamedTuple):
 
     def spread(self, by_level: Any, blank: Any) -> np.ndarray:
         """One item a row, from one a level."""
-        return np.array([*by_level, blank])[self.codes]
+        items = [*by_level, blank]
+        return (np.fromiter(items, object) if blank is None else np.array(items))[self.codes]
+
+    def level_array(self) -> np.ndarray:
+        """The levels as numbers or text, or as objects if that would change them."""
+        if all(isinstance(level, int | float | str) for level in self.levels):
+            array = np.array(self.levels)
+            if array.dtype.kind == "U" or array.tolist() == self.levels:
+                return array
+        return np.fromiter(self.levels, object)
 
     def rows_where(self, by_level: Any) -> np.ndarray:
         return self.spread(map(bool, by_level), False)
@@ -49,15 +60,23 @@ def labels(table: Table, name: str) -> Labels:
     """A column's labels, in order."""
     series = table[name]
     is_filled, filled = ~series.is_null().to_numpy().astype(bool), series.drop_nulls()
-    if series.dtype.is_integer() or series.dtype.is_float():
+    is_in_numpy = series.dtype not in (nw.Int128, nw.UInt128)
+    if is_in_numpy and (series.dtype.is_integer() or series.dtype.is_float()):
         distinct, places = np.unique(filled.to_numpy(), return_inverse=True)
         found = distinct.tolist()
     else:
+        items = filled.to_list()
+        if not set(map(type, items)) <= {str, bool}:
+            items = list(map(_plain, items))  # first, since NumPy takes 3 days to equal 3
+            is_several = np.zeros(table.num_rows, bool)
+            is_several[is_filled] = [not is_hashable(item) for item in items]
+            cause = f"Column {name!r} holds lists or other containers"
+            table.refuse(is_several, [name], cause, "Give each cell one value.")
         seen: dict[Any, int] = {}
-        places = np.array([seen.setdefault(item, len(seen)) for item in filled.to_list()], int)
+        places = np.array([seen.setdefault(item, len(seen)) for item in items], int)
         found = list(seen)
-    found = [_plain(item) for item in found]
-    levels = sorted(set(found) - {None}, key=lambda level: (isinstance(level, str), level))
+    found = [None if is_blank(item) else _plain(item) for item in found]
+    levels = _in_order(set(found) - {None})
     order = {level: place for place, level in enumerate(levels)}
     codes = np.full(table.num_rows, -1)
     codes[is_filled] = np.array([order.get(item, -1) for item in found], int)[places]
@@ -117,7 +136,7 @@ def numbers(table: Table, name: str, unit: str | None) -> np.ndarray:
     else:
         column = labels(table, name)
         found = _parse(table, name, column)
-        is_duration = column.rows_where(isinstance(x, datetime.timedelta) for x in column.levels)
+        is_duration = column.rows_where(isinstance(x, _DURATION) for x in column.levels)
     if unit is None:
         mend = f"Say which unit you want, as in unit='days'. The choices are {listed([*SECONDS])}."
         table.refuse(is_duration, [name], f"Column {name!r} holds durations", mend)
@@ -150,7 +169,12 @@ def as_number(item: Any) -> float | None:
             return float(item.replace("\N{MINUS SIGN}", "-"))
         except ValueError:
             return None
-    return float(item) if isinstance(item, Real | Decimal) and not isinstance(item, bool) else None
+    if not isinstance(item, Real | Decimal) or isinstance(item, bool | np.timedelta64):
+        return None
+    try:
+        return float(item)
+    except OverflowError:
+        return None
 
 
 def composed(label: Any) -> str:
@@ -159,29 +183,53 @@ def composed(label: Any) -> str:
 
 
 def _plain(item: Any) -> Any:
-    """None for a blank, and an integer for a float that only a blank made one."""
+    """None for blank text, and an integer for a float that only a blank made one."""
+    if item is np.ma.masked:
+        return None
+    if isinstance(item, np.timedelta64):  # a np.number, whose item() may be a count of nanoseconds
+        is_exact = _seconds(item) is not None and item == item.astype("m8[us]")
+        return item.astype("m8[us]").item() if is_exact else item
     if isinstance(item, np.number | np.bool_ | np.str_):
-        item = item.item()
+        item = float(item) if isinstance(item, np.floating) else item.item()
     if isinstance(item, float):
-        return None if item != item else int(item) if item.is_integer() else item
+        return int(item) if item.is_integer() else item
     if isinstance(item, str):
         return composed(item) if item.strip() else None
     return item
+
+
+def _in_order(levels: set[Any]) -> list[Any]:
+    try:
+        return sorted(levels, key=lambda level: (isinstance(level, str), level))
+    except (TypeError, ValueError, OverflowError):  # as for dates beside numbers
+        return sorted(levels, key=repr)
+
+
+def _seconds(duration: Any) -> float | None:
+    """None for NumPy's months, years and bare counts, which have no fixed length."""
+    if isinstance(duration, datetime.timedelta):
+        return duration / datetime.timedelta(seconds=1)
+    if np.datetime_data(duration.dtype)[0] in ("Y", "M", "generic"):
+        return None
+    return float(duration / np.timedelta64(1, "s"))
 
 
 def _parse(table: Table, name: str, column: Labels) -> np.ndarray:
     """A column of text or objects as numbers, with durations in seconds."""
     _refuse_commas(table, name, column)
     table.refuse(
-        column.rows_where(isinstance(level, datetime.date) for level in column.levels),
+        column.rows_where(isinstance(x, datetime.date | np.datetime64) for x in column.levels),
         [name],
         f"Column {name!r} holds dates, not times since an origin",
         "Subtract the date on which each row's clock starts, and pass unit.",
     )
-    parsed = [
-        level.total_seconds() if isinstance(level, datetime.timedelta) else as_number(level)
-        for level in column.levels
-    ]
+    table.refuse(
+        column.rows_where(isinstance(x, _DURATION) and _seconds(x) is None for x in column.levels),
+        [name],
+        f"Column {name!r} holds durations of no fixed length",
+        "Give them in days, or give plain numbers and no unit.",
+    )
+    parsed = [_seconds(x) if isinstance(x, _DURATION) else as_number(x) for x in column.levels]
     table.refuse(
         column.rows_where(number is None for number in parsed),
         [name],

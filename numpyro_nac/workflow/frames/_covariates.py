@@ -20,15 +20,27 @@ def read_covariates(
         if name in found:
             raise ValueError(f"Two covariates would be named {name!r}. Drop or rename one.")
         found[name] = _cells(layout, source)
+    is_padding = layout.rows < 0
     for name, values in found.items():
-        is_blank = _is_blank(values).reshape(len(values), -1).any(axis=1)
+        is_blank = _is_blank(values) if values.ndim == 1 else _is_blank(values) & ~is_padding
         if is_blank.any():
             warn(
-                f"The covariate {name!r} is blank for {is_blank.sum():,} of the ids, such as "
-                f"{listed(layout.id[is_blank][:3].tolist())}. Fill it in before it enters a "
-                "parameter, even for cells that are missing."
+                f"The covariate {name!r} is blank for {_some_ids(layout, is_blank)}. Fill it in "
+                "before it enters a parameter, even for cells that are missing."
             )
+    padded = [name for name, values in found.items() if values.ndim == 2]
+    if padded and is_padding.any():
+        warn(
+            f"The table lacks a row for some outcome of {_some_ids(layout, is_padding)}. Those "
+            f"cells are missing, and padded with NaN or None in {listed(padded)}. Replace the "
+            "padding before it enters a parameter, as with np.nan_to_num; any valid value will do."
+        )
     return found
+
+
+def _some_ids(layout: Layout, is_marked: np.ndarray) -> str:
+    ids = layout.id[is_marked.reshape(len(layout.id), -1).any(axis=1)]
+    return f"{len(ids):,} of the ids, such as {listed(ids[:3].tolist())}"
 
 
 def _is_blank(cells: np.ndarray) -> np.ndarray:

@@ -48,6 +48,13 @@ class FrameData:
             covariates={name: values[kept] for name, values in self.covariates.items()},
         )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for array in self.value, *self.masks.values():
+            # Older pickles hold their arrays without the names.
+            if isinstance(array, NamedArray) and "columns" not in vars(array):
+                array.columns = self.columns
+
     def __repr__(self) -> str:
         kinds = {"observed": _cells.exact_cells(self.masks)} | self.masks
         shares = [
@@ -68,15 +75,33 @@ class FrameData:
 class NamedArray(np.ndarray):
     """An array that knows its columns' names, so that a tree in another order is refused.
 
-    Selecting rows keeps the names. Anything else drops them, since it may move the columns.
+    Selecting rows, copying, casting and pickling keep the names. Anything else drops them, since
+    it may move the columns.
     """
 
     columns: tuple[Any, ...] | None = None
 
     def __getitem__(self, key: Any) -> Any:
         part = np.asarray(self)[key]
-        is_rows = not isinstance(key, tuple) and np.ndim(part) == 2
-        return named(part, self.columns) if is_rows and self.columns else part
+        return self._like(part) if self.ndim > 1 and _selects_rows(key) else part
+
+    def copy(self, order: Any = "C") -> Any:
+        return self._like(np.asarray(self).copy(order))
+
+    def astype(self, *args: Any, **kwargs: Any) -> Any:
+        return self._like(np.asarray(self).astype(*args, **kwargs))
+
+    def __copy__(self) -> Any:
+        return self.copy("K")
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.copy("K")
+
+    def __reduce__(self) -> Any:
+        return named, (np.asarray(self), self.columns)
+
+    def _like(self, array: np.ndarray) -> np.ndarray:
+        return named(array, self.columns) if self.columns else array
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return np.asarray(array)[()] if return_scalar else np.asarray(array)
@@ -85,7 +110,14 @@ class NamedArray(np.ndarray):
         return repr(np.asarray(self))
 
 
-def named(array: np.ndarray, columns: tuple[Any, ...]) -> NamedArray:
+def _selects_rows(key: Any) -> bool:
+    """Whether an index is ``[rows]``, ``[rows, :]`` or ``[rows, ...]``, and no mask of cells."""
+    rows, *rest = key if isinstance(key, tuple) and key else (key,)
+    is_whole = (x is ... or (isinstance(x, slice) and x == slice(None)) for x in rest)
+    return all(is_whole) and np.ndim(rows) < 2
+
+
+def named(array: np.ndarray, columns: tuple[Any, ...] | None) -> NamedArray:
     view = array.view(NamedArray)
     view.columns = columns
     return view

@@ -6,6 +6,7 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,8 @@ def _key(level: Any) -> Any:
 
 
 def _meaning(label: Any, meaning: Any) -> float:
-    if meaning not in (True, False, None):
+    is_number = isinstance(meaning, Real | np.bool_) and not isinstance(meaning, np.timedelta64)
+    if meaning is not None and not (is_number and meaning in (True, False)):
         raise ValueError(
             f"event_label maps {label!r} to {meaning!r}. Map each code to True (an event), False "
             "(censored) or None (missing)."

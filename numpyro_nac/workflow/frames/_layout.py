@@ -84,7 +84,7 @@ def long_layout(
     )
     rows = np.full((len(ids.levels), len(outcomes)), -1)
     rows.flat[cells[is_used]] = np.flatnonzero(is_used)
-    return Layout(table, np.array(ids.levels), outcomes, rows, (id, outcome))
+    return Layout(table, ids.level_array(), outcomes, rows, (id, outcome))
 
 
 def wide_layout(
@@ -104,7 +104,7 @@ def wide_layout(
         mend = "A wide table has one row for each. If this is a long table, pass outcome."
         _refuse_repeats(table, ids.codes, [id], "An id has more than one row", mend)
         rows = np.flatnonzero(ids.codes >= 0)
-        found = np.array(ids.levels)[ids.codes[rows]]
+        found = ids.level_array()[ids.codes[rows]]
     cells = np.broadcast_to(rows[:, None], (len(rows), len(outcomes)))
     return Layout(table, found, outcomes, cells, () if id is None else (id,))
 

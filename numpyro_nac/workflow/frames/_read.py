@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_nac.tree import Tree
+from numpyro_nac.tree import Tree, is_hashable, is_ordered
 from numpyro_nac.workflow.frames import _cells
 from numpyro_nac.workflow.frames._columns import SECONDS
 from numpyro_nac.workflow.frames._covariates import read_covariates
@@ -136,17 +136,25 @@ def _refuse_conflicts(
         raise ValueError(f"unit is {unit!r}. The choices are {listed([*SECONDS])}.")
 
 
-def _names(names: Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(map(str, names))
+def _names(names: Sequence[str] | None) -> list[str]:
+    if names is None:
+        return []
+    return (
+        list(map(str, names)) if np.iterable(names) and not isinstance(names, str) else [str(names)]
+    )
 
 
 def _outcomes(columns: Tree | Iterable[Any] | None) -> tuple[Any, ...] | None:
     if columns is None:
         return None
-    if isinstance(columns, str | set | frozenset):
-        raise TypeError(f"columns is {columns!r:.80}. Pass a Tree, or a list of the outcomes.")
     given = columns.columns if isinstance(columns, Tree) else columns
+    if isinstance(given, str | bytes) or not is_ordered(given):
+        raise TypeError(f"columns is {columns!r:.80}. Pass a Tree, or a list of the outcomes.")
     outcomes = tuple(x.item() if isinstance(x, np.generic) else x for x in given)
+    if not is_hashable(outcomes):
+        raise TypeError(
+            f"columns is {columns!r:.80}. Pass a flat list of the outcomes, or a Tree for groups."
+        )
     if not outcomes:
         raise ValueError("columns is empty. Name the outcomes, or leave it out to take them all.")
     counts = Counter(map(fold, outcomes))

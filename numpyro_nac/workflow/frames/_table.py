@@ -26,6 +26,11 @@ class Table:
                 f"frame is a {type(frame).__name__}. Pass a pandas or Polars DataFrame: read a "
                 "file first, and collect() a lazy frame."
             ) from None
+        except nw.exceptions.DuplicateError as error:
+            raise ValueError(
+                "The table has several columns of one name, so either could be meant. Drop or "
+                f"rename one. {error}"
+            ) from None
         self.names = {str(name): name for name in self._frame.columns}
         self.num_rows = len(self._frame)
         self._found: dict[str, nw.Series[Any]] = {}
@@ -73,6 +78,13 @@ class Table:
         twins = [other for other in self.names if other != name and fold(other) == fold(name)]
         if name not in self.names:
             raise ValueError(f"The table has no column {name!r}. {self._hint(name, twins)}")
+        if len(self.names) < self._frame.shape[1]:
+            alike = [other for other in self._frame.columns if str(other) == name]
+            if len(alike) > 1:
+                raise ValueError(
+                    f"The table's columns {listed(alike)} read the same, so either could be meant. "
+                    "Drop or rename one."
+                )
         if twins:
             raise ValueError(
                 f"The table's columns {listed([name, *twins])} differ only in case or spaces, so "
