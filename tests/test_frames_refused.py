@@ -56,6 +56,8 @@ both_libraries = pytest.mark.parametrize("library", [pd, pl], ids=["pandas", "po
         ({"outcome": ["a", "b", "a.", "b"]}, {}, "stray characters"),
         ({"id": ["p1", "P1", "p2", "p2"]}, {}, "'P1', 'p1' in column 'id'"),
         ({"id": [1, 1, None, 2]}, {}, r"has no 'id' or no 'outcome': row 2 \(id=blank"),
+        ({"id": ["1", "#REF!", "2", "2"]}, {}, "spreadsheet's error: row 1"),
+        ({"bmi": ["21", "21", "#DIV/0!", None]}, {"covariates": ["bmi"]}, "error: row 2"),
         ({"id": [None] * 4}, {}, "No row has an entry"),
         ({"id": [1e18, 1e18, 2.0, 2.0]}, {}, "too large to keep their last digits: row 0"),
         ({}, {"columns": ["a", "c"]}, "holds 'b', but the columns are 'a', 'c': row 1"),

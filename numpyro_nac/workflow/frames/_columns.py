@@ -29,6 +29,7 @@ SECONDS = {
 _NO_VALUE = {"na", "n/a", "#n/a", "<na>", "nan", "null"}
 _NUMBER_WITH_COMMA = re.compile(r"[-+]?[\d.]*,\d[\d.,]*(e[-+]?\d+)?")
 _SUMMARIES = {"total", "total:", "totals", "grandtotal", "subtotal", "average"}
+_SPREADSHEET_ERRORS = {"#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#SPILL!", "#VALUE!"}
 _LARGEST_EXACT = 2**53
 _DURATION = datetime.timedelta | np.timedelta64
 
@@ -84,9 +85,15 @@ def labels(table: Table, name: str) -> Labels:
 
 
 def distinct_labels(table: Table, name: str) -> Labels:
-    """``labels``, none of which could be another's misspelling."""
+    """``labels``, none of which is a spreadsheet's error, or could be another's misspelling."""
     column = labels(table, name)
     if any(isinstance(level, str) for level in column.levels):
+        table.refuse(
+            column.rows_where(level in _SPREADSHEET_ERRORS for level in column.levels),
+            [name],
+            f"Column {name!r} holds a spreadsheet's error",
+            "Correct the formula that gave it.",
+        )
         first: dict[str, int] = {}
         for place, level in enumerate(column.levels):
             if (other := first.setdefault(fold(level), place)) != place:
