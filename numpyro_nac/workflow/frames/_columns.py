@@ -162,7 +162,7 @@ def covariate(table: Table, name: str) -> np.ndarray:
     if table[name].dtype.is_numeric():
         return numbers(table, name, None)
     column = distinct_labels(table, name)
-    _refuse_commas(table, name, column)
+    _refuse_ambiguous(table, name, column)
     parsed = [float(x) if isinstance(x, bool) else as_number(x) for x in column.levels]
     return column.spread(column.levels, None) if None in parsed else column.spread(parsed, np.nan)
 
@@ -223,18 +223,12 @@ def _seconds(duration: Any) -> float | None:
 
 def _parse(table: Table, name: str, column: Labels) -> np.ndarray:
     """A column of text or objects as numbers, with durations in seconds."""
-    _refuse_commas(table, name, column)
+    _refuse_ambiguous(table, name, column)
     table.refuse(
         column.rows_where(isinstance(x, datetime.date | np.datetime64) for x in column.levels),
         [name],
         f"Column {name!r} holds dates, not times since an origin",
         "Subtract the date on which each row's clock starts, and pass unit.",
-    )
-    table.refuse(
-        column.rows_where(isinstance(x, _DURATION) and _seconds(x) is None for x in column.levels),
-        [name],
-        f"Column {name!r} holds durations of no fixed length",
-        "Give them in days, or give plain numbers and no unit.",
     )
     parsed = [_seconds(x) if isinstance(x, _DURATION) else as_number(x) for x in column.levels]
     table.refuse(
@@ -247,7 +241,13 @@ def _parse(table: Table, name: str, column: Labels) -> np.ndarray:
     return column.spread(parsed, np.nan)
 
 
-def _refuse_commas(table: Table, name: str, column: Labels) -> None:
+def _refuse_ambiguous(table: Table, name: str, column: Labels) -> None:
+    table.refuse(
+        column.rows_where(isinstance(x, _DURATION) and _seconds(x) is None for x in column.levels),
+        [name],
+        f"Column {name!r} holds durations of no fixed length",
+        "Give them in days, or give plain numbers and no unit.",
+    )
     table.refuse(
         column.rows_where(
             isinstance(level, str) and _NUMBER_WITH_COMMA.fullmatch(fold(level))

@@ -116,8 +116,10 @@ def wide_outcomes(
     main = next(filter(_is_by_outcome, sources), sources[0])
     others = [source for source in sources if source is not main] + list(covariates)
     if isinstance(main, Mapping):
+        if not main:
+            raise ValueError("A mapping from outcome to column is empty. Name each one's column.")
         return tuple(main)
-    if not _is_by_outcome(main):
+    if not _is_by_outcome(main := str(main)):
         return (main,)
     pattern = re.compile("(.*)".join(map(re.escape, main.split("{}"))))
     found = {name: match[1] for name in table.names if (match := pattern.fullmatch(name))}
@@ -169,7 +171,7 @@ def _places(table: Table, name: str, kinds: Labels, outcomes: tuple[Any, ...]) -
     unknown = [level for level in kinds.levels if str(level) not in place]
     is_near = set(map(fold, unknown)) & set(map(fold, outcomes))
     table.refuse(
-        kinds.rows_where(level in unknown for level in kinds.levels),
+        kinds.rows_where(str(level) not in place for level in kinds.levels),
         [name],
         f"Column {name!r} holds {listed(unknown)}, but the columns are {listed(outcomes)}",
         "Some differ only in case or spaces. Use one spelling."
