@@ -10,10 +10,12 @@ import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
 from numpyro import handlers
-from numpyro.distributions import constraints
+from numpyro.contrib.control_flow import scan
+from numpyro.distributions import constraints, transforms
 from scipy import stats
 
 import numpyro_nac as nac
+from numpyro_nac.workflow._sites import count_rows
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
@@ -116,6 +118,110 @@ def test_sites_in_one_plate_share_their_rows():
         numpyro.sample("others", dist.Normal(mean), obs=Y[:7])
 
     assert nac.fit_mle(model).num_observations == N + 7
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_site_inside_scan_has_a_parameter_for_each_step(reverse):
+    y = np.sort(np.abs(Y)).reshape(4, 10)[:: -1 if reverse else 1]
+
+    def step(before, values):
+        mean = numpyro.sample("mean", dist.Uniform(before, 50.0))
+        with numpyro.plate("row", 10, subsample_size=2):
+            numpyro.sample("y", dist.Normal(mean), obs=numpyro.subsample(values, 0))
+        return mean, None
+
+    def model():
+        scan(step, 0.0, y, reverse=reverse)
+
+    fit = nac.fit_mle(model, init_values={"mean": y[:, 0]})
+    assert (fit.num_params, fit.num_observations, fit.converged) == (4, N, True)
+    assert_allclose(fit.params["mean"], y.mean(axis=1), rtol=1e-6)
+    assert_allclose(fit.std_errors["mean"], 10**-0.5, rtol=1e-5)
+
+
+def test_a_param_inside_scan_is_refused():
+    def step(_, y):
+        return None, numpyro.sample("y", dist.Normal(numpyro.param("mean", 0.0)), obs=y)
+
+    with pytest.raises(ValueError, match="'mean' is declared inside scan"):
+        nac.fit_mle(lambda: scan(step, None, Y))
+
+
+def test_a_transformed_prior_gives_the_image_of_its_base():
+    affine, half = transforms.AffineTransform, dist.HalfNormal()
+    priors = {
+        "above": (half, affine(5.0, 1.0)),
+        "below": (half, affine(1.0, -2.0)),
+        "between": (dist.Beta(2.0, 2.0), [affine(1.0, 1.0), transforms.ExpTransform()]),
+        "chain": (dist.Normal(), [transforms.ExpTransform(), affine(4.0, 1.0)]),
+        "inside": (half, affine(-1.0, 1.0)),
+        "shares": (dist.Dirichlet(np.ones(2)), affine(0.0, 10.0)),
+    }
+
+    def model():
+        for name, parts in priors.items():
+            mean = numpyro.sample(name, dist.TransformedDistribution(*parts).expand([1]))
+            numpyro.sample(f"y_{name}", dist.Normal(mean), obs=Y[:, None] - Y.mean() + 2)
+
+    with pytest.warns(UserWarning, match=r"support for above.*below.*between.*chain\[0\], where"):
+        fit = nac.fit_mle(model)
+    assert fit.num_params == 6
+    found = np.concatenate([fit.params[name].ravel() for name in priors])
+    assert_allclose(found, [5, 1, np.e, 4, 2, 5, 5], rtol=1e-6)
+    assert_allclose(fit.std_errors["inside"], N**-0.5, rtol=1e-5)
+    with pytest.raises(ValueError, match=r"'above'\] is not strictly inside"):
+        nac.fit_mle(model, init_values={"above": 4.0})
+
+
+def test_obs_mask_adds_no_parameters():
+    seen = X > 0
+
+    def model():
+        mean, sd = numpyro.sample("mean", FLAT), numpyro.sample("sd", POSITIVE)
+        with numpyro.plate("row", N):
+            numpyro.sample("y", dist.Normal(mean, sd), obs=np.where(seen, Y, np.nan), obs_mask=seen)
+            numpyro.sample("coin", dist.Bernoulli(1.0), obs=np.ones(N, int), obs_mask=seen)
+
+    fit = nac.fit_mle(model)
+    assert_is_normal_fit(fit, Y[seen])
+    assert list(fit.params) == ["mean", "sd"]
+    np.testing.assert_array_equal(fit.derived["y"], np.where(seen, Y, np.nan))
+
+
+def test_filled_in_values_that_are_used_count_and_are_reported():
+    seen = np.arange(N) > 1
+
+    def model(of_x, x):
+        slope = numpyro.sample("slope", FLAT)
+        x = numpyro.sample("x", of_x.expand([N]), obs=x, obs_mask=seen)
+        numpyro.sample("y", dist.Normal(slope * x), obs=Y)
+
+    with pytest.warns(UserWarning, match="obs_mask fills in at site 'x_unobserved'"):
+        fit = nac.fit_mle(model, dist.Normal(), X + 3)
+    slope = np.linalg.lstsq(X[seen, None] + 3, Y[seen])[0]
+    assert fit.num_params == 3
+    assert_allclose(fit.derived["x"][:2], Y[:2] / slope, rtol=1e-5)
+    with pytest.raises(ValueError, match="They are discrete"):
+        nac.fit_mle(model, dist.Bernoulli(0.5), (X > 0).astype(int))
+
+
+GRID, COPULA = np.full((5, 4, 2), 0.5), nac.NestedArchimedean(nac.Tree([0, 1]), nac.Independence())
+
+
+@pytest.mark.parametrize(
+    ("fn", "value", "rows"),
+    [
+        (dist.Normal().expand([N]).to_event(1), Y, N),
+        (dist.Normal().expand([N]).mask(X > 0).to_event(1), Y, np.sum(X > 0)),
+        (dist.Normal().expand([2]).to_event(1), GRID[0], 4),
+        (dist.Normal().expand([4, 2]).to_event(2), GRID[0], 4),
+        (COPULA.expand([4]).to_event(1), GRID, 20),
+        (COPULA.expand([5, 4]).mask(np.arange(4) > 0).to_event(1).mask(Y[:5] < 4), GRID, 12),
+    ],
+)
+def test_rows_under_to_event_are_rows(fn, value, rows):
+    trace = handlers.trace(lambda: numpyro.sample("y", fn, obs=value)).get_trace()
+    assert count_rows(trace) == rows
 
 
 def test_a_simplex_has_one_parameter_less():

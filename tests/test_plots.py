@@ -10,6 +10,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from matplotlib.figure import Figure
+from numpyro.contrib.control_flow import scan
 from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO, autoguide
 from numpyro.infer.svi import SVIRunResult
 from scipy import stats
@@ -320,6 +321,43 @@ def test_residuals_of_the_true_model_stay_in_the_band_under_censoring():
     largest = [np.abs(found.get_ydata()).max() for found in ax.lines]
     assert len(largest) == 3
     assert max(largest) < ax.patches[0].get_bbox().y1
+
+
+def test_rows_that_scan_observes_are_drawn_as_those_of_a_plate():
+    value, right = (
+        clayton_times(2.0, (12, 2)).reshape(3, 4, 2),
+        np.arange(24).reshape(3, 4, 2) % 5 == 0,
+    )
+    theta = np.array([1.0, 2.0, 6.0])
+
+    def joint(theta, right):
+        generator, margins = nac.Clayton(theta[..., None]), dist.Exponential(np.ones(2))
+        return nac.NestedArchimedean(PAIR, generator, margins, survival=True, right_censored=right)
+
+    def step(_, data):
+        own = joint(numpyro.sample("theta", dist.LogNormal()), data[1])
+        with numpyro.plate("row", 4):
+            return None, numpyro.sample("value", own, obs=data[0])
+
+    def plated():
+        numpyro.sample("value", joint(theta[:, None], right), obs=value)
+
+    scanned = lambda: scan(step, None, (value, right)), {"theta": theta[None]}
+    assert line(draw(plots.tree, scanned), "tau")[0] == pytest.approx(np.mean(theta / (theta + 2)))
+    for plot, label in (plots.generator, "root"), (plots.kaplan_meier, "b"), (plots.residuals, "b"):
+        found, expected = (line(draw(plot, fit), label) for fit in (scanned, (plated, {})))
+        np.testing.assert_allclose(found, expected, atol=1e-12)
+    with pytest.raises(ValueError, match=r"shape \(2,\), but the model needs \(3,\)"):
+        draw(plots.tree, (scanned[0], {"theta": theta[None, :2]}))
+
+
+def test_each_draw_has_random_numbers_of_its_own():
+    def model(value):
+        clayton_model(value, jax.random.uniform(numpyro.prng_key()))
+
+    ax = draw(plots.tree, (model, {"theta": np.ones((400, 2))}), ROWS)
+    theta = np.array([[1.025], [1.975]])
+    np.testing.assert_allclose(bars(ax.collections[0]) - theta / (theta + 2), 0, atol=0.01)
 
 
 def two_sites(value):

@@ -9,6 +9,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro import handlers
+from numpyro.contrib.control_flow import scan
 from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO, autoguide
 from numpyro.infer.svi import SVIRunResult
 from scipy.stats import norm
@@ -17,7 +18,9 @@ import numpyro_nac as nac
 from numpyro_nac import to_arviz
 
 # The fits are too short for ArviZ's liking.
-pytestmark = pytest.mark.filterwarnings("ignore:Estimated shape parameter")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Estimated shape parameter", "error:These sites' labels", "error:These are not"
+)
 
 KEY = jax.random.key(0)
 TREE = nac.Tree({"heart": ["mi", "afib"]}, columns=["afib", "htn", "mi"])
@@ -221,6 +224,44 @@ def test_rng_key_and_static_keywords():
     np.testing.assert_allclose(first.log_likelihood["y"], normal_log_likelihood(first, spread=3))
 
 
+def noisy_model(y, share=0.0):
+    mu = numpyro.sample("mu", dist.Normal())
+    numpyro.deterministic("noise", jax.random.normal(numpyro.prng_key()))
+    jitter = numpyro.deterministic("jitter", share * jax.random.normal(numpyro.prng_key(), (12,)))
+    numpyro.sample("y", dist.Normal(mu + jitter), obs=y)
+
+
+def test_each_draw_has_random_numbers_of_its_own():
+    svi, mcmc = run_svi(noisy_model, Y), run_mcmc(noisy_model, Y)
+    for data in (
+        to_arviz(svi, Y, num_samples=140),
+        to_arviz(mcmc, Y),
+        to_arviz(mcmc, Y, log_likelihood=False),
+    ):
+        noise, mu = (data.posterior[name].values.ravel() for name in ("noise", "mu"))
+        assert len(set(noise)) == len(noise)
+        assert abs(np.corrcoef(noise, mu)[0, 1]) < 0.4
+
+
+def test_a_likelihood_with_random_numbers_is_scored_as_the_sampler_saw_it():
+    mcmc = run_mcmc(noisy_model, Y, 1.0)
+    data, jitter = to_arviz(mcmc, Y, 1.0), mcmc.get_samples()["jitter"][0]
+    np.testing.assert_allclose(data.log_likelihood["y"], normal_log_likelihood(data, Y - jitter))
+
+
+def test_a_reversed_scan_and_a_scaled_site_are_replayed_as_sampled():
+    def step(_, y):
+        z = numpyro.sample("z", dist.Normal())
+        numpyro.deterministic("twice", 2 * z)
+        with handlers.scale(scale=3.0):
+            numpyro.sample("y", dist.Normal(z), obs=y)
+        return None, None
+
+    data = to_arviz(run_mcmc(lambda: scan(step, None, Y, reverse=True)))
+    np.testing.assert_allclose(data.log_likelihood["y"], norm.logpdf(Y, data.posterior["z"]))
+    assert np.corrcoef(data.posterior["z"].mean(["chain", "draw"]), Y)[0, 1] > 0.9
+
+
 @pytest.mark.filterwarnings("error:subsample_size")
 def test_minibatches_with_local_latents_and_numpy_data():
     def model(y):
@@ -325,14 +366,16 @@ def test_labels_by_size_unless_in_doubt():
     def convert(tree, rows, **options):
         return to_arviz(run_svi(model, tree, rows), tree=tree, rows=rows, num_samples=2, **options)
 
-    data = convert(TREE, 4)
+    with pytest.warns(UserWarning, match="size alone.*by_node.*by_column.*plated.*wide"):
+        data = convert(TREE, 4)
     assert labels(data, "by_node") == {"node": ["root", "heart"]}
     assert (
         labels(data, "by_column")["outcome"] == labels(data, "plated")["k"] == ["afib", "htn", "mi"]
     )
     assert labels(data, "wide") == {"row": [0, 1, 2, 3], "node": ["root", "heart"]}
 
-    data = convert(TREE, 3)
+    with pytest.warns(UserWarning, match="size alone"):
+        data = convert(TREE, 3)
     assert labels(data, "wide")["row"] == labels(data, "by_column")["by_column_dim_1"] == [0, 1, 2]
 
     square = nac.Tree({"pair": ["a", "b"]}, columns=["a", "b"])
@@ -365,7 +408,8 @@ def test_awkward_site_names(tmp_path):
             scale = numpyro.sample("scale", dist.LogNormal())
         numpyro.sample("outcome", dist.Exponential(scale).to_event(1), obs=TIME)
 
-    to_arviz(run_svi(model), tree=TREE).to_netcdf(str(tmp_path / "fit.nc"))
+    with pytest.warns(UserWarning, match="size alone"):
+        to_arviz(run_svi(model), tree=TREE).to_netcdf(str(tmp_path / "fit.nc"))
     data = az.from_netcdf(str(tmp_path / "fit.nc"))
     assert {"node[heart]", "draw_", "a.scale[mi]"} <= set(az.summary(data).index)
     assert data.observed_data["outcome"].dims == ("outcome_dim_0", "outcome_")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -13,23 +15,38 @@ import numpy as np
 from jax import Array
 from numpyro.infer import MCMC, SVI
 
+from numpyro_nac.censoring import Censoring
 from numpyro_nac.distribution import NestedArchimedean
 from numpyro_nac.generators import nesting
+from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.tree import Tree
+from numpyro_nac.values import as_rows_of
 from numpyro_nac.workflow import _fits
-from numpyro_nac.workflow._replay import Arrays, Program, Site, layers, unmasked
+from numpyro_nac.workflow._replay import (
+    Arrays,
+    Program,
+    Site,
+    by_row,
+    layers,
+    model_key,
+    scan_step,
+    value_shape,
+)
+from numpyro_nac.workflow._sites import has_data, is_imputed, stand_in
 
 
 class Fitted:
     """A model's observed site. Arrays come back with one axis of rows, less the masked ones.
 
     Attributes:
-        joint: The site's distribution at the first draw, for its tree and its masks.
+        joint: The site's distribution at the first draw, for its tree.
+        censoring: Its masks and bounds, which broadcast to the data's shape.
         num_draws: How many draws there are: 1 for a point estimate.
         rng: For the random numbers that NumPy draws.
     """
 
     joint: NestedArchimedean
+    censoring: Censoring
     tree: Tree
     row_shape: tuple[int, ...]
     num_draws: int
@@ -37,6 +54,7 @@ class Fitted:
     _program: Program
     _draws: Arrays
     _key: Array
+    _is_mle: bool
     _name: str
     _value: Any
     _is_kept: np.ndarray
@@ -56,7 +74,7 @@ class Fitted:
         key = jax.random.key(0) if rng_key is None else rng_key
         guide_key, self._key, numpy_key = jax.random.split(key, 3)
         self.rng = np.random.default_rng(np.asarray(jax.random.bits(numpy_key, (4,))))
-        self._program, draws = _read(fit, args, kwargs, num_samples, guide_key)
+        self._program, draws, self._is_mle = _read(fit, args, kwargs, num_samples, guide_key)
         _check_arguments(self._program, {"site": site, "rng_key": rng_key, **options})
         total = min(map(len, draws.values()), default=1)
         self.num_draws = min(total, num_samples)
@@ -67,15 +85,9 @@ class Fitted:
         self._name = _find_site(trace, site)
         self.joint, self._value = _joint_and_value(trace[self._name])
         self.tree = self.joint.tree
-        if np.ndim(self.joint._copies):
-            raise ValueError(
-                f"Site {self._name!r} is stacked by scan or vmap, which the plots cannot read. "
-                "Observe all its rows at once, in a plate."
-            )
-        fn = trace[self._name]["fn"]
-        self.row_shape = np.broadcast_shapes(fn.shape(), self._value.shape)[:-1]
-        is_kept = unmasked(fn).reshape(fn.batch_shape + (1,) * (fn.event_dim - 1))
-        self._is_kept = np.broadcast_to(is_kept, self.row_shape).ravel()
+        self.censoring = jax.tree.map(partial(by_row, self.joint), self.joint._censoring)
+        is_kept = has_data(trace[self._name])
+        self.row_shape, self._is_kept = is_kept.shape, is_kept.ravel()
         if not self._is_kept.any():
             raise ValueError(f"Site {self._name!r} has no row with data, so there is no plot.")
 
@@ -112,7 +124,7 @@ class Fitted:
         return value
 
     def mask(self, name: str) -> np.ndarray:
-        return self.rows(self.joint._censoring.mask(name))
+        return self.rows(self.censoring.mask(name))
 
     def each(
         self, function: Callable[[NestedArchimedean, Array, Array], Any], count: int | None = None
@@ -121,8 +133,9 @@ class Fitted:
 
         @jax.jit
         def run(draw: Arrays, index: int) -> Any:
-            joint, value = _joint_and_value(self._trace(draw)[self._name])
-            is_valid = nesting.is_valid(joint.tree, joint._generators).all()
+            key = 0 if self._is_mle else model_key(self._key, index)  # fit_mle keeps to one
+            joint, value = _joint_and_value(self._trace(draw, key)[self._name])
+            is_valid = nesting.is_valid(joint.tree, generators_by_row(joint)).all()
             return is_valid, function(joint, value, jax.random.fold_in(self._key, index))
 
         for index in range(self.num_draws if count is None else count):
@@ -137,9 +150,13 @@ class Fitted:
     def _draw(self, index: int) -> Arrays:
         return {name: values[index] for name, values in self._draws.items()}
 
-    def _trace(self, draw: Arrays) -> dict[str, Site]:
+    def _trace(self, draw: Arrays, key: Any = 0) -> dict[str, Site]:
         def latent(site: Site) -> Array:
-            name, shape = site["name"], site["fn"].shape(site["kwargs"]["sample_shape"])
+            name, shape = site["name"], value_shape(site)
+            if step := scan_step(site):
+                shape = (step.length, *shape)
+            if self._is_mle and is_imputed(site) and name not in draw:
+                return stand_in(site)  # fit_mle leaves it out if nothing uses it
             if name not in draw:
                 raise ValueError(
                     f"Site {name!r} is not observed, and the fit has no draws of it. If it is "
@@ -153,7 +170,14 @@ class Fitted:
                 )
             return jnp.asarray(draw[name])
 
-        return self._program.trace(latent)
+        return self._program.trace(latent, key)
+
+
+def generators_by_row(joint: NestedArchimedean) -> NodeGenerators:
+    """The generators, so that they broadcast over the rows even if ``scan`` stacked them."""
+    generators = joint._generators
+    groups = (g._map(lambda x, dim: by_row(joint, x, dim + 1)) for g in generators.groups)
+    return replace(generators, groups=tuple(groups))
 
 
 def refuse_nan(values: np.ndarray, what: str) -> np.ndarray:
@@ -167,17 +191,18 @@ def refuse_nan(values: np.ndarray, what: str) -> np.ndarray:
 
 def _read(
     fit: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], count: int, key: Array
-) -> tuple[Program, Arrays]:
+) -> tuple[Program, Arrays, bool]:
+    """The model, the draws, and whether they come from ``fit_mle``."""
     first, second = fit if type(fit) in (tuple, list) and len(fit) == 2 else (None, None)
     if isinstance(fit, MCMC):
         _fits.model_of(fit)  # raises unless it has run
         posterior = _fits.read_mcmc(fit, args, kwargs)
-        return posterior.model, posterior.draws
+        return posterior.model, posterior.draws, False
     if isinstance(first, SVI) and hasattr(second, "losses"):
         kwargs = {**first.static_kwargs, **kwargs}
         _check_arguments(Program(first.model, args, kwargs, {}), {})
         posterior = _fits.read_svi(first, second, args, kwargs, count, key)
-        return posterior.model, posterior.draws
+        return posterior.model, posterior.draws, False
     if callable(first) and isinstance(second, Mapping):
         draws = {name: np.atleast_1d(values) for name, values in second.items()}
         if len(lengths := {len(values) for values in draws.values()}) > 1 or 0 in lengths:
@@ -185,10 +210,10 @@ def _read(
                 f"The sites have {sorted(lengths)} draws. Give each the same number, at least "
                 "one, on a leading axis."
             )
-        return Program(first, args, kwargs, {}), draws
+        return Program(first, args, kwargs, {}), draws, False
     if callable(getattr(fit, "model", None)) and isinstance(getattr(fit, "params", None), Mapping):
         point = {name: np.asarray(value)[None] for name, value in fit.params.items()}
-        return Program(fit.model, args, kwargs, fit.params), point
+        return Program(fit.model, args, kwargs, fit.params, in_data_order=True), point, True
     raise TypeError(
         f"fit is of type {type(fit).__name__}. Pass an MCMC that has run, the pair (svi, result), "
         "a result of fit_mle, or the pair (model, draws); then the model's arguments."
@@ -215,9 +240,8 @@ def _check_arguments(program: Program, own: Mapping[str, Any]) -> None:
 
 
 def _joint_and_value(site: Site) -> tuple[Any, Any]:
-    value = site["value"]
-    value = value if isinstance(value, Array) else np.asarray(value, float)
-    return list(layers(site["fn"]))[-1], value
+    *_, joint = layers(site["fn"])
+    return joint, as_rows_of(site["value"], joint.tree, joint.batch_shape)
 
 
 def _find_site(trace: Mapping[str, Site], name: str | None) -> str:

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from numpyro_nac.logspace import Level
 from numpyro_nac.plots import _canvas
-from numpyro_nac.plots._fitted import Fitted, refuse_nan
+from numpyro_nac.plots._fitted import Fitted, generators_by_row, refuse_nan
 from numpyro_nac.tree import _suggest
 
 if TYPE_CHECKING:
@@ -52,8 +52,10 @@ def generator(
         raise ValueError(f"The tree has no node named {node!r}. {_suggest(node, names)}")
 
     def shapes(joint: Any, *_: Any) -> Array:
+        generators = generators_by_row(joint)
+
         def at(u: Array) -> Array:
-            return fitted.mean_over_rows(joint._generators.measure_nodes(lambda g: _lambda(g, u)))
+            return fitted.mean_over_rows(generators.measure_nodes(lambda g: _lambda(g, u)))
 
         return jnp.pad(lax.map(at, _LEVELS[1:-1]), ((1, 1), (0, 0)))
 

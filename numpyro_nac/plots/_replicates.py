@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,11 +40,13 @@ def of_replicates(
     """One result a table. A statistic that takes each column alone needs only the margins."""
     shape = (*fitted.row_shape, fitted.tree.dim)
 
+    def of_margins(one: NestedArchimedean, _: Any, key: Array, rows: tuple[int, ...]) -> Array:
+        return one._margins.quantile(log_exponentials(key, (*rows, one.tree.dim)), one.survival)
+
     def simulate(joint: NestedArchimedean, _: Array, key: Array) -> Array:
         key = jax.random.fold_in(key, 1)  # not the key that filled the data in
-        if is_by_column and watch.entry is None:
-            return joint._margins.quantile(log_exponentials(key, shape), joint.survival)
-        return joint._draw(NestedArchimedean._sample, key, jnp.zeros(shape), ())
+        method = of_margins if is_by_column and watch.entry is None else NestedArchimedean._sample
+        return joint._draw(method, key, jnp.zeros(shape), ())
 
     tables = (refuse_nan(fitted.rows(x), "A simulated row") for x in fitted.each(simulate, count))
     return np.array([statistic(watch.censor(table)) for table in tables])

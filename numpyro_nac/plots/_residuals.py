@@ -9,6 +9,7 @@ import numpy as np
 import scipy
 from jax import Array
 
+from numpyro_nac import copies
 from numpyro_nac.distribution import NestedArchimedean
 from numpyro_nac.plots import _canvas
 from numpyro_nac.plots._fitted import Fitted, refuse_nan
@@ -73,6 +74,10 @@ def residuals(
 
 def _ranges(joint: NestedArchimedean, value: Array, _: Array) -> Array:
     """The least and the most that each cell's residual can be."""
+    return jnp.moveaxis(copies.for_each(joint, _ends, value), -1, 0)
+
+
+def _ends(joint: NestedArchimedean, value: Array) -> Array:
     censoring = joint._censoring
     at_value = at_upper = joint.rosenblatt(value)
     if censoring.upper is not None:
@@ -85,7 +90,7 @@ def _ranges(joint: NestedArchimedean, value: Array, _: Array) -> Array:
         upper = jnp.where(is_open, value, cells.upper)
         at_upper = jnp.where(is_open, 1, rosenblatt(joint._joint, cells, upper, floor, shape, most))
     low = jnp.where(censoring.mask("left_censored"), 0.0, at_value)
-    return jnp.stack([low, jnp.where(censoring.mask("right_censored"), 1.0, at_upper)])
+    return jnp.stack([low, jnp.where(censoring.mask("right_censored"), 1.0, at_upper)], axis=-1)
 
 
 def _departure(values: np.ndarray) -> np.ndarray:

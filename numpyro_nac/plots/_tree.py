@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_nac.plots import _canvas
-from numpyro_nac.plots._fitted import Fitted, refuse_nan
+from numpyro_nac.plots._fitted import Fitted, generators_by_row, refuse_nan
 from numpyro_nac.tree import Column, outline
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def tree(
     fitted = Fitted(fit, model_args, model_kwargs, site, num_samples, rng_key)
 
     def taus(joint: Any, *_: Any) -> Array:
-        tau = joint._generators.measure_nodes(lambda generator: generator.kendall_tau())
+        tau = generators_by_row(joint).measure_nodes(lambda generator: generator.kendall_tau())
         return tau[None] if tau.ndim == 1 else fitted.node_rows(tau)
 
     draws, by_row = [], np.zeros(())

@@ -39,7 +39,7 @@ class Watch:
     """
 
     def __init__(self, fitted: Fitted, window: Any) -> None:
-        self._rng, censoring = fitted.rng, fitted.joint._censoring
+        self._rng, censoring = fitted.rng, fitted.censoring
         value, left, missing = fitted.data(), fitted.mask("left_censored"), fitted.mask("missing")
         right, interval = fitted.mask("right_censored"), fitted.mask("interval_censored")
         if censoring.upper is not None:

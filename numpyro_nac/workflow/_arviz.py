@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,8 +18,27 @@ from numpyro.infer import MCMC
 from numpyro_nac.tree import Tree, require_tree
 from numpyro_nac.workflow import _fits
 from numpyro_nac.workflow._axes import Axes
-from numpyro_nac.workflow._replay import Arrays, Site, is_latent, map_draws, unmasked
-from numpyro_nac.workflow._sites import is_factor, observed_sites, row_shape
+from numpyro_nac.workflow._influence import Probe
+from numpyro_nac.workflow._replay import (
+    Arrays,
+    Program,
+    Site,
+    is_latent,
+    map_draws,
+    model_key,
+    unmasked,
+)
+from numpyro_nac.workflow._sites import (
+    is_derived,
+    is_factor,
+    observed_sites,
+    row_shape,
+    stand_in,
+    weight,
+)
+
+# Beside the sites of a replay: the sum that a sampler sees, with the sites' scales.
+_TOTAL = " log-likelihood"
 
 
 def to_arviz(
@@ -39,7 +61,8 @@ def to_arviz(
         tree: The source of the node and column labels; by default, the model's own tree. A model
             with an argument named ``tree`` receives it too.
         num_samples: The number of draws from an SVI guide; 1,000 by default.
-        rng_key: The key for those draws; a fixed one by default.
+        rng_key: The key for those draws, and for random numbers that deterministic sites take
+            from ``numpyro.prng_key()``; a fixed one by default.
         log_likelihood: Whether to compute the log-likelihood: of every row that is not masked,
             unscaled, even if the model minibatches.
         coords: Labels by axis name, in place of those found.
@@ -56,6 +79,7 @@ def to_arviz(
     )
     if tree is not None:
         require_tree(tree)
+    key = jax.random.key(0) if rng_key is None else rng_key
     if isinstance(fit, MCMC):
         if num_samples is not None:
             raise ValueError(
@@ -65,18 +89,31 @@ def to_arviz(
         posterior = _fits.read_mcmc(fit, model_args, kwargs)
     else:
         count = 1000 if num_samples is None else num_samples
-        key = jax.random.key(0) if rng_key is None else rng_key
         posterior = _fits.read_svi(fit[0], fit[1], model_args, kwargs, count, key)
 
     # An MCMC has stored its deterministic sites, so only the log-likelihood needs every latent.
     needs_replay = log_likelihood or not isinstance(fit, MCMC)
-    trace = _first_trace(posterior, needs_replay)
+    first = {name: draws[0] for name, draws in posterior.draws.items()}
+    trace_at = partial(_trace_at, needs_every_latent=needs_replay)
+    trace = trace_at(posterior.model, first)
     observed = observed_sites(trace, warn=log_likelihood)
     values = {name: posterior.draws[name] for name in trace if name in posterior.draws}
-    if needs_replay:
-        values |= _replay(posterior, trace, observed if log_likelihood else [])
-        if isinstance(fit, MCMC):
-            _fits.warn_of_other_data(fit, posterior.model)
+    derived = [name for name, site in trace.items() if is_derived(site)]
+    model = posterior.model
+    if isinstance(fit, MCMC):
+        # The sampler gave every draw one key. That must stay only if its target depends on it.
+        free = replace(model, has_one_key=False)
+        random = _differing(trace, trace_at(free, first))
+        if any(trace[name]["type"] == "sample" for name in random):
+            random = []
+        model = free if random else model
+        derived = [name for name in derived if needs_replay or name in random]
+    if needs_replay or derived:
+        scored = observed if log_likelihood else []
+        values |= _replay(partial(trace_at, model), posterior, key, trace, derived, scored)
+        totals = values.pop(_TOTAL)
+        if isinstance(fit, MCMC) and log_likelihood:
+            _fits.warn_of_other_data(fit, model, observed, totals[posterior.shape[1] - 1])
     values = {name: x.reshape(*posterior.shape, *x.shape[1:]) for name, x in values.items()}
     pointwise = {name: values.pop(name) for name in observed if log_likelihood}
     data = {name: _observed_value(trace[name]) for name in observed if not is_factor(trace[name])}
@@ -86,51 +123,76 @@ def to_arviz(
         name: data[name].shape if name in data else row_shape(trace[name]) for name in observed
     }
     sites = {name: site for name, site in trace.items() if name in shapes}
-    axes = Axes(sites, shapes, observed, tree, coords or {}, dims or {})
+    point = {name: first[name] for name in sites if name in first and is_latent(sites[name])}
+    probe = Probe(partial(trace_at, model), point)
+    axes = Axes(sites, shapes, observed, tree, coords or {}, dims or {}, probe)
+    if note := axes.note(sites, "Pass dims={site: [axis, ...]}, or give"):
+        warnings.warn(note, stacklevel=2)
     values = {name: values[name] for name in sites if name in values}
     return _container(values, posterior.stats, pointwise, data, axes, sites)
 
 
-def _first_trace(posterior: _fits.Posterior, needs_every_latent: bool) -> dict[str, Site]:
-    """The model's sites at the first draw, which give the shapes, plates, masks and data."""
-
-    def first(site: Site) -> Any:
-        name, fn = site["name"], site["fn"]
-        if name in posterior.draws:
-            return jnp.asarray(posterior.draws[name][0])
+def _trace_at(
+    model: Program, draw: Mapping[str, Any], key: Any = 0, *, needs_every_latent: bool
+) -> dict[str, Site]:
+    def value(site: Site) -> Any:
+        name = site["name"]
+        if name in draw:
+            return jnp.asarray(draw[name])
         if needs_every_latent:
             raise ValueError(
                 f"Site {name!r} is not observed, and the fit has no draws of it. If it is data, "
                 "pass to_arviz the arguments that the model was fitted with. If an MCMC summed it "
                 "out or did not collect it, pass log_likelihood=False."
             )
-        stand_in = fn.support.feasible_like(jnp.zeros(fn.shape(site["kwargs"]["sample_shape"])))
-        return jnp.asarray(stand_in, int if fn.support.is_discrete else float)
+        return stand_in(site)
 
-    return posterior.model.trace(first)
+    return model.trace(value, key)
+
+
+def _differing(first: Mapping[str, Site], second: Mapping[str, Site]) -> list[str]:
+    """The sites whose value or distribution is not the same in two traces."""
+
+    def numbers(site: Site) -> list[Any]:
+        leaves = jax.tree.leaves([site["value"], site.get("fn"), site.get("scale")])
+        arrays = [x for x in leaves if isinstance(x, np.ndarray | jax.Array)]
+        return [x for x in arrays if jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool]
+
+    return [
+        name
+        for name, site in first.items()
+        if not all(
+            a is b or np.array_equal(a, b, equal_nan=True)
+            for a, b in zip(numbers(site), numbers(second[name]), strict=True)
+        )
+    ]
 
 
 def _observed_value(site: Site) -> np.ndarray:
     return np.array(np.broadcast_to(site["value"], row_shape(site) + site["fn"].event_shape))
 
 
-def _replay(posterior: _fits.Posterior, trace: Mapping[str, Site], observed: list[str]) -> Arrays:
+def _replay(
+    trace_at: Callable[[Arrays, jax.Array], Mapping[str, Site]],
+    posterior: _fits.Posterior,
+    key: jax.Array,
+    trace: Mapping[str, Site],
+    derived: Collection[str],
+    observed: Collection[str],
+) -> Arrays:
     """For each draw, the deterministic sites' values and the observed sites' log-likelihoods."""
-    derived = [
-        name
-        for name, site in trace.items()
-        if site["type"] == "deterministic" and jax.tree_util.all_leaves([site["value"]])
-    ]
 
-    def evaluate(draw: Arrays) -> dict[str, jax.Array]:
-        sites = posterior.model.trace(lambda site: draw[site["name"]])
+    def evaluate(draw: Arrays, position: jax.Array) -> dict[str, jax.Array]:
+        sites = trace_at(draw, model_key(key, position))
         result = {name: jnp.asarray(sites[name]["value"]) for name in derived}
+        result[_TOTAL] = jnp.zeros(())
         for name in observed:
             log_prob = sites[name]["fn"].log_prob(sites[name]["value"])
             result[name] = jnp.broadcast_to(log_prob, row_shape(sites[name]))
+            result[_TOTAL] += jnp.sum(weight(sites[name]) * log_prob)
         return result
 
-    latent = {name: posterior.draws[name] for name, site in trace.items() if is_latent(site)}
+    latent = {n: x for n, x in posterior.draws.items() if n in trace and is_latent(trace[n])}
     return map_draws(evaluate, latent, math.prod(posterior.shape))
 
 
@@ -165,6 +227,27 @@ def _drop_masked(
     return dims, coords
 
 
+def _summary_order(values: Arrays, axes: Axes) -> tuple[list[str], list[str]]:
+    """The sites in an order that ArviZ 1.3's summary labels rightly, and those that it cannot.
+
+    It lays out every site's values by the order in which their axes first appear in the data set,
+    but its labels by the site's own order. So the two must agree.
+    """
+    long = {name: [a for a in axes.dims[name] if len(axes.coords[a]) > 1] for name in values}
+
+    def misread(order: list[str]) -> list[str]:
+        seen = list(dict.fromkeys(axis for name in order for axis in long[name]))
+        shown = {name: [axis for axis in seen if axis in own] for name, own in long.items()}
+        return [name for name, own in long.items() if shown[name] != own[: len(shown[name])]]
+
+    order: list[str] = []
+    rest = list(values) if misread(list(values)) else []
+    while rest:
+        order.append(min(rest, key=lambda name: len(misread([*order, name]))))
+        rest.remove(order[-1])
+    return order or list(values), misread(order)
+
+
 def _container(
     values: Arrays,
     stats: Arrays,
@@ -190,6 +273,15 @@ def _container(
             **{library: numpyro, leading: first},
         )
 
+    order, misread = _summary_order(values, axes)
+    values = {name: values[name] for name in order}
+    if misread and not is_old:
+        warnings.warn(
+            f"az.summary of ArviZ 1.3 prints the values of {', '.join(map(repr, misread))} against "
+            "the wrong labels, because of the axes that other sites share. The data are right: "
+            "summarise one site at a time, with var_names.",
+            stacklevel=3,
+        )
     row_dims, row_coords = _drop_masked(pointwise, data, axes, sites)
     groups = {
         "posterior": dataset(values, axes.dims, axes.coords, ["chain", "draw"]),

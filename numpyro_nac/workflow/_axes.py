@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import numpyro.distributions as dist
 
 from numpyro_nac.distribution import NestedArchimedean
+from numpyro_nac.transforms import Nested, NestingTransform
 from numpyro_nac.tree import Tree
-from numpyro_nac.workflow._replay import Site, layers
+from numpyro_nac.workflow._influence import Influence, Place, Probe
+from numpyro_nac.workflow._replay import Site, layers, scan_step
 
-NODE, OUTCOME = "node", "outcome"
+NODE, OUTCOME, PARAMETER = "node", "outcome", "parameter"
 _PLATE_WORDS = {NODE: ("node",), OUTCOME: ("outcome", "column", "margin")}
+_OTHER_WORDS = ("covariate", "predictor", "regressor", "coef", "feature", "knot", "basis")
 _RESERVED = ("chain", "draw", "sample")
 
-# A name for an axis, and its labels if it has any.
-Axis = tuple[str, Sequence[Any] | None]
+
+class Axis(NamedTuple):
+    name: str
+    kind: str | None = None
+    """What it runs over, if that is known."""
+    labels: Sequence[Any] | None = None
+    guess: str | Place | None = None
+    """If only its size says so: its plate, whose sites stand or fall together, or its place."""
 
 
 class Axes:
@@ -27,6 +37,7 @@ class Axes:
         shapes: The shape of each one's value.
         observed: Those that are data.
         tree, coords, dims: As given to ``to_arviz``.
+        probe: The model, to check a guess against.
     """
 
     def __init__(
@@ -37,12 +48,13 @@ class Axes:
         tree: Tree | None,
         coords: Mapping[str, Any],
         dims: Mapping[str, Sequence[str]],
+        probe: Probe,
     ) -> None:
         self.names = _variable_names(sites)
         self.coords: dict[str, np.ndarray] = {}
         self.dims: dict[str, list[str]] = {}
         self._given_coords = coords
-        trees = {own[0] for site in sites.values() if (own := _own_tree(site))}
+        trees = {own[0] for site in sites.values() if (own := _own_axes(site))}
         if tree is None and len(trees) == 1:
             (tree,) = trees
         self._labels = {} if tree is None else _labels(tree)
@@ -55,14 +67,85 @@ class Axes:
         self._other_sizes |= {shape[0] for shape in rows.values() if shape}
 
         given = {self._site_named(name): axes for name, axes in dims.items()}
-        for name, site in sites.items():
-            shape = shapes[name]
-            axes = self._infer(name, site, shape, name in observed)
-            if name in given:
-                axes = self._given(name, given[name], shape)
+        found = {
+            name: self._given(name, given[name], shapes[name])
+            if name in given
+            else self._infer(name, site, shapes[name], name in observed)
+            for name, site in sites.items()
+        }
+        if tree is not None:
+            found = self._review(found, sites, shapes, tree, probe)
+        self._guessed: dict[str, str] = {}
+        for name, axes in found.items():
             self.dims[name] = []
-            for (axis, labels), size in zip(axes, shape, strict=True):
-                self.dims[name].append(self._claim(axis, labels, size, self.dims[name]))
+            for axis, size in zip(axes, shapes[name], strict=True):
+                self.dims[name].append(self._claim(axis.name, axis.labels, size, self.dims[name]))
+                if axis.guess and not {axis.name, self.dims[name][-1]} & coords.keys():
+                    self._guessed[name] = "nodes" if axis.kind == NODE else "columns"
+
+    def note(self, shown: Collection[str], advice: str) -> str | None:
+        """What to tell the user of the labels that rest on size alone."""
+        listed = ", ".join(
+            f"{n!r} (the tree's {x})" for n, x in self._guessed.items() if n in shown
+        )
+        if not listed:
+            return None
+        return (
+            f"These sites' labels are a guess from their size alone, and may be wrong: {listed}. "
+            f"{advice} each a plate that says what it runs over, such as 'node', 'outcome' or "
+            "'covariate'."
+        )
+
+    def _review(
+        self,
+        found: dict[str, list[Axis]],
+        sites: Mapping[str, Site],
+        shapes: Mapping[str, tuple[int, ...]],
+        tree: Tree,
+        probe: Probe,
+    ) -> dict[str, list[Axis]]:
+        """Drop the guesses that the model contradicts, and settle those that it implies."""
+        axes = {(name, i): axis for name, own in found.items() for i, axis in enumerate(own)}
+        sizes = {(name, i): shapes[name][i] for name, i in axes}
+        groups: dict[Any, list[Place]] = {}
+        for place, axis in axes.items():
+            if axis.guess:
+                groups.setdefault(axis.guess, []).append(place)
+        guessed = [place for places in groups.values() for place in places]
+        derived = [place for place in guessed if sites[place[0]]["type"] == "deterministic"]
+        influence = Influence(probe, tree, derived, any(map(probe.can_move, guessed)))
+
+        dropped: set[Place] = set()
+        settled: set[Place] = set()
+        undecided = []
+        for guess, places in groups.items():
+            is_of = (
+                influence.is_of_nodes if axes[places[0]].kind == NODE else influence.is_of_columns
+            )
+            votes = {is_of(place) for place in places if probe.can_move(place)}
+            if True not in votes and (False in votes or _names_another_thing(guess)):
+                dropped.update(places)
+            elif True not in votes:
+                undecided.append(places)
+        # A deterministic site that follows a latent one entry by entry runs over the same things.
+        for places in undecided:
+            for place in (place for place in places if place in derived):
+                for source, axis in axes.items():
+                    if not (axis.kind and sizes[source] == sizes[place] and probe.can_move(source)):
+                        continue
+                    is_alike = axis.kind == axes[place].kind and source not in dropped
+                    in_order = influence.follows(place, source)
+                    if in_order and is_alike and not axis.guess:
+                        settled.update(places)
+                    elif in_order is not None and in_order != is_alike:
+                        dropped.update(places)
+
+        def revise(place: Place, axis: Axis) -> Axis:
+            if place in dropped and place not in settled:
+                return Axis(axis.name) if isinstance(axis.guess, str) else self._plain(*place)
+            return axis._replace(guess=None) if place in settled - dropped else axis
+
+        return {n: [revise((n, i), axis) for i, axis in enumerate(own)] for n, own in found.items()}
 
     def _label_plates(
         self, sites: Mapping[str, Site], observed: Collection[str]
@@ -74,7 +157,7 @@ class Axes:
             (name, size): kind
             for name, size in plates
             for kind in self._kinds(size)
-            if any(word in name.lower() for word in _PLATE_WORDS[kind])
+            if _is_named(name, kind)
         }
         kinds: dict[tuple[str, int], str | None] = {}
         for plate in plates - named.keys():
@@ -86,24 +169,32 @@ class Axes:
     def _kinds(self, size: int) -> list[str]:
         return [kind for kind, labels in self._labels.items() if len(labels) == size]
 
+    def _plain(self, name: str, index: int) -> Axis:
+        return Axis(f"{self.names[name]}_dim_{index}")
+
+    def _of_plate(self, plate: str, size: int) -> Axis:
+        if (kind := self._plates.get((plate, size))) is None:
+            return Axis(plate)
+        is_sure = _is_named(plate, kind) and not _names_another_thing(plate)
+        return Axis(plate, kind, self._labels[kind], None if is_sure else plate)
+
     def _infer(self, name: str, site: Site, shape: tuple[int, ...], is_data: bool) -> list[Axis]:
-        axes: dict[int, Axis] = {}
-        for position, plate in _plate_positions(site, shape).items():
-            kind = self._plates[plate, shape[position]]
-            axes[position] = (plate, self._labels[kind] if kind else None)
-        if own := _own_tree(site):
-            tree, kind = own
-            if shape[-1:] == (len(_labels(tree)[kind]),):
-                axes[-1] = (kind, _labels(tree)[kind])
-        elif shape and -1 not in axes and not (is_data and len(shape) == 1):
+        axes = {
+            position: self._of_plate(plate, shape[position])
+            for position, plate in _plate_positions(site, shape).items()
+        }
+        if own := _own_axes(site):
+            _, events = own
+            if shape[-len(events) :] == tuple(map(len, events.values())):
+                for position, (kind, labels) in enumerate(events.items(), -len(events)):
+                    if self._plain(name, len(shape) + position).name not in self._given_coords:
+                        axes[position] = Axis(kind, kind, labels)
+        elif shape and -1 not in axes and not ((is_data or scan_step(site)) and len(shape) == 1):
             fits = self._kinds(shape[-1])
             is_padding = shape[-1] == 1 and len(shape) > 1
             if len(fits) == 1 and shape[-1] not in self._other_sizes and not is_padding:
-                axes[-1] = (fits[0], self._labels[fits[0]])
-        return [
-            axes.get(index - len(shape), (f"{self.names[name]}_dim_{index}", None))
-            for index in range(len(shape))
-        ]
+                axes[-1] = Axis(fits[0], fits[0], self._labels[fits[0]], (name, len(shape) - 1))
+        return [axes.get(i - len(shape)) or self._plain(name, i) for i in range(len(shape))]
 
     def _site_named(self, given: str) -> str:
         for name, variable in self.names.items():
@@ -120,11 +211,12 @@ class Axes:
                 f"dims[{name!r}] is {axes!r}, but that site has shape {shape}. Give a list with "
                 "one name for each axis, leaving out chain and draw."
             )
-        result: list[Axis] = []
-        for axis, size in zip(axes, shape, strict=True):
-            kind = self._plates.get((axis, size)) or (axis if axis in self._kinds(size) else None)
-            result.append((axis, self._labels[kind] if kind else None))
-        return result
+        return [
+            Axis(axis, axis, self._labels[axis])
+            if axis in self._kinds(size)
+            else self._of_plate(axis, size)
+            for axis, size in zip(axes, shape, strict=True)
+        ]
 
     def _claim(self, wanted: str, labels: Any, size: int, taken: Collection[str]) -> str:
         """Register an axis, with underscores after its name until that means nothing else."""
@@ -162,13 +254,34 @@ def _labels(tree: Tree) -> dict[str, Sequence[Any]]:
     return {NODE: tree.node_names, OUTCOME: tree.columns}
 
 
-def _own_tree(site: Site) -> tuple[Tree, str] | None:
-    """The tree of a copula or of a nesting prior, and what its event axis runs over."""
+def _is_named(plate: str, kind: str) -> bool:
+    return any(word in plate.lower() for word in _PLATE_WORDS[kind])
+
+
+def _names_another_thing(plate: str | Place) -> bool:
+    return isinstance(plate, str) and any(word in plate.lower() for word in _OTHER_WORDS)
+
+
+def _own_axes(site: Site) -> tuple[Tree, dict[str, Sequence[Any]]] | None:
+    """The tree of a copula or of parameters that nest, and the labels of its event's axes."""
     *_, fn = layers(site.get("fn"))
-    tree = getattr(fn, "tree", None)
-    if not isinstance(tree, Tree):
+    if isinstance(fn, NestedArchimedean):
+        return fn.tree, {OUTCOME: fn.tree.columns}
+    nested = None
+    if isinstance(fn, dist.TransformedDistribution):
+        nested = fn.transforms[-1]
+    elif isinstance(getattr(fn, "tree", None), Tree):
+        nested = fn.support
+        if not isinstance(nested, Nested):  # a user's own prior on the nodes
+            return fn.tree, {NODE: fn.tree.node_names}
+    elif site["type"] == "param":
+        nested = site["kwargs"].get("constraint")
+    if not isinstance(nested, Nested | NestingTransform):
         return None
-    return tree, OUTCOME if isinstance(fn, NestedArchimedean) else NODE
+    events: dict[str, Sequence[Any]] = {NODE: nested.tree.node_names}
+    if len(nested.coordinates) > 1:
+        events[PARAMETER] = [coordinate.name for coordinate in nested.coordinates]
+    return nested.tree, events
 
 
 def _event_dim(site: Site) -> int:

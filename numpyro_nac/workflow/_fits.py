@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
@@ -18,7 +18,7 @@ from numpyro.infer.svi import SVIRunResult
 from numpyro.infer.util import potential_energy
 from numpyro.primitives import Messenger
 
-from numpyro_nac.workflow._replay import Arrays, Program, is_latent
+from numpyro_nac.workflow._replay import Arrays, OneKey, Program, is_latent
 
 _STAT_NAMES = {
     "accept_prob": "acceptance_rate",
@@ -112,7 +112,11 @@ def read_mcmc(mcmc: MCMC, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> P
         for name, values in draws.items()
         if isinstance(values, np.ndarray)
     }
-    return Posterior(Program(mcmc.sampler.model, args, kwargs, {}), flat, (chains, length), stats)
+    # To get deterministic sites NumPyro ran the model again, and stored the draws from its trace.
+    point = getattr(mcmc.last_state, "z", None)
+    is_rerun = not draws.keys() <= set(point if isinstance(point, dict) else draws)
+    model = Program(mcmc.sampler.model, args, kwargs, {}, has_one_key=True, in_data_order=is_rerun)
+    return Posterior(model, flat, (chains, length), stats)
 
 
 def read_svi(
@@ -142,15 +146,21 @@ def read_svi(
     return Posterior(replace(guide, fn=svi.model), jax.device_get(draws), (1, count), {})
 
 
-def warn_of_other_data(mcmc: MCMC, model: Program) -> None:
-    """Catch a forgotten or changed argument, by the log density at the sampler's last point."""
+def warn_of_other_data(
+    mcmc: MCMC, model: Program, observed: Collection[str], log_likelihood: float
+) -> None:
+    """Catch a forgotten or changed argument, by the log density at the first chain's last point.
+
+    The observed sites' part of it is given, so that it need not be compiled again.
+    """
     if not isinstance(mcmc.sampler, HMC):
         return
     point, expected = mcmc.last_state.z, mcmc.last_state.potential_energy
     if np.ndim(expected):
         point, expected = jax.tree.map(lambda chains: chains[0], (point, expected))
-    seeded = handlers.seed(model.fn, 0)
-    found = jax.jit(lambda z: potential_energy(seeded, model.args, model.kwargs, z))(point)
+    rest = OneKey(handlers.seed(handlers.block(model.fn, hide=list(observed)), 0))
+    found = jax.jit(lambda z: potential_energy(rest, model.args, model.kwargs, z))(point)
+    found = float(found) - log_likelihood
     tolerance = np.sqrt(np.finfo(expected.dtype).eps)
     if not np.isclose(found, expected, rtol=tolerance, atol=tolerance):
         warnings.warn(

@@ -6,13 +6,14 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from numpyro import handlers
+from numpyro.primitives import Messenger
 
 from numpyro_nac.distribution import NestedArchimedean
 
@@ -20,16 +21,23 @@ Site = dict[str, Any]
 Arrays = dict[str, np.ndarray]
 
 _DRAWS_A_CHUNK = 64
+_SCAN = "numpyro_nac_scan"
 
 
 @dataclass(frozen=True)
 class Program:
-    """A model or a guide, with its arguments and the fitted values of its ``param`` sites."""
+    """A model or a guide, with its arguments and the fitted values of its ``param`` sites.
+
+    With ``has_one_key``, ``numpyro.prng_key()`` gives what it gave during an MCMC: always the same.
+    With ``in_data_order``, a reversed ``scan`` takes its values as it stacks them, last one first.
+    """
 
     fn: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     params: Mapping[str, Any]
+    has_one_key: bool = False
+    in_data_order: bool = False
 
     def trace(self, latent: Callable[[Site], Any], key: Any = 0) -> dict[str, Site]:
         """Run once without subsampling. ``latent`` gives a latent site's value, or None to draw."""
@@ -39,12 +47,65 @@ class Program:
                 return _all_rows(site)
             if site["type"] in ("param", "mutable"):
                 return self.params.get(site["name"])
-            return latent(site) if is_latent(site) and site["value"] is None else None
+            found = latent(site) if is_latent(site) and site["value"] is None else None
+            if self.in_data_order and found is not None and (step := scan_step(site)):
+                is_series = jnp.shape(found) == (step.length, *value_shape(site))
+                return found[step.position] if is_series else found
+            return found
 
         # Plates get no key, so one that is out of reach raises rather than draw a minibatch.
-        seeded = handlers.seed(self.fn, key, hide_types=["plate"])
+        fn = _IntoScan(OneKey(self.fn) if self.has_one_key else self.fn)
+        seeded = handlers.seed(fn, key, hide_types=["plate"])
         sites = handlers.trace(handlers.substitute(seeded, substitute_fn=value))
         return sites.get_trace(*self.args, **self.kwargs)
+
+
+class OneKey(Messenger):
+    """Answer ``numpyro.prng_key()`` as NumPyro's samplers do."""
+
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] == "prng_key" and msg["value"] is None:
+            msg["value"] = jax.random.key(0)
+
+
+class _IntoScan(Messenger):
+    """``scan`` hides its plates and its length from the handlers outside, so go into its body."""
+
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] != "control_flow" or not callable(msg["args"][0]):
+            return
+        body, init, xs, length, reverse = msg["args"]
+        count = len(jax.tree.leaves(xs)[0]) if length is None else length
+        body = handlers.infer_config(body, lambda site: {_SCAN: (count, reverse)})
+        body = handlers.substitute(
+            body, substitute_fn=lambda site: _all_rows(site) if site["type"] == "plate" else None
+        )
+        msg["args"] = body, init, xs, length, reverse
+
+
+class Step(NamedTuple):
+    """Where ``scan`` will stack a site's value, on a first axis of this length."""
+
+    position: Any
+    length: int
+
+
+def scan_step(site: Site) -> Step | None:
+    """None outside ``scan``. In a finished trace there is no position."""
+    if _SCAN not in site.get("infer", {}):
+        return None
+    (length, reverse), index = site["infer"][_SCAN], site["infer"]["_scan_current_index"]
+    return Step(length - 1 - index if reverse and index is not None else index, length)
+
+
+def value_shape(site: Site) -> tuple[int, ...]:
+    """The shape of a sample site's value; inside ``scan``, at one step."""
+    return site["fn"].shape(site["kwargs"]["sample_shape"])
+
+
+def model_key(key: jax.Array, position: Any) -> jax.Array:
+    """The model's key at one draw. It is none of those that a guide gets by splitting ``key``."""
+    return jax.random.fold_in(jax.random.fold_in(key, 2**31 - 1), position)
 
 
 def is_latent(site: Site) -> bool:
@@ -60,30 +121,39 @@ def layers(fn: Any) -> Iterator[Any]:
 
 def unmasked(fn: Any) -> np.ndarray:
     """True for each member of the batch that has a term in the likelihood."""
+    *_, base = layers(fn)
+    return np.asarray(unmasked_base(fn).any(axis=tuple(range(base.event_dim - fn.event_dim, 0))))
+
+
+def unmasked_base(fn: Any) -> np.ndarray:
+    """The same for the innermost distribution, whose batch has the axes under ``to_event`` too."""
+    *_, base = layers(fn)
     if isinstance(fn, dist.Independent):
-        return np.asarray(
-            unmasked(fn.base_dist).any(axis=tuple(range(-fn.reinterpreted_batch_ndims, 0)))
-        )
-    if isinstance(fn, dist.ExpandedDistribution):
-        return np.broadcast_to(unmasked(fn.base_dist), fn.batch_shape)
-    if isinstance(fn, dist.MaskedDistribution):
-        # The mask is private, so lay it over a log density of 1 and see what shows through.
-        zeros = jnp.zeros(fn.shape())
-        probe = copy.copy(fn)
-        probe.base_dist = dist.Delta(zeros, log_density=1.0, event_dim=fn.event_dim)
-        return (np.asarray(probe.log_prob(zeros)) != 0) & unmasked(fn.base_dist)
+        return unmasked_base(fn.base_dist)
+    if fn is not base:
+        inner, hidden = unmasked_base(fn.base_dist), fn.event_dim - base.event_dim
+        return _own_mask(fn).reshape(fn.batch_shape + (1,) * hidden) & inner
     if isinstance(fn, NestedArchimedean):
-        missing = np.asarray(fn._censoring.mask("missing"))
-        if missing.ndim and missing.shape[:-1] == fn.batch_shape:
-            return np.asarray(~missing.all(axis=-1))
+        missing = np.atleast_1d(by_row(fn, fn._censoring.mask("missing")))
+        return np.broadcast_to(~missing.all(axis=-1), fn.batch_shape)
     return np.ones(fn.batch_shape, bool)
 
 
-def map_draws(fn: Callable[[Arrays], dict[str, Any]], draws: Arrays, count: int) -> Arrays:
-    """Apply ``fn`` to each draw in turn, compiled once, holding one chunk at a time on device."""
+def by_row(joint: NestedArchimedean, array: Any, trailing_dims: int = 1) -> Any:
+    """One of a copula's arrays, so that it broadcasts over the rows even if ``scan`` stacked it."""
+    stacked = np.ndim(joint._copies)
+    if not stacked or not np.ndim(array):
+        return array
+    lacking = stacked + len(joint._row_shape) + trailing_dims - array.ndim
+    return array.reshape(array.shape[:stacked] + (1,) * lacking + array.shape[stacked:])
+
+
+def map_draws(
+    fn: Callable[[Arrays, jax.Array], dict[str, Any]], draws: Arrays, count: int
+) -> Arrays:
+    """``fn(draw, position)`` for each draw, compiled once, with one chunk at a time on device."""
     size = math.ceil(count / math.ceil(count / _DRAWS_A_CHUNK))
-    # The positions ride along so that a model with no latent site still has an axis to map.
-    run = jax.jit(lambda chunk, positions: jax.lax.map(lambda x: fn(x[0]), (chunk, positions)))
+    run = jax.jit(lambda chunk, positions: jax.lax.map(lambda x: fn(*x), (chunk, positions)))
     results: Arrays = {}
     for start in range(0, count, size):
         positions = np.minimum(np.arange(start, start + size), count - 1)
@@ -93,6 +163,16 @@ def map_draws(fn: Callable[[Arrays], dict[str, Any]], draws: Arrays, count: int)
                 results[name] = np.empty((count, *values.shape[1:]), values.dtype)
             results[name][positions] = values
     return results
+
+
+def _own_mask(fn: Any) -> np.ndarray:
+    if not isinstance(fn, dist.MaskedDistribution):
+        return np.ones(fn.batch_shape, bool)
+    # The mask is private, so lay it over a log density of 1 and see what shows through.
+    zeros = jnp.zeros(fn.shape())
+    probe = copy.copy(fn)
+    probe.base_dist = dist.Delta(zeros, log_density=1.0, event_dim=fn.event_dim)
+    return np.asarray(probe.log_prob(zeros)) != 0
 
 
 def _all_rows(plate: Site) -> jax.Array:

@@ -13,14 +13,20 @@ import numpy as np
 
 from numpyro_nac.concrete import is_double
 from numpyro_nac.workflow._axes import Axes
+from numpyro_nac.workflow._influence import Probe
 from numpyro_nac.workflow._replay import Arrays
-from numpyro_nac.workflow._sites import observed_sites
+from numpyro_nac.workflow._sites import count_rows, is_derived, is_imputed, observed_sites
 from numpyro_nac.workflow.mle._errors import standard_errors
 from numpyro_nac.workflow.mle._likelihood import Likelihood
 from numpyro_nac.workflow.mle._result import MLEFit
 from numpyro_nac.workflow.mle._search import find_start, maximise
 
 __all__ = ["MLEFit", "fit_mle"]
+
+_IMPUTED = (
+    "The likelihood uses the values that obs_mask fills in at site {!r}. They are fitted and "
+    "counted as parameters, not integrated out, which biases the other estimates. Use NUTS."
+)
 
 
 def fit_mle(
@@ -68,16 +74,25 @@ def fit_mle(
     start = find_start(likelihood, init_values or {})
     if likelihood.loss_and_gradient(start)[0] == math.inf:
         raise ValueError(_why_no_start(likelihood, start))
+    start = likelihood.drop_idle_fillers(start)
     with np.errstate(all="ignore"):  # a probe may overflow, and is then simply rejected
         maximum = maximise(likelihood, start, max_steps)
 
-    found, _ = likelihood.values_and_slopes(maximum.x, 0 * maximum.x)
-    values = {name: found[name] for name in likelihood.sites if name in found}
-    labels = _labels(likelihood, values)
+    found = likelihood.values(maximum.x)
+    derived = [name for name, site in likelihood.sites.items() if is_derived(site)]
+    values = {
+        name: found[name] for name in likelihood.sites if name in [*likelihood.slices, *derived]
+    }
+    labels, note = _labels(likelihood, values)
     errors, problems, converged = standard_errors(likelihood, maximum, values, labels)
-    for problem in problems:
-        warnings.warn(problem, stacklevel=2)
-    derived = [name for name in values if name not in likelihood.slices]
+    problems += [_IMPUTED.format(n) for n in likelihood.slices if is_imputed(likelihood.sites[n])]
+    for name, is_filler in likelihood.find_fillers(maximum.x).items():
+        if name in values:  # a parameter keeps its filler, so that it can start NUTS
+            errors[name][is_filler] = np.nan
+        if name in derived:
+            values[name][is_filler] = np.nan
+    for message in filter(None, [*problems, note]):
+        warnings.warn(message, stacklevel=2)
     return MLEFit(
         params={name: values[name] for name in likelihood.slices},
         std_errors={name: errors[name] for name in likelihood.slices},
@@ -85,11 +100,12 @@ def fit_mle(
         derived_std_errors={name: errors[name] for name in derived},
         log_likelihood=-maximum.loss,
         num_params=len(maximum.x),
-        num_observations=likelihood.count_rows(),
+        num_observations=count_rows(likelihood.sites),
         converged=converged,
         problems=tuple(problems),
         model=model,
         _labels=labels,
+        _note=note,
     )
 
 
@@ -104,16 +120,18 @@ def _why_no_start(likelihood: Likelihood, start: np.ndarray) -> str:
     )
 
 
-def _labels(likelihood: Likelihood, values: Arrays) -> dict[str, list[str]]:
-    """A name for each entry of each site, as ``to_arviz`` would give it."""
+def _labels(likelihood: Likelihood, values: Arrays) -> tuple[dict[str, list[str]], str | None]:
+    """A name for each entry of each site, as ``to_arviz`` would give it, and any doubt of them."""
     observed = observed_sites(likelihood.sites, warn=False)
     sites = {name: likelihood.sites[name] for name in [*values, *observed]}
     shapes = {name: np.shape(site["value"]) for name, site in sites.items()}
-    axes = Axes(sites, shapes, observed, None, {}, {})
-    return {
+    probe = Probe(likelihood.trace_with, {name: values[name] for name in likelihood.slices})
+    axes = Axes(sites, shapes, observed, None, {}, {}, probe)
+    labels = {
         name: [
             f"{name}[{', '.join(map(str, index))}]" if index else name
             for index in itertools.product(*(axes.coords[axis] for axis in axes.dims[name]))
         ]
         for name in values
     }
+    return labels, axes.note(values, "Give")

@@ -51,7 +51,7 @@ def standard_errors(
 
     def slopes(direction: np.ndarray, point: np.ndarray = x) -> Arrays:
         found = likelihood.values_and_slopes(point, direction)[1]
-        return {name: np.abs(slope).ravel() for name, slope in found.items()}
+        return {name: np.abs(found[name]).ravel() for name in values}
 
     errors: Arrays = {name: np.zeros(value.size) for name, value in values.items()}
     for direction in maximum.curved:

@@ -31,7 +31,7 @@ class MLEFit:
             its cells are censored, unless it is masked or wholly missing. A scaled row counts by
             its weight. It is NaN if the likelihood is only a scalar factor.
         converged: Whether this is a strict local maximum, which may lie on a boundary.
-        problems: The warnings that the fit gave.
+        problems: The warnings that the fit gave about its estimates.
         model: The function that was fitted.
     """
 
@@ -46,6 +46,7 @@ class MLEFit:
     problems: tuple[str, ...]
     model: Callable[..., Any]
     _labels: dict[str, list[str]] = field(kw_only=True)
+    _note: str | None = field(default=None, kw_only=True)
 
     @property
     def aic(self) -> float:
@@ -75,7 +76,7 @@ class MLEFit:
             f"(k = {self.num_params} parameters, n = {self.num_observations:.10g} rows)",
             "",
             *(f"{label:{width}}  {x:>12}  {error:>10}" for label, x, error in rows),
-            *("\n" + textwrap.fill(problem, 100) for problem in self.problems),
+            *("\n" + textwrap.fill(text, 100) for text in (*self.problems, self._note) if text),
         ]
         return "\n".join(lines)
 
