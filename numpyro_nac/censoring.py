@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ from numpyro_nac.concrete import (
     keep_concrete,
     where,
 )
+from numpyro_nac.containers import masked_cells
+from numpyro_nac.labels import read_labels, refuse_misaligned, refuse_reordered_table
 from numpyro_nac.margins.inspection import interior_point
 from numpyro_nac.tree import Tree
 
@@ -62,11 +64,49 @@ class Censoring:
                 "interval_censored and upper go together, but only one was given. A marked cell "
                 "lies in (value, upper], so pass both."
             )
-        return cls(**arrays)
+        refuse_misaligned({name: read_labels(arguments[name]) for name in arrays})
+        censoring = cls(**arrays)
+        for name in ("missing", *MASKS[:-1], "upper", "entry"):
+            array = arrays.get(name, 0.0)
+            if is_concrete(array) and np.isnan(array).any():
+                censoring = censoring._without_blanks(tree, name, arguments[name])
+        return censoring
+
+    def _without_blanks(self, tree: Tree, name: str, given: Any) -> Censoring:
+        """An argument may be masked, and a mask may be null, only where it plays no part."""
+        array = getattr(self, name)
+        if name == "missing":  # np.isnan of a masked array is masked too, over data that agree
+            is_idle = np.ma.isMaskedArray(given) and given.data == 1
+        else:
+            is_idle = ~self.mask("interval_censored") if name == "upper" else self.mask("missing")
+        try:
+            np.broadcast_shapes(array.shape, np.shape(is_idle))
+        except ValueError:
+            return self  # the caller refuses rows that disagree
+        is_masked = masked_cells(given)
+        if is_masked.any() and (cell := find_cell(tree, where(is_idle, False, is_masked))):
+            raise ValueError(
+                f"{name} is masked in {cell}, where it is needed. Pass {name}.filled(...), or "
+                "mark the cell as missing in a plain array."
+            )
+        if name not in MASKS:
+            return self
+        return replace(self, **{name: where(np.isnan(array) & is_idle, name == "missing", array)})
 
     def batch_shapes(self) -> dict[str, tuple[int, ...]]:
         """The axes before the columns', by the name of what has them."""
         return {name: a.shape[:-1] for name, a in vars(self).items() if a is not None}
+
+    def with_missing(self, tree: Tree, is_masked: np.ndarray) -> Censoring:
+        """The same, with the cells that a masked array hides as missing too."""
+        for name in MASKS[:-1]:
+            if cell := find_cell(tree, is_masked & self.mask(name)):
+                raise ValueError(
+                    f"value is masked in {cell}, which is also {name}, so its bound may or may not "
+                    f"count. Pass value.data if it does, or clear {name} there if it is missing."
+                )
+        given = np.False_ if self.missing is None else self.missing
+        return replace(self, missing=where(is_masked, True, given))
 
     def mask(self, name: str) -> Any:
         array = getattr(self, name)
@@ -122,14 +162,18 @@ class Censoring:
             high = where(self.mask("interval_censored") & (upper < high), upper, high)
         return None if self.entry is None and self.upper is None else interior_point(low, high)
 
-    def may_be_two_sided(self, survival: bool) -> Any:
-        """The cells that can be bounded on the side where the copula has no closed form."""
+    def may_be_two_sided(self, survival: bool, high: Any = np.inf) -> Any:
+        """The cells that can be bounded on the side where the copula has no closed form.
+
+        ``high`` is where the margins end.
+        """
         far = self.mask("left_censored" if survival else "right_censored")
         if self.entry is not None and not survival:
             far = far | self.mask("left_censored") | self.mask("missing")
         interval = self.mask("interval_censored")
         if self.upper is not None and survival and is_concrete(self.upper):
-            interval = interval & (np.asarray(self.upper) < np.inf)
+            top = keep_concrete(high) if is_concrete(high) else np.inf
+            interval = interval & (np.asarray(self.upper) < top)
         return far | interval
 
 
@@ -144,8 +188,11 @@ class FoundCell(NamedTuple):
 
 
 def find_cell(tree: Tree, mask: Any, *arrays: Any) -> FoundCell | None:
-    """The first cell at which a concrete mask is true."""
-    if not np.any(mask):
+    """The first cell at which a mask is true, if it and the arrays can be read.
+
+    Under ``grad`` a comparison is concrete, though the numbers that it compares are not.
+    """
+    if not (is_concrete(mask, arrays) and np.any(mask)):
         return None
     mask, _, *full = np.broadcast_arrays(mask, np.empty(tree.dim), *arrays)
     index = first_index(mask) or ()
@@ -154,28 +201,15 @@ def find_cell(tree: Tree, mask: Any, *arrays: Any) -> FoundCell | None:
     return FoundCell(f"column {tree.columns[index[-1]]!r}{row}{others}", [a[index] for a in full])
 
 
-def refuse_reordered_table(table: Any, tree: Tree, argument: str) -> None:
-    """Cells are read by position, so a table that has the tree's columns needs their order too."""
-    names = getattr(table, "columns", getattr(table, "index", None))  # a frame's, or one row's
-    if (
-        names is not None
-        and not callable(names)
-        and set(names) == set(tree.columns)
-        and tuple(names) != tree.columns
-    ):
-        raise ValueError(
-            f"{argument} has the columns {list(names)}, but the tree expects {list(tree.columns)}. "
-            "Reorder the table and its masks, as in frame[list(tree.columns)] or "
-            "from_frame(frame, tree)."
-        )
-
-
 def _is_not_binary(array: Any) -> Any:
     return (array != 0) & (array != 1)
 
 
 def _as_mask(given: Any, name: str) -> Any:
-    array = as_array(given)
+    try:
+        array = as_array(given)
+    except TypeError as error:
+        raise TypeError(f"{name} must be an array of booleans: {error}") from None
     if array.dtype.kind in "US":
         raise TypeError(
             f"{name} holds text, such as {array.flat[0]!s:.40}. Pass booleans, true where the "

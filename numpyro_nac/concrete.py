@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from numpyro_nac import containers
+
 T = TypeVar("T")
 
 
@@ -59,18 +61,23 @@ def hold_unless(is_free: Any, array: Any) -> Any:
 
 
 def as_array(value: Any) -> Any:
-    """An array that is traced only if ``value`` is, so that it can be checked under ``jit``."""
+    """An array that is traced only if ``value`` is, so that it can be checked under ``jit``.
+
+    Masked cells become NaN.
+    """
     if isinstance(value, jax.Array):
         return value
+    containers.refuse_time_columns(value)
+    value = containers.masked_as_nan(value)
     return np.asarray(value) if is_concrete(value) else jnp.asarray(value)
 
 
 def as_float_array(value: Any, argument: str) -> Any:
-    """``as_array`` for numbers."""
+    """``as_array`` for numbers. Nulls become NaN, and dates and durations are refused."""
     try:
         array = as_array(value)
-        if array.dtype.kind in "OUS" and value is not None:
-            array = array.astype(float)
+        if array.dtype.kind in "OUSmM" and value is not None:
+            array = containers.objects_as_floats(array)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{argument} must be an array of numbers: {error}") from None
     if jnp.issubdtype(array.dtype, jnp.floating):

@@ -7,7 +7,7 @@ import functools
 import warnings
 from collections.abc import Callable
 from numbers import Integral
-from typing import Any
+from typing import Any, NoReturn
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,26 +18,33 @@ from numpyro.distributions.batch_util import promote_batch_shape
 
 from numpyro_nac import copies, limits
 from numpyro_nac.censoring import Cells, Censoring
-from numpyro_nac.concrete import is_concrete, is_double
+from numpyro_nac.concrete import is_concrete, is_double, where
+from numpyro_nac.containers import masked_cells
 from numpyro_nac.generators import nesting
 from numpyro_nac.generators.nodes import NodeGenerators
+from numpyro_nac.labels import Labels, read_labels, refuse_misaligned
 from numpyro_nac.likelihood import MOST_TWO_SIDED, Joint, log_mass, refuse_too_many_corners
 from numpyro_nac.margins.columns import Margins
-from numpyro_nac.margins.support import column_support
 from numpyro_nac.residuals import rosenblatt
 from numpyro_nac.sampling import rows
+from numpyro_nac.support import row_support
 from numpyro_nac.tree import Tree, require_tree
 from numpyro_nac.values import as_rows_of, find_bad_cells
 
 # Up to this many columns, traced masks simply pay for every corner.
 _FEW_COLUMNS = 4
+_NO_MOMENT = (
+    "NestedArchimedean has no {0}. The copula leaves each column's as it is, so ask the margin, as "
+    "in marginal_dist.{0}. With entry, estimate it from sample(key, (n,))."
+)
 
 
 class NestedArchimedean(Distribution):
     """Columns joined by a nested Archimedean copula, with an exact censored likelihood.
 
     Masks are per cell, broadcast to ``(..., dim)``, and true means censored. They always speak of
-    ``value``'s own scale, whatever ``survival`` is.
+    ``value``'s own scale, whatever ``survival`` is. The masked cells of a ``value`` that is a NumPy
+    masked array are missing.
 
     Args:
         tree: Which columns belong together.
@@ -67,6 +74,8 @@ class NestedArchimedean(Distribution):
     # ``_copies`` and ``_row_shape`` are for ``numpyro_nac.copies``.
     pytree_data_fields = ("_generators", "_margins", "_censoring", "_copies")
     pytree_aux_fields = ("tree", "survival", "_most_two_sided", "_most_in_orthant", "_row_shape")
+    # Kept out of the pytree, where new labels would mean a new compilation.
+    _labels: dict[str, Labels] = {}
 
     def __init__(
         self,
@@ -93,15 +102,16 @@ class NestedArchimedean(Distribution):
         self._generators = NodeGenerators.from_argument(generator, tree)
         limits.refuse_large_tree(tree, self._generators)
         self._margins = Margins.from_argument(marginal_dist, tree)
-        self._censoring = Censoring.from_arguments(
-            tree,
-            right_censored=right_censored,
-            left_censored=left_censored,
-            interval_censored=interval_censored,
-            missing=missing,
-            upper=upper,
-            entry=entry,
-        )
+        tables = {
+            "right_censored": right_censored,
+            "left_censored": left_censored,
+            "interval_censored": interval_censored,
+            "missing": missing,
+            "upper": upper,
+            "entry": entry,
+        }
+        self._censoring = Censoring.from_arguments(tree, **tables)
+        self._labels = {name: read_labels(table) for name, table in tables.items()}
         self._copies = np.zeros(())
         self._row_shape = self._broadcast_rows()
         nesting.refuse_invalid_families(tree, self._generators)
@@ -114,14 +124,26 @@ class NestedArchimedean(Distribution):
 
     @constraints.dependent_property(is_discrete=False, event_dim=1)
     def support(self) -> constraints.Constraint:
-        low, high = self._margins.bounds()
-        return constraints.independent(
-            column_support(low, high, self._censoring.example(low, high)), 1
-        )
+        return row_support(*self._margins.bounds(), self._censoring)
 
     @property
     def has_rsample(self) -> bool:
         return False
+
+    @property
+    def mean(self) -> NoReturn:
+        raise NotImplementedError(_NO_MOMENT.format("mean"))
+
+    @property
+    def variance(self) -> NoReturn:
+        raise NotImplementedError(_NO_MOMENT.format("variance"))
+
+    def icdf(self, q: ArrayLike) -> NoReturn:
+        """Raises, since a joint distribution has no quantile function."""
+        raise NotImplementedError(
+            "NestedArchimedean has no icdf, since many rows share each value of its cdf. For one "
+            "column's quantiles, call its margin's icdf; for random rows, call sample."
+        )
 
     def validate_args(self, strict: bool = True) -> None:
         """Raise for parameters that are out of range or do not nest, and for faulty masks."""
@@ -132,10 +154,12 @@ class NestedArchimedean(Distribution):
 
     def log_prob(self, value: ArrayLike) -> Array:
         """The censored log-likelihood of each row."""
-        return copies.for_each(self, NestedArchimedean._log_prob, value)
+        joint, value = self._read(value)
+        return copies.for_each(joint, NestedArchimedean._log_prob, value)
 
     def log_cdf(self, value: ArrayLike) -> Array:
         """log P(all X <= value), whatever the masks and the entry. A cell of inf is left out."""
+        value = self._read_corner(value, np.inf)
         return copies.for_each(self, lambda d, x: d._log_orthant(-np.inf, x, d.survival), value)
 
     def cdf(self, value: ArrayLike) -> Array:
@@ -144,6 +168,7 @@ class NestedArchimedean(Distribution):
 
     def log_survival(self, value: ArrayLike) -> Array:
         """log P(all X > value), whatever the masks and the entry. A cell of -inf is left out."""
+        value = self._read_corner(value, -np.inf)
         return copies.for_each(self, lambda d, x: d._log_orthant(x, np.inf, not d.survival), value)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
@@ -154,7 +179,8 @@ class NestedArchimedean(Distribution):
         self, key: Array, value: ArrayLike, sample_shape: tuple[int, ...] = ()
     ) -> Array:
         """Draw the censored and missing cells given all that the row says; keep the others."""
-        return self._draw(NestedArchimedean._sample_conditional, key, value, sample_shape)
+        joint, value = self._read(value)
+        return joint._draw(NestedArchimedean._sample_conditional, key, value, sample_shape)
 
     def rosenblatt(self, value: ArrayLike) -> Array:
         """For each column, P(X <= value) given what is known of the columns before it.
@@ -162,7 +188,8 @@ class NestedArchimedean(Distribution):
         For complete rows from this distribution, these are independent and uniform. A censored
         cell gives a residual that is censored in the same way, and a missing one gives NaN.
         """
-        return copies.for_each(self, NestedArchimedean._rosenblatt, value)
+        joint, value = self._read(value)
+        return copies.for_each(joint, NestedArchimedean._rosenblatt, value)
 
     def kendall_tau(self) -> Array:
         """Kendall's tau for each pair of columns, shaped ``(..., dim, dim)``."""
@@ -177,6 +204,45 @@ class NestedArchimedean(Distribution):
     @property
     def _joint(self) -> Joint:
         return Joint(self.tree, self._generators, self._margins, self.survival)
+
+    def _read(self, value: Any) -> tuple[NestedArchimedean, Any]:
+        """The distribution with ``value``'s masked cells as missing, and the plain array."""
+        array, is_masked = (
+            as_rows_of(value, self.tree, copies.full_shape(self)),
+            masked_cells(value),
+        )
+        refuse_misaligned({"value": read_labels(value)} | self._labels)
+        self._refuse_nan_margins()
+        if not is_masked.any():
+            return self, array
+        if np.ndim(self._copies):
+            if self._censoring.missing is None:
+                raise ValueError(
+                    "value is a masked array, but vmap or scan has stacked the distribution. "
+                    "Build each copy with missing=value.mask."
+                )
+            return self, array
+        joint = copy.copy(self)
+        joint._censoring = self._censoring.with_missing(self.tree, is_masked)
+        if self._censoring.entry is not None and not self.survival:  # which bounds a missing cell
+            mask = joint._censoring.may_be_two_sided(self.survival)
+            if is_concrete(mask):
+                joint._most_two_sided = self._most_in_a_row(mask)
+            elif self._most_two_sided is None:
+                joint._most_two_sided = 0
+        return joint, array
+
+    def _read_corner(self, value: Any, left_out: float) -> Any:
+        array, is_masked = (
+            as_rows_of(value, self.tree, copies.full_shape(self)),
+            masked_cells(value),
+        )
+        self._refuse_nan_margins()
+        return where(is_masked, left_out, array) if is_masked.any() else array
+
+    def _refuse_nan_margins(self) -> None:
+        if self._validate_args:
+            self._margins.refuse_nan(self.tree)
 
     def _cells(self, value: Any) -> tuple[Cells, Array]:
         """What is known of each cell, and the rows that are faulty."""
@@ -245,6 +311,8 @@ class NestedArchimedean(Distribution):
         value = as_rows_of(value, self.tree, batch_shape)
         shape = (*sample_shape, *np.broadcast_shapes(value.shape[:-1], batch_shape))
         draws = copies.draw_each(self, method, key, value, shape)
+        if is_concrete(draws) and np.isnan(draws).any():
+            self._margins.refuse_nan(self.tree, has_failed=True)
         return rows.refuse_failed(draws, len(sample_shape))
 
     def _broadcast_rows(self) -> tuple[int, ...]:
@@ -266,7 +334,10 @@ class NestedArchimedean(Distribution):
             raise ValueError(f"max_two_sided is {stated!r}. Pass a whole number, from 0.")
         mask = self._censoring.may_be_two_sided(self.survival)
         if is_concrete(mask):
-            found = int(np.max(np.sum(mask | np.zeros(self.tree.dim, bool), axis=-1), initial=0))
+            found = self._most_in_a_row(mask)
+            if found > MOST_TWO_SIDED:  # intervals that overhang the top are one-sided
+                high = self._margins.bounds()[1]
+                found = self._most_in_a_row(self._censoring.may_be_two_sided(self.survival, high))
             if self.survival or (self._censoring.upper is None and self._censoring.entry is None):
                 refuse_too_many_corners(found, self.survival)
             if stated is None:
@@ -282,6 +353,9 @@ class NestedArchimedean(Distribution):
         count = self.tree.dim if stated is None else min(stated, self.tree.dim)
         refuse_too_many_corners(count, self.survival)
         return count
+
+    def _most_in_a_row(self, mask: Any) -> int:
+        return int(np.max(np.sum(mask | np.zeros(self.tree.dim, bool), axis=-1), initial=0))
 
 
 @functools.cache  # Python's own record of shown warnings is wiped whenever a filter changes

@@ -97,6 +97,7 @@ def log_mass(joint: Joint, cells: Cells, most_two_sided: int | None) -> Array:
     is_lost = is_possible & (is_lost | ~(result < jnp.inf))
     # Under grad the comparisons are concrete too, but a sampler looking for a start needs the NaN.
     if is_concrete(result, is_lost) and (row := first_index(is_lost)) is not None:
+        joint.margins.refuse_nan(joint.tree, has_failed=True)
         raise FloatingPointError(
             f"The probability of row {', '.join(map(str, row)) or 0} has lost its digits, or the "
             "row has more two-sided cells than max_two_sided. Its corners may cancel, or a margin "

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpyro.util import find_stack_level
 
-from numpyro_nac.censoring import Censoring, find_cell, refuse_reordered_table
+from numpyro_nac.censoring import Censoring, find_cell
 from numpyro_nac.concrete import as_float_array, is_concrete, keep_concrete
+from numpyro_nac.labels import refuse_reordered_table
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.tree import Tree
 
@@ -44,12 +45,11 @@ def find_bad_cells(
     is_present, is_interval = ~censoring.mask("missing"), censoring.mask("interval_censored")
     cells = censoring.cells(value)
     low, high = map(keep_concrete, margins.bounds())
-    start, stop = map(keep_concrete, margins.declared_bounds())
     errors: list[tuple[Any, tuple[Any, ...], str]] = [
         (is_present & (value != value), (), UNMARKED_NAN),
         (
             cells.observed & (value == 0) & (low == 0) & (high == np.inf),
-            (),
+            (low,),
             "There is an event at time 0 in {cell}, where a continuous time has no density. Mark "
             "the cell left_censored at a small positive time, or missing, or drop the row.",
         ),
@@ -62,32 +62,32 @@ def find_bad_cells(
         )
         errors.append((is_interval & ~(upper > value), (value, upper), message))
     if censoring.entry is not None:
-        entry = censoring.floor()
-        is_late = (value > entry) | (value == entry) & (
-            censoring.mask("right_censored") | is_interval
-        )
+        entry, is_above = censoring.floor(), censoring.mask("right_censored") | is_interval
+        is_late = (value > entry) | (value == entry) & is_above
         message = (
             "value is {} in {cell}, but its entry is {}. A row is only seen if every time comes "
             "after its entry, so correct the entry or drop the row."
         )
-        errors.append(((is_present & ~is_late) | (entry != entry), (value, entry), message))
-    is_outside = (is_present & ((value < start) | (value > stop))) | (
-        (cells.lower >= high) | (cells.upper <= low)
-    )
+        is_early = is_present & ~is_late
+        if not is_concrete(is_early) or np.any(is_early):
+            # Below the support all lower bounds say the same, so their order is no fault.
+            errors.append((is_early & is_above & (entry > low), (value, entry), message))
+        errors.append(((is_early & ~is_above) | (entry != entry), (value, entry), message))
+    # A bound beyond the support only says less. It is the cell's range that must meet the support.
+    is_outside = (cells.lower >= high) | (cells.upper <= low)
 
     is_bad = is_outside | censoring.has_bad_masks()
     for is_faulty, arrays, message in errors:
         is_bad = is_bad | is_faulty
-        if complain and is_concrete(is_faulty) and (cell := find_cell(tree, is_faulty, *arrays)):
+        if complain and (cell := find_cell(tree, is_faulty, *arrays)):
             raise ValueError(message.format(*cell.values, cell=cell))
-    should_warn = complain and is_concrete(is_outside)
-    if should_warn and (cell := find_cell(tree, is_outside, value, low, high)):
+    if complain and (cell := find_cell(tree, is_outside, cells.lower, cells.upper, low, high)):
+        lower, upper, start, stop = cell.values
         mend = "For ranks, divide by n + 1." if margins.are_uniform else "Check it and the margin."
         warnings.warn(
-            "Out-of-support values provided to log prob method: value is {} in {cell}, which "
-            "is not strictly between {} and {}, so its row gets -inf. {mend}".format(
-                *cell.values, cell=cell, mend=mend
-            ),
+            f"Out-of-support values provided to log prob method: value is "
+            f"{lower if lower == upper else f'censored to ({lower}, {upper}]'} in {cell}, which is "
+            f"not strictly between {start} and {stop}, so its row gets -inf. {mend}",
             stacklevel=find_stack_level() + 2,
         )
     return is_bad

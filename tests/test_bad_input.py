@@ -249,3 +249,12 @@ def test_a_row_of_a_table_in_another_order_is_refused():
     joint = nac.NestedArchimedean(nac.Tree(["a", "b"], columns=["a", "b"]), nac.Clayton(1.0))
     with pytest.raises(ValueError, match="the tree expects"):
         joint.log_prob(pd.Series({"b": 0.2, "a": 0.7}))
+
+
+@pytest.mark.quick
+def test_what_a_joint_distribution_lacks_says_where_to_find_it():
+    for name in ("mean", "variance"):
+        with pytest.raises(NotImplementedError, match=f"marginal_dist.{name}"):
+            getattr(build(), name)
+    with pytest.raises(NotImplementedError, match="margin's icdf"):
+        build().icdf(0.5)

@@ -13,7 +13,8 @@ from jax import Array
 
 from numpyro_nac.concrete import array_module, hold_unless, is_concrete
 from numpyro_nac.kernel.layout import map_groups
-from numpyro_nac.margins import inspection
+from numpyro_nac.margins import inspection, parameters
+from numpyro_nac.margins.classes import is_stock
 from numpyro_nac.margins.quantiles import quantile, strictly_inside
 from numpyro_nac.margins.tails import log_density, tail_level
 from numpyro_nac.tree import Tree, one_each
@@ -35,9 +36,9 @@ class Margins:
         if isinstance(marginal_dist, Sequence | Mapping) and not isinstance(marginal_dist, str):
             each = one_each(marginal_dist, tree.columns, "marginal_dist", "column")
             for column, margin in zip(tree.columns, each, strict=True):
-                inspection.check_margin(margin, f"the margin of column {column!r}")
+                _check(margin, f"the margin of column {column!r}")
             return cls(None, tuple(each))
-        inspection.check_margin(marginal_dist, "marginal_dist")
+        _check(marginal_dist, "marginal_dist")
         shape = marginal_dist.batch_shape
         if shape and shape[-1] not in (1, tree.dim):
             raise ValueError(
@@ -57,10 +58,6 @@ class Margins:
     def bounds(self) -> tuple[Any, Any]:
         """The ends of the range in which each column has mass."""
         return self._ends(inspection.support_bounds)
-
-    def declared_bounds(self) -> tuple[Any, Any]:
-        """The ends of ``margin.support``, which after a transform can be wider."""
-        return self._ends(inspection.declared_bounds)
 
     def loglog_level(self, value: Array, survival: bool) -> Array:
         """log(-log u), for u = P(X > value) if ``survival`` and P(X <= value) if not."""
@@ -84,9 +81,16 @@ class Margins:
             return jnp.ones(dim, bool)
         return self.map(lambda m, x: inspection.has_valid_parameters(m) & x, jnp.ones(dim, bool))
 
+    def refuse_nan(self, tree: Tree, *, has_failed: bool = False) -> None:
+        """Raise for a concrete parameter that is NaN; after a failure, for any such attribute."""
+        if self.joint is not None:
+            parameters.refuse_nan(self.joint, "marginal_dist", has_failed)
+        for column, margin in zip(tree.columns, self.each, strict=False):
+            parameters.refuse_nan(margin, f"the margin of column {column!r}", has_failed)
+
     def guarded(self, dim: int) -> Margins:
         """The same, with stand-ins for invalid parameters, or else with no derivatives."""
-        if self.are_uniform or not all(map(_is_stock, self.each or (self.joint,))):
+        if self.are_uniform or not all(map(is_stock, self.each or (self.joint,))):
             return self
         is_any_valid = self.are_valid(dim).all(axis=-1).any()
 
@@ -132,15 +136,14 @@ class Margins:
         return low, high
 
 
+def _check(margin: Any, label: str) -> None:
+    parameters.refuse_containers(margin, label)
+    inspection.check_margin(margin, label)
+
+
 def _kind(margin: Any) -> Any:
     """Equal for margins that can be stacked. A user's class may not survive being flattened."""
-    if not _is_stock(margin):
+    if not is_stock(margin):
         return object()
     leaves, structure = jax.tree.flatten(margin)
     return structure, [np.shape(leaf) for leaf in leaves]
-
-
-def _is_stock(margin: Any) -> bool:
-    parts = [margin, *getattr(margin, "transforms", ())]
-    is_stock = all(type(part).__module__.startswith("numpyro.") for part in parts)
-    return is_stock and all(map(_is_stock, inspection.components(margin)))

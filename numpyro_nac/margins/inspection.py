@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from numpyro.distributions import constraints, transforms
 
 from numpyro_nac.concrete import keep_concrete, where
+from numpyro_nac.margins.classes import TAIL_METHODS, is_custom, is_plain, own_tails, owner
 
 MIXTURES = (dist.MixtureSameFamily, dist.MixtureGeneral)
 TRUNCATIONS = (
@@ -29,18 +30,8 @@ _CENSORED = (
     dist.IntervalCensoredDistribution,
 )
 _WITH_ATOMS = (dist.Delta, dist.ZeroInflatedProbs, dist.HurdleProbs)
-_TAIL_METHODS = ("cdf", "log_cdf", "log_survival")
+_STEP_NUMBERS = ("loc", "scale", "exponent")
 _Bounds = tuple[Any, Any]
-
-
-def _owner(margin: dist.Distribution, method: str) -> type | None:
-    return next((cls for cls in type(margin).__mro__ if method in vars(cls)), None)
-
-
-def is_custom(margin: dist.Distribution, *methods: str) -> bool:
-    """Whether any of these methods comes from the user's code, not from NumPyro's."""
-    owners = (_owner(margin, method) for method in methods)
-    return any(cls and cls.__module__.partition(".")[0] != "numpyro" for cls in owners)
 
 
 def components(margin: dist.Distribution) -> list[dist.Distribution]:
@@ -57,9 +48,9 @@ def elementary_steps(chain: list[transforms.Transform]) -> list[transforms.Trans
     """The same chain of transforms, with compositions and their inverses written out."""
     steps = []
     for step in chain:
-        if isinstance(step, transforms.ComposeTransform):
+        if is_plain(step, transforms.ComposeTransform):
             steps += elementary_steps(step.parts)
-        elif isinstance(step.inv, transforms.ComposeTransform):
+        elif is_plain(step.inv, transforms.ComposeTransform):
             steps += elementary_steps([part.inv for part in reversed(step.inv.parts)])
         else:
             steps.append(step)
@@ -108,13 +99,16 @@ def _fault(margin: Any) -> tuple[dist.Distribution, str] | None:
         )
     if isinstance(margin, _WITH_ATOMS):
         return margin, "it has a point mass; give a continuous distribution, such as its base"
-    has_own_tails = is_custom(margin, *_TAIL_METHODS)
+    has_own_tails = bool(own_tails(margin))
     if is_custom(margin, "log_prob") and not has_own_tails:
-        if _owner(margin, "cdf") is not dist.Distribution:
-            return margin, (
-                "it overrides log_prob but inherits a cdf that need not match; give it a "
-                "log_survival, log_cdf or cdf method of its own"
-            )
+        owners = {name: owner(type(margin), name) for name in TAIL_METHODS}
+        for name, cls in owners.items():
+            if cls not in (None, dist.Distribution):
+                return margin, (
+                    f"it overrides log_prob but inherits a {name} that need not match; give it a "
+                    "log_survival, log_cdf or cdf method of its own, or, if that one still holds, "
+                    f"restate it in the class: {name} = {cls.__name__}.{name}"
+                )
     elif components(margin) and not has_own_tails:
         fault = next(filter(None, map(_fault, components(margin))), None)
         return fault or _transform_fault(margin)
@@ -126,7 +120,7 @@ def _fault(margin: Any) -> tuple[dist.Distribution, str] | None:
             "it is discrete; give a continuous distribution, and mark rounded or counted values "
             "as interval_censored"
         )
-    has_cdf = _owner(margin, "cdf") is not dist.Distribution
+    has_cdf = owner(type(margin), "cdf") not in (None, dist.Distribution)
     is_known = isinstance(margin, dist.Kumaraswamy) and not is_custom(margin, "log_prob")
     if not (has_own_tails or has_cdf or is_known):
         return margin, "it has no CDF; subclass it with a log_survival, log_cdf or cdf method"
@@ -190,9 +184,9 @@ def _ends(constraint: constraints.Constraint) -> _Bounds:
 def _natural_ends(step: transforms.Transform) -> tuple[_Bounds, _Bounds]:
     """The ends of the domain and of the codomain, ignoring any narrowing that was declared."""
     line, half_line = (-math.inf, math.inf), (0.0, math.inf)
-    if any(isinstance(side, transforms.AffineTransform) for side in (step, step.inv)):
+    if any(is_plain(side, transforms.AffineTransform) for side in (step, step.inv)):
         return line, line
-    if isinstance(step, transforms.ExpTransform):
+    if is_plain(step, transforms.ExpTransform):
         return line, half_line
     return _ends(step.domain), _ends(step.codomain)
 
@@ -226,7 +220,7 @@ def _hull(intervals: list[_Bounds]) -> _Bounds:
     return low, high
 
 
-def declared_bounds(margin: dist.Distribution) -> _Bounds:
+def _declared_bounds(margin: dist.Distribution) -> _Bounds:
     """The ends of `margin.support`, which after a transform can be wider than the true ones."""
     return _ends(_declared_support(margin))
 
@@ -235,7 +229,7 @@ def support_bounds(margin: dist.Distribution) -> tuple[ArrayLike, ArrayLike]:
     """The ends of the support. They are concrete unless they depend on traced parameters."""
     # These declare their support exactly, from parameters that their transforms hold traced.
     if is_custom(margin, "log_prob") or isinstance(margin, dist.Pareto | dist.LogUniform):
-        return declared_bounds(margin)
+        return _declared_bounds(margin)
     if isinstance(margin, dist.ExpandedDistribution):
         return support_bounds(margin.base_dist)
     if isinstance(margin, dist.MixtureGeneral):
@@ -248,7 +242,7 @@ def support_bounds(margin: dist.Distribution) -> tuple[ArrayLike, ArrayLike]:
         for step in elementary_steps(margin.transforms):
             bounds = _push(step, bounds)
         return bounds
-    return declared_bounds(margin)
+    return _declared_bounds(margin)
 
 
 def has_valid_parameters(margin: dist.Distribution) -> Array:
@@ -263,7 +257,7 @@ def has_valid_parameters(margin: dist.Distribution) -> Array:
         for step in elementary_steps(margin.transforms):
             checks += [abs(direction([step])) > 0, _fits_domain(step, bounds)]
             numbers = (vars(step) | vars(step.inv)).items()
-            checks += [jnp.isfinite(v) for k, v in numbers if k in ("loc", "scale", "exponent")]
+            checks += [jnp.isfinite(v) for k, v in numbers if k in _STEP_NUMBERS and v is not None]
             bounds = _push(step, bounds)
     # A subclass that renames its parameters still has to meet its parents' constraints.
     inherited = [vars(cls).get("arg_constraints") for cls in reversed(type(margin).__mro__)]

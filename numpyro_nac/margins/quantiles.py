@@ -10,7 +10,7 @@ from jax.scipy.special import logit
 
 from numpyro_nac.logspace import Level, log_softplus
 from numpyro_nac.margins import inspection
-from numpyro_nac.margins.inspection import is_custom
+from numpyro_nac.margins.classes import is_custom, own_tails
 from numpyro_nac.margins.tails import tail_level
 from numpyro_nac.solve import find_zero
 
@@ -81,7 +81,9 @@ def _search(margin: Any, log_odds: Array) -> Array:
         found = jnp.where(
             below.loglog > 40, -jnp.inf, jnp.arcsinh(below.log - below.log_complement)
         )
-        if is_custom(margin, "cdf"):  # too few digits for a likelihood are still enough for a draw
+        if "cdf" in own_tails(
+            margin
+        ):  # too few digits for a likelihood are still enough for a draw
             rough = jnp.arcsinh(logit(jnp.clip(margin.cdf(x), 0.0, 1.0)))
             found = jnp.where(jnp.isnan(found), rough, found)
         is_outside = [x <= jnp.maximum(low, -huge), x >= jnp.minimum(high, huge)]

@@ -14,7 +14,8 @@ from numpyro.distributions.transforms import PowerTransform
 
 from numpyro_nac.logspace import Level, log1mexp, log_exprel, log_softplus, softplus
 from numpyro_nac.margins import inspection, special
-from numpyro_nac.margins.inspection import MIXTURES, TRUNCATIONS, is_custom
+from numpyro_nac.margins.classes import is_custom, is_plain, own_tails
+from numpyro_nac.margins.inspection import MIXTURES, TRUNCATIONS
 
 _LOG_2 = math.log(2)
 # A value with the log odds of lying below it, or None for an end that is not truncated.
@@ -39,14 +40,15 @@ def log_density(margin: dist.Distribution, value: ArrayLike) -> Array:
 
 
 def _level(m: Any, x: Array, survival: bool) -> Level:
-    if is_custom(m, "log_survival") and is_custom(m, "log_cdf"):
+    own = own_tails(m)
+    if "log_survival" in own and "log_cdf" in own:
         upper, lower = m.log_survival(x), m.log_cdf(x)
         return _from_tail(jnp.where(upper < lower, upper, lower), upper < lower, survival)
     for method, is_upper in (("log_survival", True), ("log_cdf", False)):
-        if is_custom(m, method):
+        if method in own:
             convert = Level.from_log if is_upper == survival else Level.from_log_complement
             return convert(getattr(m, method)(x))
-    if is_custom(m, "cdf"):
+    if "cdf" in own:
         return _from_cdf(m.cdf(x), survival)
     if is_custom(m, "log_prob"):
         inspection.check_margin(m, "a margin")  # raises: no inherited formula can be trusted
@@ -139,7 +141,7 @@ def _density(m: Any, x: Array) -> Array:
             total = jnp.zeros_like(x)
             for step in reversed(inspection.elementary_steps(m.transforms)):
                 y, x = x, step.inv(x)
-                if isinstance(step, PowerTransform):  # NumPyro's y / x overflows
+                if is_plain(step, PowerTransform):  # NumPyro's y / x overflows
                     total += jnp.log(x) - jnp.log(y) - jnp.log(jnp.abs(step.exponent))
                 else:
                     total -= step.log_abs_det_jacobian(x, y)

@@ -1,0 +1,60 @@
+"""Faults in the numbers that a margin was given."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from numpyro_nac.concrete import first_index, is_concrete
+from numpyro_nac.labels import read_labels
+from numpyro_nac.margins.classes import is_numpyros, parts
+
+
+def refuse_containers(margin: Any, label: str) -> None:
+    """NumPyro keeps a parameter as it was given, so a mask or labels would reach JAX."""
+    for part, name, value in _attributes(margin):
+        is_masked = np.ma.isMaskedArray(value) and np.ma.is_masked(value)
+        if is_masked and _is_parameter(part, name):
+            raise ValueError(
+                f"{_place(part, name, label)} is masked{_at(value.mask)}. Every cell needs its "
+                "parameters, so fill them in, as with .filled(...), or drop the row."
+            )
+        is_table = not isinstance(value, np.ndarray | jax.Array) and read_labels(value)
+        if is_table and is_numpyros(type(part)) and _is_parameter(part, name):
+            raise TypeError(
+                f"{_place(part, name, label)} is a {type(value).__name__}. Put it in the order of "
+                "the data's rows and the tree's columns, and pass its .to_numpy()."
+            )
+
+
+def refuse_nan(margin: Any, label: str, has_failed: bool) -> None:
+    """A user's class may hold NaN on purpose, so its undeclared numbers count only on failure."""
+    for part, name, value in _attributes(margin):
+        is_numbers = isinstance(value, float | np.floating | np.ndarray | jax.Array)
+        if not (is_numbers and is_concrete(value) and (has_failed or _is_parameter(part, name))):
+            continue
+        if jax.dtypes.issubdtype(getattr(value, "dtype", float), np.floating):
+            is_nan = np.isnan(np.asarray(value))
+            if is_nan.any():
+                raise ValueError(
+                    f"{_place(part, name, label)} is NaN{_at(is_nan)}. Every cell needs its "
+                    "parameters, even a missing one, so look for a blank covariate."
+                )
+
+
+def _attributes(margin: Any) -> Iterator[tuple[Any, str, Any]]:
+    return ((part, name, value) for part in parts(margin) for name, value in vars(part).items())
+
+
+def _is_parameter(part: Any, name: str) -> bool:
+    is_public = is_numpyros(type(part)) and not name.startswith("_")
+    return is_public or name in getattr(part, "arg_constraints", ())
+
+
+def _place(part: Any, name: str, label: str) -> str:
+    return f"In {label}, {type(part).__name__}'s parameter {name}"
+
+
+def _at(is_faulty: Any) -> str:
+    return f" at index {first_index(is_faulty)}" if np.size(is_faulty) > 1 else ""
