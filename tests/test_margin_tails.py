@@ -115,6 +115,19 @@ def truncated(law, x, low, high):
         return mass(start, point) / total, mass(point, stop) / total, point[2] / total
 
 
+def power_law(x, alpha, low, high):
+    def mass(start, stop):
+        with mp.extradps(60):
+            power = 1 + alpha
+            return (stop**power - start**power) / power if power else mp.log(stop / start)
+
+    return (
+        mass(low, x) / mass(low, high),
+        mass(x, high) / mass(low, high),
+        x**alpha / mass(low, high),
+    )
+
+
 def mixture(weight, first, second):
     return [weight * a + (1 - weight) * b for a, b in zip(first, second, strict=True)]
 
@@ -176,6 +189,11 @@ FAMILIES = {
         dist.InverseGamma,
         lambda x, a, rate: flipped(gamma(1 / x, a, rate), x**-2),
         [(x, 3.0, 2.0) for x in (1e-4, 0.7, 1e40)],
+    ),
+    "power_law": (
+        dist.DoublyTruncatedPowerLaw,
+        power_law,
+        [(x, alpha, 1.0, 4.0) for x in (1 + 1e-9, 2.5, 4 - 1e-9) for alpha in (-2.0, -1.0, 3.0)],
     ),
     "student": (dist.StudentT, student, student_cases()),
     "beta": (dist.Beta, beta, beta_cases()),
@@ -369,6 +387,11 @@ def test_results_have_the_batch_shape_and_integers_are_welcome():
 def test_a_batch_may_mix_directions():
     margin = dist.TransformedDistribution(dist.Exponential(), PowerTransform(np.array([1.0, -1.0])))
     assert_allclose(tail_level(margin, 1e-20, survival=False).log, [math.log(1e-20), -1e20])
+
+
+def test_a_power_law_may_start_at_zero():
+    level = tail_level(dist.DoublyTruncatedPowerLaw(2.0, 0.0, 2.0), 1e-20, survival=False)
+    assert_allclose(level.log, 3 * math.log(0.5e-20))
 
 
 def test_laplace_has_its_slope_at_the_kink():

@@ -124,6 +124,9 @@ def _family_level(m: Any, x: Array, survival: bool) -> Level:
         case dist.Beta():
             log_tail, is_upper = special.beta_log_tail(m.concentration1, m.concentration0, x)
             return _from_tail(log_tail, is_upper, survival)
+        case dist.DoublyTruncatedPowerLaw():
+            odds = _log_power_mass(m, m.low, x) - _log_power_mass(m, x, m.high)
+            return _from_log_odds(odds, survival)
     return _from_cdf(m.cdf(x), survival)
 
 
@@ -166,6 +169,8 @@ def _density(m: Any, x: Array) -> Array:
         case dist.Levy():
             gap = x - m.loc
             return (jnp.log(m.scale / (2 * math.pi)) - m.scale / gap - 3 * jnp.log(gap)) / 2
+        case dist.DoublyTruncatedPowerLaw():
+            return m.alpha * jnp.log(x) - _log_power_mass(m, m.low, m.high)
     return m.log_prob(x)
 
 
@@ -177,6 +182,15 @@ def _weibull_log_hazard(m: dist.Weibull, x: Array) -> Array:
 def _kumaraswamy_base(m: dist.Kumaraswamy, x: Array) -> Level:
     """The level 1 - x^a."""
     return Level.from_log_complement(m.concentration1 * jnp.log(x))
+
+
+def _log_power_mass(m: dist.DoublyTruncatedPowerLaw, start: Any, stop: Any) -> Array:
+    """The log of the integral of x^alpha. NumPyro's own has wrong derivatives in its ends."""
+    power, has_start = 1.0 + m.alpha, start > 0
+    span = jnp.log1p((stop - start) / jnp.where(has_start, start, 1.0))
+    from_zero = -jnp.log(jnp.where(has_start, 1.0, power))
+    rest = jnp.where(has_start, jnp.log(span) + log_exprel(-power * span), from_zero)
+    return power * jnp.log(stop) + rest
 
 
 def _half_normal_level(z: Array, survival: bool) -> Level:
