@@ -188,6 +188,13 @@ def test_obs_mask_adds_no_parameters():
     np.testing.assert_array_equal(fit.derived["y"], np.where(seen, Y, np.nan))
 
 
+def test_what_a_masked_array_hides_is_left_out():
+    hidden = np.ma.masked_array(np.where(X > 0, Y, -99), X <= 0)
+    assert_is_normal_fit(nac.fit_mle(normal, hidden), Y[X > 0])
+    with pytest.raises(ValueError, match="hides only part of an event"):
+        nac.fit_mle(lambda: numpyro.sample("y", FLAT.expand([N]).to_event(1), obs=hidden))
+
+
 def test_filled_in_values_that_are_used_count_and_are_reported():
     seen = np.arange(N) > 1
 

@@ -360,6 +360,16 @@ def test_each_draw_has_random_numbers_of_its_own():
     np.testing.assert_allclose(bars(ax.collections[0]) - theta / (theta + 2), 0, atol=0.01)
 
 
+def test_the_masked_cells_of_a_masked_array_are_missing():
+    value, missing = clayton_times(2.0, (20, 2)), np.arange(40).reshape(20, 2) % 7 < 2
+    hidden = np.ma.masked_array(np.where(missing, 99.0, value), missing)
+    found, expected = (
+        draw(plots.kaplan_meier, fixed(PAIR, nac.Independence(), dist.Exponential(), **masks), x)
+        for x, masks in [(hidden, {}), (value, {"missing": missing})]
+    )
+    np.testing.assert_array_equal(line(found, "b"), line(expected, "b"))
+
+
 def two_sites(value):
     for name, theta in ("first", 1.0), ("second", 2.0):
         joint = nac.NestedArchimedean(TREE, nac.Clayton(theta), dist.Exponential())

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 import two_processes
 
@@ -55,6 +56,23 @@ def test_processes_with_random_hashes_are_warned():
         for report in wait():
             (warning,) = report["warnings"]
             assert "PYTHONHASHSEED=0" in warning
+
+
+def test_shard_rows_loses_no_mask():
+    mesh = jax.sharding.Mesh(jax.devices(), ("rows",))
+    time = np.ma.masked_equal([[1.0, -9.0], [2.0, 3.0]], -9.0)
+    age = np.ma.masked_equal([-9.0, 50.0], -9.0)
+    for name, arrays in ("time", {}), ("age", {"age": age, "missing": time.mask}):
+        with pytest.raises(ValueError, match=f"{name} is a masked array"):
+            nac.shard_rows(mesh, time=time, **arrays)
+    found = nac.shard_rows(mesh, time=time, missing=time.mask)
+    np.testing.assert_array_equal(found["missing"][:2], time.mask)
+
+
+def test_shard_rows_refuses_the_same_rows_in_another_order():
+    mesh, time = jax.sharding.Mesh(jax.devices(), ("rows",)), pd.DataFrame(np.eye(3))
+    with pytest.raises(ValueError, match="time and age have the same rows in another order"):
+        nac.shard_rows(mesh, time=time, age=time[0][::-1])
 
 
 def test_shard_rows_names_arrays_of_other_lengths():

@@ -295,13 +295,16 @@ def test_masked_rows_are_not_observations():
     assert az.loo(data).n_data_points == 8
 
 
-def test_wholly_missing_rows_are_not_observations():
+@pytest.mark.parametrize("is_masked_array", [False, True])
+def test_wholly_missing_rows_are_not_observations(is_masked_array):
     missing = np.array([[0, 0, 0], [1, 1, 1], [1, 0, 0], [0, 0, 1]], bool)
-    value = np.where(missing, np.nan, 0.4)
+    value, masks = np.where(missing, np.nan, 0.4), {"missing": missing}
+    if is_masked_array:
+        value, masks = np.ma.masked_array(np.full((4, 3), 0.4), missing), {}
 
     def model():
         theta = numpyro.sample("theta", nac.nesting_prior(TREE, nac.Clayton))
-        copula = nac.NestedArchimedean(TREE, nac.Clayton(theta), missing=missing)
+        copula = nac.NestedArchimedean(TREE, nac.Clayton(theta), **masks)
         with numpyro.plate("row", 4):
             numpyro.sample("u", copula, obs=value)
 
@@ -311,6 +314,7 @@ def test_wholly_missing_rows_are_not_observations():
     data = to_arviz(run_svi(model, guide=guide), num_samples=200)
     assert data.log_likelihood["row"].values.tolist() == [0, 2, 3]
     assert az.loo(data).n_data_points == 3
+    np.testing.assert_array_equal(np.isnan(data.observed_data["u"]), missing[[0, 2, 3]])
 
 
 def test_sites_with_different_masks():

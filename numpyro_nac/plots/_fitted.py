@@ -20,7 +20,6 @@ from numpyro_nac.distribution import NestedArchimedean
 from numpyro_nac.generators import nesting
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.tree import Tree
-from numpyro_nac.values import as_rows_of
 from numpyro_nac.workflow import _fits
 from numpyro_nac.workflow._replay import (
     Arrays,
@@ -241,7 +240,7 @@ def _check_arguments(program: Program, own: Mapping[str, Any]) -> None:
 
 def _joint_and_value(site: Site) -> tuple[Any, Any]:
     *_, joint = layers(site["fn"])
-    return joint, as_rows_of(site["value"], joint.tree, joint.batch_shape)
+    return joint._read(site["value"])
 
 
 def _find_site(trace: Mapping[str, Site], name: str | None) -> str:

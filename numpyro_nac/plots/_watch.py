@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numpyro_nac.concrete import as_float_array
 from numpyro_nac.plots._fitted import Fitted
 
 
@@ -103,7 +104,7 @@ class Watch:
 
 def _read_window(window: Any, fitted: Fitted) -> tuple[np.ndarray, np.ndarray]:
     try:
-        start, end = (fitted.rows(np.asarray(x, float)) for x in window)
+        start, end = (fitted.rows(np.asarray(as_float_array(x, "window"), float)) for x in window)
     except (TypeError, ValueError):
         raise ValueError(
             "window must be a pair (start, end), each of which broadcasts to the data's shape, "

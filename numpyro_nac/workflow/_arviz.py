@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 from numpyro.infer import MCMC
+from numpyro.primitives import Messenger
 
 from numpyro_nac.tree import Tree, require_tree
 from numpyro_nac.workflow import _fits
@@ -26,9 +27,9 @@ from numpyro_nac.workflow._replay import (
     is_latent,
     map_draws,
     model_key,
-    unmasked,
 )
 from numpyro_nac.workflow._sites import (
+    has_data,
     is_derived,
     is_factor,
     observed_sites,
@@ -95,7 +96,8 @@ def to_arviz(
     needs_replay = log_likelihood or not isinstance(fit, MCMC)
     first = {name: draws[0] for name, draws in posterior.draws.items()}
     trace_at = partial(_trace_at, needs_every_latent=needs_replay)
-    trace = trace_at(posterior.model, first)
+    watched = _KeyWatch(posterior.model.fn)
+    trace = trace_at(replace(posterior.model, fn=watched), first)
     observed = observed_sites(trace, warn=log_likelihood)
     values = {name: posterior.draws[name] for name in trace if name in posterior.draws}
     derived = [name for name, site in trace.items() if is_derived(site)]
@@ -103,7 +105,7 @@ def to_arviz(
     if isinstance(fit, MCMC):
         # The sampler gave every draw one key. That must stay only if its target depends on it.
         free = replace(model, has_one_key=False)
-        random = _differing(trace, trace_at(free, first))
+        random = _differing(trace, trace_at(free, first)) if watched.was_asked else []
         if any(trace[name]["type"] == "sample" for name in random):
             random = []
         model = free if random else model
@@ -150,26 +152,32 @@ def _trace_at(
     return model.trace(value, key)
 
 
-def _differing(first: Mapping[str, Site], second: Mapping[str, Site]) -> list[str]:
-    """The sites whose value or distribution is not the same in two traces."""
+class _KeyWatch(Messenger):
+    was_asked = False
 
-    def numbers(site: Site) -> list[Any]:
-        leaves = jax.tree.leaves([site["value"], site.get("fn"), site.get("scale")])
-        arrays = [x for x in leaves if isinstance(x, np.ndarray | jax.Array)]
-        return [x for x in arrays if jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool]
+    def process_message(self, msg: Site) -> None:
+        self.was_asked |= msg["type"] == "prng_key"
+
+
+def _differing(first: Mapping[str, Site], second: Mapping[str, Site]) -> list[str]:
+    """The deterministic sites whose value differs in two traces, and those whose density does."""
+
+    def result(site: Site) -> Any:
+        if site["type"] == "sample":
+            return weight(site) * site["fn"].log_prob(site["value"])
+        return site["value"] if is_derived(site) else 0.0
 
     return [
         name
         for name, site in first.items()
-        if not all(
-            a is b or np.array_equal(a, b, equal_nan=True)
-            for a, b in zip(numbers(site), numbers(second[name]), strict=True)
-        )
+        if not np.array_equal(result(site), result(second[name]), equal_nan=True)
     ]
 
 
 def _observed_value(site: Site) -> np.ndarray:
-    return np.array(np.broadcast_to(site["value"], row_shape(site) + site["fn"].event_shape))
+    value = site["value"]
+    value = value.astype(float).filled(np.nan) if np.ma.is_masked(value) else value
+    return np.array(np.broadcast_to(value, row_shape(site) + site["fn"].event_shape))
 
 
 def _replay(
@@ -206,7 +214,8 @@ def _drop_masked(
     dims, coords = dict(axes.dims), dict(axes.coords)
     observed = list({**pointwise, **data})
     for name in observed:
-        keep = np.array(np.broadcast_to(unmasked(sites[name]["fn"]), row_shape(sites[name])))
+        cells, rows = has_data(sites[name]), row_shape(sites[name])
+        keep = np.array(cells.any(axis=tuple(range(len(rows), cells.ndim))))
         if name in pointwise:  # a mask may change from draw to draw
             keep[~keep] = ~np.isclose(pointwise[name][:, :, ~keep], 0).all(axis=(0, 1))
         if keep.all():

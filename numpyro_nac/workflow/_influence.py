@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_nac import copies
+from numpyro_nac.concrete import as_float_array
 from numpyro_nac.distribution import NestedArchimedean
 from numpyro_nac.tree import Tree
 from numpyro_nac.workflow._replay import Arrays, Site, layers
@@ -110,7 +111,7 @@ class Influence:
 
 def _by_column(joint: NestedArchimedean, value: Any) -> list[jax.Array]:
     """The cells, and numbers that depend on their margins' parameters."""
-    cells = jnp.asarray(np.ma.getdata(value) if np.ma.isMaskedArray(value) else value, float)
+    cells = jnp.asarray(as_float_array(value, "value"), float)
     return [cells, copies.for_each(joint, lambda one, x: one._margins.log_density(x), cells)]
 
 

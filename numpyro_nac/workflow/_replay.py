@@ -57,7 +57,8 @@ class Program:
         fn = _IntoScan(OneKey(self.fn) if self.has_one_key else self.fn)
         seeded = handlers.seed(fn, key, hide_types=["plate"])
         sites = handlers.trace(handlers.substitute(seeded, substitute_fn=value))
-        return sites.get_trace(*self.args, **self.kwargs)
+        found = sites.get_trace(*self.args, **self.kwargs)
+        return {name: _with_mask_of_data(site) for name, site in found.items()}
 
 
 class OneKey(Messenger):
@@ -119,24 +120,24 @@ def layers(fn: Any) -> Iterator[Any]:
         yield from layers(fn.base_dist)
 
 
-def unmasked(fn: Any) -> np.ndarray:
-    """True for each member of the batch that has a term in the likelihood."""
-    *_, base = layers(fn)
-    return np.asarray(unmasked_base(fn).any(axis=tuple(range(base.event_dim - fn.event_dim, 0))))
+def unmasked(fn: Any, value: Any) -> np.ndarray:
+    """True for each member of the innermost distribution's batch that has a term in the likelihood.
 
-
-def unmasked_base(fn: Any) -> np.ndarray:
-    """The same for the innermost distribution, whose batch has the axes under ``to_event`` too."""
+    That batch has the axes under ``to_event`` too.
+    """
     *_, base = layers(fn)
     if isinstance(fn, dist.Independent):
-        return unmasked_base(fn.base_dist)
+        return unmasked(fn.base_dist, value)
     if fn is not base:
-        inner, hidden = unmasked_base(fn.base_dist), fn.event_dim - base.event_dim
+        inner, hidden = unmasked(fn.base_dist, value), fn.event_dim - base.event_dim
         return _own_mask(fn).reshape(fn.batch_shape + (1,) * hidden) & inner
+    has_term = np.ones(fn.batch_shape, bool)
     if isinstance(fn, NestedArchimedean):
-        missing = np.atleast_1d(by_row(fn, fn._censoring.mask("missing")))
-        return np.broadcast_to(~missing.all(axis=-1), fn.batch_shape)
-    return np.ones(fn.batch_shape, bool)
+        missing = by_row(fn, fn._censoring.mask("missing"))
+        if np.ma.is_masked(value):
+            missing = missing | value.mask
+        return has_term & ~np.atleast_1d(missing).all(axis=-1)
+    return has_term
 
 
 def by_row(joint: NestedArchimedean, array: Any, trailing_dims: int = 1) -> Any:
@@ -163,6 +164,22 @@ def map_draws(
                 results[name] = np.empty((count, *values.shape[1:]), values.dtype)
             results[name][positions] = values
     return results
+
+
+def _with_mask_of_data(site: Site) -> Site:
+    """Leave out what an observed masked array hides. A copula does that by itself, cell by cell."""
+    *_, base = layers(site.get("fn"))
+    value = site["value"]
+    if site["type"] != "sample" or isinstance(base, NestedArchimedean) or not np.ma.isMA(value):
+        return site
+    events = tuple(range(-site["fn"].event_dim, 0))
+    is_masked = np.ma.getmaskarray(value)
+    if (is_masked.any(events) != is_masked.all(events)).any():
+        raise ValueError(
+            f"Site {site['name']!r} observes a masked array that hides only part of an event. "
+            "Observe its cells one by one, without to_event, or mask whole rows."
+        )
+    return {**site, "fn": site["fn"].mask(~np.asarray(is_masked.any(events))), "value": value.data}
 
 
 def _own_mask(fn: Any) -> np.ndarray:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
-from numpyro_nac.workflow._replay import Site, is_latent, layers, unmasked_base, value_shape
+from numpyro_nac.workflow._replay import Site, is_latent, layers, unmasked, value_shape
 
 
 def observed_sites(trace: Mapping[str, Site], warn: bool) -> list[str]:
@@ -59,7 +59,9 @@ def has_data(site: Site) -> np.ndarray:
     """Over the batch of an observed site's innermost distribution: true where there is a term."""
     *_, base = layers(site["fn"])
     shape = np.shape(site["value"])
-    return unmasked_base(site["fn"]) & np.ones(shape[: max(len(shape) - base.event_dim, 0)], bool)
+    return unmasked(site["fn"], site["value"]) & np.ones(
+        shape[: max(len(shape) - base.event_dim, 0)], bool
+    )
 
 
 def _row_weights(site: Site) -> np.ndarray:

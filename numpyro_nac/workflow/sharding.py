@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from numpyro_nac.kernel.rows import MESH_AXIS
+from numpyro_nac.labels import Labels, read_labels, refuse_misaligned
 
 
 def shard_rows(mesh: Mesh, *, missing: Any = None, **arrays: Any) -> dict[str, jax.Array]:
@@ -22,7 +23,8 @@ def shard_rows(mesh: Mesh, *, missing: Any = None, **arrays: Any) -> dict[str, j
         mesh: A mesh with an axis named ``"rows"``.
         missing: The mask of missing cells, if there are any.
         **arrays: Values, censoring masks and covariates, all with the same rows. Padding is false
-            in boolean arrays, and repeats the last row in the others.
+            in boolean arrays, and repeats the last row in the others. A NumPy masked array may hide
+            only cells that ``missing`` marks.
 
     Returns:
         The arrays by name, with a ``missing`` that covers the padding.
@@ -38,14 +40,17 @@ def shard_rows(mesh: Mesh, *, missing: Any = None, **arrays: Any) -> dict[str, j
             "wait for each other forever. Start every process with PYTHONHASHSEED=0.",
             stacklevel=2,
         )
-    given = {name: np.asarray(array) for name, array in arrays.items()}
     if missing is not None:
-        given["missing"] = np.asarray(missing)
+        arrays["missing"] = missing
+    given = {name: np.asarray(array) for name, array in arrays.items()}
     lengths = {name: array.shape[:1] for name, array in given.items()}
     if len(set(lengths.values())) != 1 or {(), (0,)} & set(lengths.values()):
         raise ValueError(f"The arrays have the lengths {lengths}. Give them all the same rows.")
     ((count,),) = set(lengths.values())
+    refuse_misaligned({name: _labels(array) for name, array in arrays.items()})
     given.setdefault("missing", np.zeros((count, 1), bool))
+    for name, array in arrays.items():
+        _refuse_lost_mask(name, array, given["missing"])
     total = count + -count % mesh.shape[MESH_AXIS]
 
     def place(name: str, array: np.ndarray) -> jax.Array:
@@ -60,3 +65,23 @@ def shard_rows(mesh: Mesh, *, missing: Any = None, **arrays: Any) -> dict[str, j
         return jax.make_array_from_callback((total, *array.shape[1:]), sharding, read)
 
     return {name: place(name, array) for name, array in given.items()}
+
+
+def _labels(table: Any) -> Labels:
+    labels = read_labels(table)
+    return {"rows": labels.get("columns", ())} if np.ndim(table) == 1 else labels
+
+
+def _refuse_lost_mask(name: str, array: Any, missing: np.ndarray) -> None:
+    """JAX's arrays have no mask, and only the caller knows whether these are the model's cells."""
+    if not np.ma.is_masked(array):
+        return
+    is_missing = missing != 0
+    if is_missing.shape != array.shape:  # a covariate plays no part in a row that is all missing
+        is_missing = is_missing.reshape(len(array), -1).all(axis=1)
+        is_missing = is_missing.reshape(-1, *(1,) * (array.ndim - 1))
+    if (array.mask & ~is_missing).any():
+        raise ValueError(
+            f"{name} is a masked array, whose mask would be lost. If it holds the outcomes, pass "
+            f"missing=np.ma.getmaskarray({name}) too. Otherwise fill it in: {name}.filled(...)."
+        )

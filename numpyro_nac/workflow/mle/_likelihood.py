@@ -261,7 +261,7 @@ def _default_value(site: Site) -> jax.Array:
     if is_latent(site):
         try:
             return jnp.asarray(init_to_median(site, _PRIOR_DRAWS), float)
-        except (NotImplementedError, ValueError):  # a prior that cannot be sampled
+        except (NotImplementedError, ValueError, jax.errors.JAXTypeError):  # it cannot be sampled
             return init_to_feasible(site)
     if not site["args"] or not jax.tree_util.all_leaves([site["args"][0]]):
         raise TypeError(
