@@ -370,6 +370,23 @@ def test_the_masked_cells_of_a_masked_array_are_missing():
     np.testing.assert_array_equal(line(found, "b"), line(expected, "b"))
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_rows_that_obs_mask_leaves_out_may_hold_anything():
+    value, seen = clayton_times(2.0, (20, 2)), np.arange(20) > 3
+
+    def model(value, seen=None):
+        margins = dist.Exponential(numpyro.sample("rate", dist.LogNormal()))
+        with numpyro.plate("row", len(value)):
+            joint = nac.NestedArchimedean(PAIR, nac.Independence(), margins)
+            numpyro.sample("value", joint, obs=value, obs_mask=seen)
+
+    data = np.where(seen[:, None], value, np.nan), seen
+    fit = nac.fit_mle(model, *data)
+    assert fit.params["rate"] == pytest.approx(1 / value[seen].mean())
+    found, expected = (line(draw(plots.residuals, fit, *x), "b") for x in (data, [value[seen]]))
+    np.testing.assert_allclose(found, expected)
+
+
 def two_sites(value):
     for name, theta in ("first", 1.0), ("second", 2.0):
         joint = nac.NestedArchimedean(TREE, nac.Clayton(theta), dist.Exponential())

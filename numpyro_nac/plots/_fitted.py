@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 from numpyro.infer import MCMC, SVI
 
+from numpyro_nac import copies
 from numpyro_nac.censoring import Censoring
 from numpyro_nac.distribution import NestedArchimedean
 from numpyro_nac.generators import nesting
@@ -134,6 +135,9 @@ class Fitted:
         def run(draw: Arrays, index: int) -> Any:
             key = 0 if self._is_mle else model_key(self._key, index)  # fit_mle keeps to one
             joint, value = _joint_and_value(self._trace(draw, key)[self._name])
+            if not self._is_kept.all():  # a masked row may hold anything, such as NaN
+                filler = copies.for_each(joint, lambda one, x: one.support.feasible_like(x), value)
+                value = jnp.where(self._is_kept.reshape(*self.row_shape, 1), value, filler)
             is_valid = nesting.is_valid(joint.tree, generators_by_row(joint)).all()
             return is_valid, function(joint, value, jax.random.fold_in(self._key, index))
 

@@ -70,8 +70,8 @@ class Axes:
         found = {
             name: self._given(name, given[name], shapes[name])
             if name in given
-            else self._infer(name, site, shapes[name], name in observed)
-            for name, site in sites.items()
+            else self._infer(name, _source(name, sites), shapes[name], name in observed)
+            for name in sites
         }
         if tree is not None:
             found = self._review(found, sites, shapes, tree, probe)
@@ -252,6 +252,13 @@ def _variable_names(sites: Collection[str]) -> dict[str, str]:
 
 def _labels(tree: Tree) -> dict[str, Sequence[Any]]:
     return {NODE: tree.node_names, OUTCOME: tree.columns}
+
+
+def _source(name: str, sites: Mapping[str, Site]) -> Site:
+    """The site itself; but the one that ``obs_mask`` fills in has the axes of its copula."""
+    observed = sites.get(f"{name}_observed")
+    is_filled = sites[name]["type"] == "deterministic" and observed and _own_axes(observed)
+    return sites[f"{name}_observed" if is_filled else name]
 
 
 def _is_named(plate: str, kind: str) -> bool:
