@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_nac.censoring import Censoring, find_cell, refuse_reordered_table
+from numpyro_nac.censoring import Censoring, find_cell
 from numpyro_nac.concrete import as_float_array
+from numpyro_nac.containers import masked_cells
+from numpyro_nac.labels import read_labels, refuse_misaligned, refuse_reordered_table
 from numpyro_nac.tree import Column, Tree
 from numpyro_nac.values import UNMARKED_NAN
 
@@ -26,14 +28,26 @@ def read_array(
             f"columns has {tree.dim} names, but value has {value.shape[1]} columns. Name each once."
         )
     refuse_reordered_table(table, tree, "value")
-    censoring = Censoring.from_arguments(tree, **masks)
-    for name, shape in censoring.batch_shapes().items():
-        if shape not in ((), (1,), value.shape[:1]):
-            raise ValueError(
-                f"{name} is for rows of shape {shape}, but value has {len(value)} rows. "
-                "Give them the same rows."
-            )
+    refuse_misaligned({name: read_labels(x) for name, x in {"value": table, **masks}.items()})
+    if (is_masked := masked_cells(table)).any():
+        # Marked first, since a mask made from a masked array, as by value > 5, is masked there too.
+        stated = _read_masks(tree, len(value), {"missing": masks.get("missing")})
+        masks = {**masks, "missing": stated.with_missing(tree, is_masked).missing}
+    censoring = _read_masks(tree, len(value), masks)
+    if is_masked.any():
+        censoring = censoring.with_missing(tree, is_masked)  # refuses those that are also censored
     censoring.refuse_bad_masks(tree)
     if cell := find_cell(tree, np.isnan(value) & ~censoring.mask("missing")):
         raise ValueError(UNMARKED_NAN.format(cell=cell))
     return tree, value, censoring
+
+
+def _read_masks(tree: Tree, rows: int, masks: Mapping[str, Any]) -> Censoring:
+    censoring = Censoring.from_arguments(tree, **masks)
+    for name, shape in censoring.batch_shapes().items():
+        if shape not in ((), (1,), (rows,)):
+            raise ValueError(
+                f"{name} is for rows of shape {shape}, but value has {rows} rows. "
+                "Give them the same rows."
+            )
+    return censoring
