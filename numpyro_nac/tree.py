@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from numpyro_nac.containers import is_null
+
 Column = int | str
 T = TypeVar("T")
 
@@ -92,7 +94,7 @@ class Tree:
                     f"The group of column {column!r} is {reprlib.repr(group)}. Give each column "
                     "one name or number; for more levels, pass a nested spec to Tree."
                 )
-            if not is_blank(group):
+            if not is_null(group):
                 groups.setdefault(group, []).append(column)
         return cls(groups, columns)
 
@@ -194,17 +196,10 @@ def is_hashable(item: Any) -> bool:
     return True
 
 
-def is_blank(label: Any) -> bool:
-    try:
-        return label is None or bool(label != label)
-    except TypeError:  # pandas.NA has no truth value
-        return True
-
-
 def _is_node(item: Any) -> bool:
     if isinstance(item, Sequence | Mapping):
         return not isinstance(item, str | bytes)
-    return hasattr(item, "__array__") and np.iterable(item) and np.ndim(item) > 0
+    return hasattr(item, "__array__") and np.ndim(item) > 0 and np.iterable(item)
 
 
 def _as_column(item: Any, where: str) -> Column:

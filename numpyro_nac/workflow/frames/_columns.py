@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import narwhals as nw
 import numpy as np
 
-from numpyro_nac.tree import is_blank, is_hashable
+from numpyro_nac.containers import is_null
+from numpyro_nac.tree import is_hashable
 from numpyro_nac.workflow.frames._table import Table, fold, listed
 
 _DAY = 86_400.0
@@ -76,7 +77,7 @@ def labels(table: Table, name: str) -> Labels:
         seen: dict[Any, int] = {}
         places = np.array([seen.setdefault(item, len(seen)) for item in items], int)
         found = list(seen)
-    found = [None if is_blank(item) else _plain(item) for item in found]
+    found = [None if is_null(item) else _plain(item) for item in found]
     levels = _in_order(set(found) - {None})
     order = {level: place for place, level in enumerate(levels)}
     codes = np.full(table.num_rows, -1)
