@@ -62,6 +62,8 @@ class Generator:
 
     _is_exact: ClassVar[bool] = False
     """Whether the expansions are closed forms in logs, and not taken from the formula."""
+    _is_rough: bool = False
+    """Whether whatever may cancel is computed with added noise; see ``rounding``."""
     _most_columns: ClassVar[float] = np.inf
     _nests: ClassVar[bool] = True
 
@@ -145,21 +147,32 @@ class Generator:
 
     def _invert(self, level: Level) -> tuple[Array, Array]:
         """log t and log |dt/du|, for t = psi^-1(u)."""
-        return formula.invert(self, level, self._has_inverse)
+        return formula.invert(self, level, formula.least_loglog(self._roughened(False)))
 
     def _expand_root(self, log_t: Array, order: int) -> Expansion:
         """psi at t, with slopes to the given order."""
         log_psi, slope = formula.expand_root(self, log_t, order)
         return log_psi, (slope,)
 
+    def _expand_hazard(self, log_t: Array, order: int) -> Expansion:
+        """-log psi at t: the edge from an independent parent."""
+        log_hazard, slope = formula.expand_hazard(self, log_t, order)
+        return log_hazard, (slope,)
+
     def _loglog_psi(self, log_t: Array) -> Array:
         """log(-log psi) at t."""
-        log_psi, _ = self._expand_root(log_t, 0)
-        return jnp.log(jnp.maximum(-log_psi, jnp.finfo(log_psi.dtype).tiny))
+        return self._expand_hazard(log_t, 0)[0]
 
     def _invert_leaves(self, leaves: Segments, level: Level) -> tuple[Array, Array]:
         """``_invert`` for each leaf, given parameters for each node."""
-        return jax.tree.map(leaves.spread, self)._invert(level)
+        least = formula.least_loglog(self._roughened(False))
+        least = leaves.spread(least) if self.arg_constraints else least
+        return formula.invert(jax.tree.map(leaves.spread, self), level, least)
+
+    def _roughened(self, is_rough: bool = True) -> Self:
+        values, fixed = self._flatten()
+        fixed = tuple(item for item in fixed if item[0] != "_is_rough")
+        return self._unflatten(fixed + (("_is_rough", True),) * is_rough, values)
 
     def _sum_leaves(
         self, leaves: Segments, loglog_u: Array, observed: Array, count: Array

@@ -16,6 +16,7 @@ from numpyro_nac.kernel.contraction import Node, log_mixed_derivative
 from numpyro_nac.kernel.layout import Segments, Stack, pick, plan
 from numpyro_nac.kernel.rows import as_rows, map_rows
 from numpyro_nac.logspace import Level
+from numpyro_nac.rounding import most_drift
 from numpyro_nac.tree import Tree
 
 # Blocks of under about 4,000 cells were much slower, and larger ones than this slightly so.
@@ -37,6 +38,12 @@ def log_argument_derivative(
 ) -> Array:
     """The same for cells given as log t, and differentiated in -t, where t = psi^-1(u)."""
     return _log_derivative(tree, generators, log_t, observed, are_levels=False)
+
+
+def may_cancel(tree: Tree, generators: NodeGenerators) -> bool:
+    """Whether any series comes from a formula or from a subtraction, and so needs a check."""
+    pairs = generators.pairs(tree)
+    return not (generators.are_exact and all(edges.has_closed_form(*pair) for pair in pairs))
 
 
 @jax.jit
@@ -92,7 +99,27 @@ def _block(
     observed: Array,
 ) -> Array:
     """Arrays come with their rows last."""
+    evaluate = partial(_from_cells, tree, root, shared, are_levels, observed)
     generators = generators.by_node()
+    result, is_negative = evaluate(generators, cells)
+    if may_cancel(tree, generators) and not generators.are_rough:
+        rough, is_rough_negative = evaluate(generators.roughened(), lax.stop_gradient(cells))
+        is_steady = jnp.abs(rough - result) < most_drift(result) * jnp.maximum(jnp.abs(result), 1.0)
+        is_steady = (is_steady | (rough == result)) & (is_negative == is_rough_negative)
+        result, is_negative = jnp.where(is_steady, result, jnp.nan), is_negative & is_steady
+    return jnp.where(is_negative, -jnp.inf, result)
+
+
+def _from_cells(
+    tree: Tree,
+    root: Stack,
+    shared: bool,
+    are_levels: bool,
+    observed: Array,
+    generators: NodeGenerators,
+    cells: Array,
+) -> tuple[Array, Array]:
+    """The log of the derivative's size, and whether it is negative."""
     column_nodes = np.array(tree._column_nodes)
     leaves, log_jacobian = {}, jnp.zeros_like(cells[0])
     for group in np.unique(np.take(generators.group_of, column_nodes)).tolist():
@@ -107,23 +134,13 @@ def _block(
         else:
             log_t = segments.log_sum(own)
         leaves[group] = _Leaves(log_t, count)
-
-    result = _from_leaves(root, shared, generators, leaves)
-    edges_are_exact = all(edges.has_closed_form(p, c) for p, c in generators.pairs(tree))
-    if not (edges_are_exact and generators.are_exact):
-        # A formula's series can cancel. A nudge changes all its rounding, and nothing else.
-        eps = float(jnp.finfo(cells.dtype).eps)
-        nudged = {group: own._replace(log_t=own.log_t + 150 * eps) for group, own in leaves.items()}
-        again = _from_leaves(root, shared, *lax.stop_gradient((generators, nudged)))
-        size = jnp.maximum(jnp.abs(result + log_jacobian), 10.0)
-        is_steady = (again == result) | (jnp.abs(again - result) < eps**0.45 * size)
-        result = jnp.where(is_steady, result, jnp.nan)
-    return result + log_jacobian
+    result, is_negative = _from_leaves(root, shared, generators, leaves)
+    return result + log_jacobian, is_negative
 
 
 def _from_leaves(
     root: Stack, shared: bool, generators: NodeGenerators, leaves: dict[int, _Leaves]
-) -> Array:
+) -> tuple[Array, Array]:
     def climb(stack: Stack, parent: Generator | None) -> tuple[Array, Node]:
         """The stack's log h, or log psi at the root, and its node."""
         terms, owners, children, count = [], [], [], None

@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_nac.generators.copula import log_argument_derivative
+from numpyro_nac.generators.copula import log_argument_derivative, may_cancel
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.logspace import log_add
+from numpyro_nac.rounding import ROUGHNESS
 from numpyro_nac.tree import Tree
 
 _GAUSS_POINTS = (0.5 - math.sqrt(1 / 12), 0.5 + math.sqrt(1 / 12))
@@ -68,10 +69,18 @@ def _log_box_mass(
     probes = {k: _probe_points(part, k, depth) for k, part in parts.items() if k}
     probed = evaluate(*lax.stop_gradient((generators, probes))) if probes else {}
     rules = {k: _choose_rules(part, probed.get(k)) for k, part in parts.items()}
-    corners = evaluate(generators, {k: _corners(parts[k], k, rules[k][0]) for k in parts})
-    results = [_add_corners(parts[k], corners[k], *rules[k]) for k in parts]
+    points = {k: _corners(parts[k], k, rules[k][0]) for k in parts}
     order = jnp.argsort(jnp.concatenate(list(groups.values())))
-    log_mass, error = (jnp.concatenate(arrays)[order] for arrays in zip(*results, strict=True))
+
+    def add_up(corners: dict[int, Array]) -> list[Array]:
+        results = [_add_corners(parts[k], corners[k], *rules[k]) for k in parts]
+        return [jnp.concatenate(arrays)[order] for arrays in zip(*results, strict=True)]
+
+    log_mass, error = add_up(evaluate(generators, points))
+    if may_cancel(tree, generators):  # then a corner may have fewer digits than its size says
+        rough, _ = add_up(evaluate(generators.roughened(), lax.stop_gradient(points)))
+        drift = jnp.where(rough == log_mass, 0.0, jnp.abs(rough - log_mass))
+        error += lax.stop_gradient(drift) * (8 / ROUGHNESS)
     return log_mass, error
 
 

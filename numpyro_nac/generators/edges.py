@@ -1,10 +1,10 @@
 """What is known of the edge between two families: when it is valid, and how to expand it.
 
 Within a family, and for the pairs below, h = parent.psi^-1 o child.psi has a closed form. For any
-other pair it is found from the two generators' series.
+other pair it is found from the series of the two hazards; see ``general_edge``.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 from jax import Array
@@ -15,19 +15,20 @@ from numpyro_nac.generators.clayton import BB1, Clayton, Nelsen12
 from numpyro_nac.generators.family import ExactFamily, ratio
 from numpyro_nac.generators.gumbel import Independence
 from numpyro_nac.generators.links import ChainFamily, Link, Shifted, expand_chain, shifted_power
-from numpyro_nac.kernel.composition import compose, solve_inner
-from numpyro_nac.logspace import Level
+from numpyro_nac.generators.general_edge import expand_general_edge
 
 _LOWER_TAILED = (Clayton, Nelsen12, BB1)
 
 
 def has_closed_form(parent: Generator, child: Generator) -> bool:
     """Whether the edge is written out, and known to be valid if it meets ``requirements``."""
-    return isinstance(child, ExactFamily) and (
-        type(parent) is type(child)
-        or isinstance(parent, Independence)
-        or (isinstance(parent, AMH | Clayton) and isinstance(child, _LOWER_TAILED))
-    )
+    if not isinstance(child, ExactFamily):
+        return False
+    if type(parent) is type(child):
+        return child._has_edge(cast(ExactFamily, parent))
+    if isinstance(parent, Independence):
+        return type(child)._expand_hazard is not ExactFamily._expand_hazard
+    return isinstance(parent, AMH | Clayton) and isinstance(child, _LOWER_TAILED)
 
 
 def never_valid(parent: Generator, child: Generator) -> str | None:
@@ -80,11 +81,7 @@ def links(parent: Any, child: Any) -> list[Link] | None:
 def expand_edge(parent: Any, child: Any, log_t: Array, order: int) -> Expansion:
     """h at t, with slopes to the given order."""
     if not has_closed_form(parent, child):
-        log_psi, slopes = child._expand_root(log_t, order)
-        tiny = jnp.finfo(log_psi.dtype).tiny
-        log_h, _ = parent._invert(Level.from_log(jnp.minimum(log_psi, -tiny)))
-        _, parent_slopes = parent._expand_root(log_h, order)
-        return log_h, (solve_inner(compose(parent_slopes, order), compose(slopes, order)),)
+        return expand_general_edge(parent, child, log_t, order)
     if type(parent) is type(child):
         return child._expand_edge(parent, log_t, order)
     if isinstance(parent, Independence):

@@ -2,12 +2,19 @@
 
 from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_nac.generators.base import Expansion, Generator, Requirement
+from numpyro_nac.kernel.composition import compose
+from numpyro_nac.kernel.layout import Segments
+from numpyro_nac.kernel.polynomial import pad, times
+from numpyro_nac.kernel.series import Series, divide, integral
+from numpyro_nac.logspace import Level
+from numpyro_nac.rounding import roughen
 
 
 class Range(NamedTuple):
@@ -51,13 +58,28 @@ class ExactFamily(Generator):
     def tail_dependence(self) -> tuple[Array, Array]:
         return jnp.zeros(self.batch_shape), jnp.zeros(self.batch_shape)
 
+    def _has_edge(self, parent: Self) -> bool:
+        """Whether ``_expand_edge`` is written. If not, the edge is found from the two hazards."""
+        return type(self)._expand_edge is not ExactFamily._expand_edge
+
     def _expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
         """h = parent.psi^-1 o psi at t, for a parent of the same family."""
         raise NotImplementedError
 
     def _expand_hazard(self, log_t: Array, order: int) -> Expansion:
-        """-log psi at t: the edge from an independent parent."""
-        raise NotImplementedError
+        # The slope -psi' / psi. This division cancels at high orders, so a closed form is better.
+        log_psi, slopes = self._expand_root(log_t, order)
+        log_fall, log_step, fall = compose(slopes, order)
+        fall = roughen(fall) if self._is_rough else fall
+        psi = pad(times(jnp.exp(log_fall + log_step - log_psi), integral(fall)[1:]), 1, 0, 1.0)
+        return self._loglog_psi(log_t), (Series(log_fall - log_psi, log_step, divide(fall, psi)),)
+
+    def _loglog_psi(self, log_t: Array) -> Array:
+        log_psi, _ = self._expand_root(log_t, 0)
+        return jnp.log(jnp.maximum(-log_psi, jnp.finfo(log_psi.dtype).tiny))
+
+    def _invert_leaves(self, leaves: Segments, level: Level) -> tuple[Array, Array]:
+        return jax.tree.map(leaves.spread, self)._invert(level)
 
 
 class OneParameterFamily(ExactFamily):

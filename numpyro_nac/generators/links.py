@@ -107,8 +107,15 @@ class ChainFamily(ExactFamily):
     def _expand_hazard(self, log_t: Array, order: int) -> Expansion:
         return expand_chain(self._hazard_links(), log_t)
 
+    def _has_edge(self, parent: Self) -> bool:
+        is_written = type(self)._expand_edge is not ChainFamily._expand_edge
+        return is_written or self._edge_links(parent) is not None
+
     def _expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
-        return expand_chain(self._edge_links(parent) or [], log_t)
+        links = self._edge_links(parent)
+        if links is None:
+            raise NotImplementedError(f"{type(self).__name__} has no _edge_links.")
+        return expand_chain(links, log_t)
 
     def _expand_root(self, log_t: Array, order: int) -> Expansion:
         links = self._hazard_links()

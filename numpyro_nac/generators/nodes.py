@@ -95,6 +95,15 @@ class NodeGenerators:
         """Whether every group is written out in logs, and none is a formula."""
         return all(group._is_exact for group in self.groups)
 
+    @property
+    def are_rough(self) -> bool:
+        return self.groups[0]._is_rough
+
+    def roughened(self) -> NodeGenerators:
+        """The same as constants, but with noise added wherever they may cancel."""
+        groups = tuple(group._roughened() for group in jax.lax.stop_gradient(self.groups))
+        return NodeGenerators(groups, self.group_of)
+
     def locate(self, nodes: np.ndarray) -> tuple[Generator, np.ndarray]:
         """The group that these nodes share, and their positions in it."""
         group = self.group_of[nodes[0]]

@@ -34,12 +34,7 @@ def solve_inner(outer: Series, whole: Series) -> Series:
         return whole._replace(log_value=log_slope)
     outer_terms = series.integral(restep(outer, whole.log_step + log_slope))
     inner, _ = _revert(outer_terms, series.integral(whole.coefficients))
-    terms = series.derivative(inner)
-    # Where the two generators are one, h is linear and its higher terms are rounding noise.
-    noise = float(jnp.finfo(terms.dtype).eps) ** 0.7 * jnp.abs(whole.coefficients[1:3])
-    is_linear = jnp.all(jnp.abs(terms[1:3]) <= noise, axis=0)
-    terms -= lax.stop_gradient(pad(jnp.where(is_linear, terms[1:], 0.0), 1, 0))
-    return Series(log_slope, whole.log_step, terms)
+    return Series(log_slope, whole.log_step, series.derivative(inner))
 
 
 def _substitute(outer: Array, inner: Array) -> Array:

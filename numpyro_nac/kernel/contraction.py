@@ -38,14 +38,14 @@ class Node(NamedTuple):
     children: tuple["Node", ...]
 
 
-def log_mixed_derivative(root: Node, log_psi: Array, shared: bool) -> Array:
-    """log |d^k psi(t) / dt_1 ... dt_k| over the observed leaves' arguments; -inf if negative.
+def log_mixed_derivative(root: Node, log_psi: Array, shared: bool) -> tuple[Array, Array]:
+    """log |d^k psi(t) / dt_1 ... dt_k| over the observed leaves, and whether its sign is wrong.
 
     ``shared`` says that all rows have the same parameters.
     """
     order = root.stack.degree - 1
     if root.stack.degree > MOST_DEGREE:
-        return _log_wide_derivative(root, log_psi, shared)
+        return _log_wide_derivative(root, log_psi, shared), jnp.zeros(log_psi.shape[1:], bool)
     slope = as_series(root.slopes[-1], order)
     growth = log_growth(slope)
     growth = jnp.where(jnp.isneginf(growth), 0.0, growth)
@@ -63,9 +63,10 @@ def log_mixed_derivative(root: Node, log_psi: Array, shared: bool) -> Array:
     for factor in sorted(factors, key=len, reverse=True):
         moments = correlate(factor, moments)
         is_observed |= _has_observed(factor)
-    is_positive = ~(moments[0] <= 0)  # NaN stays NaN
-    log_sum = jnp.where(is_positive, jnp.log(jnp.where(is_positive, moments[0], 1.0)), -jnp.inf)
-    return jnp.where(is_observed, slope.log_value - log_rate + log_sum + log_scale, log_psi)[0]
+    is_zero = moments[0] == 0
+    log_sum = jnp.where(is_zero, -jnp.inf, jnp.log(jnp.where(is_zero, 1.0, jnp.abs(moments[0]))))
+    result = jnp.where(is_observed, slope.log_value - log_rate + log_sum + log_scale, log_psi)
+    return result[0], (is_observed & (moments[0] < 0))[0]
 
 
 def _log_wide_derivative(root: Node, log_psi: Array, shared: bool) -> Array:

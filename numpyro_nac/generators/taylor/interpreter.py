@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 from numpyro_nac.generators.taylor import algebra
 from numpyro_nac.generators.taylor.algebra import Taylor, exp, from_slope, log, power
 from numpyro_nac.kernel.polynomial import pad, resize
+from numpyro_nac.rounding import roughen
 
 _MOST_SCAN_STEPS = 64
 
@@ -22,15 +24,26 @@ class UnsupportedOperationError(NotImplementedError):
     """The argument is the name of an operation that has no Taylor rule."""
 
 
-def expand(function: Callable[..., Array], t: Array, step: Array, order: int, *args: Any) -> Array:
-    """The coefficients of x -> function(t + step * x, *args), on a new first axis."""
+class Mode(NamedTuple):
+    """How a formula is run."""
+
+    order: int
+    is_rough: bool = False
+    """Add noise to each operation, as ``rounding`` describes."""
+    shift: Array | None = None
+    """Add this to each exponential that has no other inside it."""
+
+
+def run(function: Callable[..., Array], t: Array, step: Array, mode: Mode, *args: Any) -> Taylor:
+    """The series of x -> function(t + step * x, *args)."""
     closed = jax.make_jaxpr(function)(t, *args)
-    variable = Taylor(jnp.stack([t, step]), max(order, 1))
-    (result,) = _run(closed, [variable, *jax.tree.leaves(args)])
-    return resize(variable.constant(result).coefficients(), order + 1)
+    mode = mode._replace(order=max(mode.order, 1))
+    variable = Taylor(jnp.stack([t, step]), mode.order)
+    (result,) = _run(closed, [variable, *jax.tree.leaves(args)], mode)
+    return variable.constant(result)
 
 
-def _run(closed: Any, inputs: Sequence[Any]) -> list[Any]:
+def _run(closed: Any, inputs: Sequence[Any], mode: Mode) -> list[Any]:
     jaxpr = getattr(closed, "jaxpr", closed)
     known = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
     known.update(zip(jaxpr.invars, inputs, strict=True))
@@ -39,28 +52,68 @@ def _run(closed: Any, inputs: Sequence[Any]) -> list[Any]:
         return variable.val if isinstance(variable, Literal) else known[variable]
 
     for equation in jaxpr.eqns:
-        outputs = _apply(jaxpr, equation, [read(v) for v in equation.invars])
+        name, operands = equation.primitive.name, [read(v) for v in equation.invars]
+        moving = [x for x in operands if _is_moving(x)]
+        if not moving:
+            outputs = _apply_to_parameters(jaxpr, equation, operands, mode)
+        elif name in _CALLS:
+            body = equation.params.get("call_jaxpr", equation.params.get("jaxpr"))
+            outputs = _run(body, operands, mode)
+        else:
+            outputs = [_finish(name, x, moving, mode) for x in _apply(jaxpr, equation, operands, mode)]
         known.update(zip(equation.outvars, outputs, strict=True))
     return [read(v) for v in jaxpr.outvars]
 
 
-def _apply(jaxpr: Any, equation: Any, inputs: list[Any]) -> list[Any]:
+def _is_moving(x: Any) -> bool:
+    return isinstance(x, Taylor) and not x.is_constant
+
+
+def _finish(name: str, result: Any, moving: list[Taylor], mode: Mode) -> Any:
+    """Note a result's source, and disturb it as the mode asks."""
+    if not _is_moving(result):
+        return result
+    source = moving[0].source if all(x.source is moving[0].source for x in moving) else None
+    if name in ("exp", "expm1") and source is None:
+        source = moving[0]
+        result = result if mode.shift is None else result + mode.shift
+    if mode.is_rough and name not in _EXACT:
+        result = result.roughened()
+    return replace(result, source=source)
+
+
+def _apply_to_parameters(jaxpr: Any, equation: Any, inputs: list[Any], mode: Mode) -> list[Any]:
+    """Any operation will do. A value such as 1 - exp(-theta) becomes a series, for its split."""
+    name, is_rounded = equation.primitive.name, equation.primitive.name not in _EXACT
+    if name in ("exp", "expm1") or (name in _SPLIT and any(isinstance(x, Taylor) for x in inputs)):
+        zero = Taylor(jnp.zeros(1, equation.outvars[0].aval.dtype), mode.order)
+        result = _RULES[name](*map(zero.constant, inputs))
+        return [result.roughened() if mode.is_rough and is_rounded else result]
+    return [
+        roughen(x, keep_short=True)
+        if mode.is_rough and is_rounded and jnp.issubdtype(x.dtype, jnp.floating)
+        else x
+        for x in _evaluate(jaxpr, equation, *map(_value, inputs))
+    ]
+
+
+def _apply(jaxpr: Any, equation: Any, inputs: list[Any], mode: Mode) -> list[Any]:
     name, params = equation.primitive.name, equation.params
-    moving = [x for x in inputs if isinstance(x, Taylor)]
-    if not moving:
-        return _evaluate(jaxpr, equation, *inputs)
-    if name in _CALLS:
-        return _run(params.get("call_jaxpr", params.get("jaxpr")), inputs)
     evaluate = partial(_evaluate, jaxpr, equation)
     if name in _FLAT or not any(
         jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in equation.outvars
     ):
         return evaluate(*map(_value, inputs))
+    if name not in _SPLIT:
+        inputs = [x if _is_moving(x) else _value(x) for x in inputs]
+    moving = [x for x in inputs if isinstance(x, Taylor)]
+    if name == "convert_element_type" and params["new_dtype"] == moving[0].terms.dtype:
+        return inputs
     if name == "cond":
-        outcomes = [_run(branch, inputs[1:]) for branch in params["branches"]]
+        outcomes = [_run(branch, inputs[1:], mode) for branch in params["branches"]]
         return [_select(inputs[0], *choices) for choices in zip(*outcomes, strict=True)]
     if name == "scan":
-        return _unroll(equation, inputs)
+        return _unroll(equation, inputs, mode)
     if name == "integer_pow":
         return [algebra.integer_power(inputs[0], params["y"])]
     if name == "pow" and not isinstance(inputs[1], Taylor):
@@ -95,7 +148,7 @@ def _evaluate(jaxpr: Any, equation: Any, *inputs: Any) -> list[Any]:
     return jaxpr_as_fun(ClosedJaxpr(alone, []))(*given.values())
 
 
-def _unroll(equation: Any, inputs: list[Any]) -> list[Any]:
+def _unroll(equation: Any, inputs: list[Any], mode: Mode) -> list[Any]:
     """A short ``scan``, step by step."""
     body, length = equation.params["jaxpr"], equation.params["length"]
     if not 0 < length <= _MOST_SCAN_STEPS:
@@ -110,7 +163,7 @@ def _unroll(equation: Any, inputs: list[Any]) -> list[Any]:
     results: list[Any] = [None] * length
     for step in range(length)[:: -1 if equation.params["reverse"] else 1]:
         items = [_rearrange(itemgetter(step), x) for x in inputs[num_whole:]]
-        outputs = _run(body, [*fixed, *carried, *items])
+        outputs = _run(body, [*fixed, *carried, *items], mode)
         carried, results[step] = outputs[:num_carried], outputs[num_carried:]
     stacked = (_rearrange(lambda *xs: jnp.stack(xs), *xs) for xs in zip(*results, strict=True))
     return [*carried, *stacked]
@@ -232,9 +285,14 @@ _CALLS = {
 }
 # Constant near almost every point.
 _FLAT = {"sign", "stop_gradient"}
-_PIECEWISE_LINEAR = {
+_MOVES = {
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "pad", "tile", "copy"),
     *("concatenate", "stack", "unstack", "split", "slice", "dynamic_slice", "gather", "sort"),
-    *("dynamic_update_slice", "scatter", "scatter-add", "scatter_add", "convert_element_type"),
-    *("reduce_sum", "reduce_max", "reduce_min", "cumsum", "dot_general", "select_n", "clamp"),
+    *("dynamic_update_slice", "scatter", "convert_element_type"),
+    *("reduce_max", "reduce_min", "select_n", "clamp"),
 }
+_PIECEWISE_LINEAR = {*_MOVES, "scatter-add", "scatter_add", "reduce_sum", "cumsum", "dot_general"}
+# These round nothing themselves.
+_EXACT = {*_MOVES, *_FLAT, "neg", "abs", "max", "min", "cond", "scan"}
+# These make use of their operands' splits.
+_SPLIT = {"add", "sub", "neg", "mul", "div", "log", "log1p"}

@@ -1,0 +1,85 @@
+"""The edge h between any two generators, from their hazards L = -log psi: L_parent o h = L_child.
+
+The same equation in psi would divide by a series that falls as e^-t, and lose a bit with every
+order. The hazards are concave and nearly linear there, so dividing by them is stable.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from numpyro_nac.generators import formula
+from numpyro_nac.generators.base import Expansion
+from numpyro_nac.kernel.composition import compose, solve_inner
+from numpyro_nac.kernel.polynomial import pad, times
+from numpyro_nac.kernel.series import Series
+from numpyro_nac.logspace import Level
+from numpyro_nac.rounding import roughen
+
+
+def expand_general_edge(parent: Any, child: Any, log_t: Array, order: int) -> Expansion:
+    """h at t, with its slope to the given order."""
+    log_hazard, whole = _hazard_series(child, log_t, order)
+    log_h, _ = parent._invert(Level.from_loglog(log_hazard))
+    slope = solve_inner(_hazard_series(parent, log_h, order)[1], whole)
+    if order and _are_one_formula(parent, child):
+        slope = _across_small_gaps(parent, child, log_t, log_h, slope)
+    return log_h, (slope,)
+
+
+def _hazard_series(generator: Any, log_t: Array, order: int) -> tuple[Array, Series]:
+    log_hazard, slopes = generator._expand_hazard(log_t, order)
+    if not slopes:  # independence
+        zero = jnp.zeros_like(log_hazard)
+        return log_hazard, Series(zero, log_t, pad(zero[None] + 1, 0, order))
+    log_slope, log_step, terms = compose(slopes, order)
+    if generator._is_rough:
+        log_hazard, log_slope, terms = roughen(log_hazard), roughen(log_slope), pad(roughen(terms[1:]), 1, 0, 1.0)
+    return log_hazard, Series(log_slope, log_step, terms)
+
+
+def _are_one_formula(parent: Any, child: Any) -> bool:
+    (above, kind), (below, child_kind) = map(jax.tree.flatten, (parent, child))
+    shapes = [list(map(np.shape, parameters)) for parameters in (above, below)]
+    return not child._is_exact and kind == child_kind and shapes[0] == shapes[1]
+
+
+def _across_small_gaps(parent: Any, child: Any, log_t: Array, log_h: Array, slope: Series) -> Series:
+    """``slope``, found anew where the parameters are so near that the subtraction leaves noise.
+
+    The higher terms of h are of the size of the gap, and yet they can outweigh all the rest.
+    """
+    eps, order = float(jnp.finfo(log_t.dtype).eps), len(slope.coefficients) - 1
+    # At eps^(1/3), the subtraction's error eps / gap equals the expansion's, gap^2.
+    is_near, is_nearest = (_are_within(parent, child, eps**power) for power in (1 / 3, 0.6))
+
+    def by_flow() -> Series:
+        def narrow(above: Array, below: Array) -> Array:
+            is_kept = jnp.expand_dims(is_near, range(is_near.ndim, above.ndim))
+            return jnp.where(is_kept, below - above, 0.0)
+
+        gap = jax.tree.map(narrow, parent, child)
+        middle = jax.tree.map(lambda below, width: below - width / 2, child, gap)
+        shift, terms = formula.expand_flow(middle, gap, log_t, slope.log_step, order)
+        # A formula may vary faster than its parameters' size suggests, as near an end of their range.
+        miss = shift * jnp.exp(slope.log_step - log_t) - jnp.expm1(log_h - log_t)
+        is_used = is_nearest | is_near & (jnp.abs(miss) < eps**0.7)
+        return Series(
+            jnp.where(is_used, jnp.log(terms[0]), slope.log_value),
+            slope.log_step,
+            jnp.where(is_used, times(1 / terms[0], terms), slope.coefficients),
+        )
+
+    return lax.cond(is_near.any(), by_flow, lambda: slope)
+
+
+def _are_within(parent: Any, child: Any, tolerance: float) -> Array:
+    is_within = jnp.ones(child.batch_shape, bool)
+    for name, constraint in child.arg_constraints.items():
+        above, below = getattr(parent, name), getattr(child, name)
+        is_close = jnp.abs(below - above) <= tolerance * jnp.abs(below)
+        is_within &= is_close.all(axis=tuple(range(-constraint.event_dim, 0)))
+    return is_within

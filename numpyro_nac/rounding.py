@@ -1,0 +1,34 @@
+"""Estimate rounding error by computing twice: once as usual, and once with every step roughened.
+
+A bound that is carried step by step would grow exponentially along a series' recurrence, whether
+or not the error does. Noise goes through the same recurrence as the rounding itself.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+# The noise is up to this many times eps, so the two results differ by far more than the true error.
+ROUGHNESS = 64
+# Knuth's multiplicative hash: 2^32 over the golden ratio.
+_SCRAMBLE = np.uint32(2654435761)
+
+
+def roughen(x: Array, keep_short: bool = False) -> Array:
+    """``x``, with a relative error that is set by its own last bits, as rounding is.
+
+    ``keep_short`` spares numbers such as 1 and 0.5, whose last bits are all zero.
+    """
+    info = jnp.finfo(x.dtype)
+    bits = lax.bitcast_convert_type(lax.stop_gradient(x), f"uint{info.bits}").astype(np.uint32)
+    unit = lax.bitcast_convert_type((bits + 1) * _SCRAMBLE, np.int32).astype(x.dtype) / 2.0**31
+    # Noise that happened to be near 0 would hide a step's error, so it stays in [1/2, 1].
+    noise = (unit + jnp.where(unit < 0, -1.0, 1.0)) * (ROUGHNESS * float(info.eps) / 2)
+    if keep_short:
+        noise = jnp.where(bits % 2 ** (info.nmant // 2) == 0, 0.0, noise)
+    return x * (1 + noise)
+
+
+def most_drift(like: Array) -> float:
+    """How far roughening may move a log that is still to be trusted: 5e-7 in float64."""
+    return float(jnp.finfo(like.dtype).eps) ** 0.4
