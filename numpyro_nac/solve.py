@@ -39,16 +39,7 @@ def solve_increasing(
         ones = jnp.ones_like(start)
         return find_zero(lambda x: jax.jvp(function, (x,), (ones,)), start, low, high, unit)
 
-    return lax.custom_root(residual, start, search, _divide_by_slope)
-
-
-def with_implicit_derivative(residual: Callable[[Array], Array], zero: Array) -> Array:
-    """A known zero of ``residual``, as a function of all else that ``residual`` depends on."""
-    return lax.custom_root(residual, zero, lambda _, x: x, _divide_by_slope)
-
-
-def _divide_by_slope(linear: Callable[[Array], Array], y: Array) -> Array:
-    return y / linear(jnp.ones_like(y))
+    return lax.custom_root(residual, start, search, lambda linear, y: y / linear(jnp.ones_like(y)))
 
 
 def find_zero(

@@ -19,14 +19,13 @@ from numpyro_nac.kernel.polynomial import degrees, times
 from numpyro_nac.kernel.series import Series, derivative, reach
 from numpyro_nac.logspace import Level
 from numpyro_nac.rounding import most_drift
-from numpyro_nac.solve import find_zero, with_implicit_derivative
+from numpyro_nac.solve import find_zero
 
 # Up to this order, a step that is chosen from psi's first two derivatives stays in range.
 _MOST_UNPROBED = 24
 # A user's inverse that misses log u by more than this is wrong, and not just rounded.
 _MOST_MISS = 1e-4
 
-_Expand = Callable[[Any, Array, Array, int], Array]
 
 
 def evaluate(generator: Any, method: str, x: Array) -> Array:
@@ -41,7 +40,7 @@ def least_loglog(generator: Any) -> Array:
     """The log(-log u) below which the formula cannot tell u from 1."""
     generator, tiny = lax.stop_gradient(generator), jnp.finfo(jnp.result_type(float)).tiny
     log_t = jnp.asarray(0.9 * math.log(tiny), tiny.dtype)
-    plain, rough = (_hazard(generator._roughened(r), log_t, log_t, 0)[0] for r in (False, True))
+    plain, rough = (_hazard_near(generator._roughened(r), log_t, 0)[0] for r in (False, True))
     least = 2 * jnp.maximum(jnp.abs(plain), jnp.abs(rough))
     return jnp.log(jnp.where(least > 0, least, 8 * jnp.finfo(tiny.dtype).eps))
 
@@ -55,11 +54,11 @@ def invert(generator: Any, level: Level, least: Array) -> tuple[Array, Array]:
 def expand_root(generator: Any, log_t: Array, order: int) -> tuple[Array, Series]:
     """log psi, and the series of -psi'."""
     tiny = float(jnp.finfo(log_t.dtype).tiny)
-    log_step = _choose_step(_psi, generator, log_t, order)
+    log_step = _choose_step(generator, log_t, order)
     slope = derivative(_psi(generator, log_t, log_step, order + 1))
     is_in_range = (jnp.abs(slope[-1]) > tiny**0.95) | (slope[-1] == 0) & (slope[0] > tiny**0.3)
     log_slope = jnp.where(is_in_range, jnp.log(slope[0]) - log_step, jnp.nan)
-    log_psi = -_hazard(generator, log_t, log_t, 0)[0]
+    log_psi = -_hazard_near(generator, log_t, 0)[0]
     # A psi of 0 is true for a bounded support, but this far out an exponential has underflowed.
     log_psi = jnp.where((log_psi == -jnp.inf) & (log_t > math.log(-math.log(tiny) / 2)), jnp.nan, log_psi)
     return log_psi, Series(log_slope, log_step, _from_one(slope))
@@ -67,8 +66,11 @@ def expand_root(generator: Any, log_t: Array, order: int) -> tuple[Array, Series
 
 def expand_hazard(generator: Any, log_t: Array, order: int) -> tuple[Array, Series]:
     """The log of the hazard -log psi, and the series of its slope."""
-    log_step = _choose_step(_hazard, generator, log_t, order)
-    terms = _hazard(generator, log_t, log_step, order + 1)
+    log_step = _choose_step(generator, log_t, order)
+    if order == 0:
+        terms = jnp.stack(_hazard_near(generator, log_t, 1))
+    else:
+        terms = _hazard(generator, log_t, log_step, order + 1)
     slope = -derivative(terms)
     # Near t = 0 the hazard may be rounded to either side of 0. A roughened run then tells.
     log_hazard = jnp.log(jnp.abs(terms[0]) + jnp.finfo(terms.dtype).tiny)
@@ -116,8 +118,8 @@ def has_right_ends(generator: Any) -> tuple[Array, Array]:
     points = jnp.array([0.0, info.tiny**0.9, 1.0, 30.0, info.max**0.2, info.max**0.4, jnp.inf])
     points = points.reshape(-1, *(1,) * len(generator.batch_shape))
     zero, near_zero, one, *far, end = evaluate(lax.stop_gradient(generator), "psi", points)
-    # Run as it is written, a formula may lose digits at 0 that Taylor mode keeps.
-    kept = _psi(lax.stop_gradient(generator), jnp.array(-jnp.inf), jnp.zeros(()), 0)[0]
+    # Run as it is written, a formula may lose digits at 0 that the likelihood keeps.
+    kept = jnp.exp(-_hazard_near(lax.stop_gradient(generator), jnp.array(-jnp.inf), 0)[0])
     starts = jnp.stack([jnp.where(jnp.isnan(zero), near_zero, zero), kept])
     starts_at_one = jnp.any(jnp.abs(starts - 1) < info.eps**0.5, axis=0)
     # A formula may be inf / inf at infinity itself. Then it must have all but got there.
@@ -140,13 +142,11 @@ def _invert_twice(generator: Any, level: Level, least: Array) -> tuple[tuple[Arr
     """``invert``, and what it would give if the formula were roughened."""
     shape = jnp.broadcast_shapes(generator.batch_shape, level.loglog.shape)
     target = jnp.broadcast_to(jnp.maximum(level.loglog, least), shape)
-    log_t = with_implicit_derivative(
-        partial(_residual, generator, target), _search(*lax.stop_gradient((generator, target)))
-    )
-    log_slope = log_t - jnp.log(-_hazard(generator, log_t, log_t, 1)[1]) - level.log
+    log_t, log_fall = _solve(generator, target)
+    log_slope = log_t - log_fall - level.log
 
     rough, at, log_u = lax.stop_gradient((generator._roughened(), log_t, level.log))
-    hazard, fall, bend = _hazard(rough, at, at, 2)
+    hazard, fall, bend = _hazard_near(rough, at, 2)
     shift = (hazard + log_u) / fall  # one Newton step, in log t
     rough_slope = at - jnp.log(-fall) - log_u + 2 * bend / fall * shift
     is_found = jnp.abs(hazard + log_u) < most_drift(at) * jnp.maximum(-log_u, 1.0)
@@ -156,32 +156,48 @@ def _invert_twice(generator: Any, level: Level, least: Array) -> tuple[tuple[Arr
     return plain, (at + shift, rough_slope)
 
 
-def _residual(generator: Any, target: Array, log_t: Array) -> Array:
-    hazard = _hazard(generator, log_t, log_t, 0)[0]
-    return jnp.log(jnp.where(hazard < 0, 0.0, hazard)) - target
+@jax.custom_jvp
+def _solve(generator: Any, target: Array) -> tuple[Array, Array]:
+    """The log t at which the hazard's log is ``target``, and log(t * hazard') there."""
+    log_t = _search(generator, target)
+    return log_t, jnp.log(-_hazard_near(generator, log_t, 1)[1])
+
+
+@_solve.defjvp
+def _solve_jvp(primals: tuple[Any, Array], tangents: tuple[Any, Array]) -> tuple[Any, Any]:
+    # Both implicit derivatives come from one evaluation of the formula.
+    (generator, target), (d_generator, d_target) = primals, tangents
+    log_t, log_fall = _solve(generator, target)
+    _, fall, bend = _hazard_near(generator, log_t, 2)
+    _, (d_hazard, d_fall) = jax.jvp(lambda g: _hazard_near(g, log_t, 1), (generator,), (d_generator,))
+    d_log_t = d_hazard / fall + jnp.exp(target - log_fall) * d_target
+    return (log_t, log_fall), (d_log_t, d_fall / fall + (1 - 2 * bend / fall) * d_log_t)
 
 
 def _search(generator: Any, target: Array) -> Array:
     """log t by Newton's method on log(-log psi), from the user's inverse if there is one."""
-    residual, start, is_wrong = partial(_residual, generator, target), target, False
-    if generator._has_inverse:
-        given = jnp.log(evaluate(generator, "psi_inverse", jnp.exp(-jnp.exp(target))))
-        miss = jnp.abs(_hazard(generator, given, given, 0)[0] - jnp.exp(target))
-        is_wrong = jnp.isfinite(given) & (miss > _MOST_MISS)
-        start = jnp.where(jnp.isfinite(given), given, target)
-    log_t = find_zero(lambda x: jax.jvp(residual, (x,), (jnp.ones_like(x),)), start)
-    return jnp.where(is_wrong, jnp.nan, log_t)
+
+    def value_and_slope(log_t: Array) -> tuple[Array, Array]:
+        hazard, fall = _hazard_near(generator, log_t, 1)
+        return jnp.log(jnp.where(hazard < 0, 0.0, hazard)) - target, -fall / hazard
+
+    if not generator._has_inverse:
+        return find_zero(value_and_slope, target)
+    given = jnp.log(evaluate(generator, "psi_inverse", jnp.exp(-jnp.exp(target))))
+    miss = jnp.abs(_hazard_near(generator, given, 0)[0] - jnp.exp(target))
+    log_t = find_zero(value_and_slope, jnp.where(jnp.isfinite(given), given, target))
+    return jnp.where(jnp.isfinite(given) & (miss > _MOST_MISS), jnp.nan, log_t)
 
 
-def _choose_step(expand: _Expand, generator: Any, log_t: Array, order: int) -> Array:
-    """A log step at which the coefficients of ``expand`` neither overflow nor underflow."""
+def _choose_step(generator: Any, log_t: Array, order: int) -> Array:
+    """A log step at which the coefficients neither overflow nor underflow."""
     generator, log_t = lax.stop_gradient((generator._roughened(False), log_t))
     log_t = jnp.broadcast_to(log_t, jnp.broadcast_shapes(generator.batch_shape, log_t.shape))
     if order == 0:
         return log_t
     # A step of t cannot overflow, as psi is analytic that far. One of psi'/psi'' cannot
     # underflow, as the derivatives are log-convex. Stay as near the first as the second allows.
-    _, fall, bend = _hazard(generator, log_t, log_t, 2)
+    _, fall, bend = _hazard_near(generator, log_t, 2)
     longest = log_t + math.log(reach(order)) - jnp.log(jnp.abs(2 * bend / fall - fall))
     log_tiny = math.log(jnp.finfo(log_t.dtype).tiny)
     if order <= _MOST_UNPROBED:
@@ -189,10 +205,10 @@ def _choose_step(expand: _Expand, generator: Any, log_t: Array, order: int) -> A
 
     def lengthen(_: Array, log_step: Array) -> Array:
         """Make the last term that has not underflowed as large as the first."""
-        sizes = jnp.log(jnp.abs(expand(generator, log_t, log_step, order + 1)[1:]))
+        sizes = jnp.log(jnp.abs(_psi(generator, log_t, log_step, order + 1)[1:]))
         last = jnp.where(sizes > 0.9 * log_tiny, degrees(order + 1, log_t), 0).max(axis=0)
         size = jnp.take_along_axis(sizes, last.astype(int)[None], axis=0)[0]
-        return jnp.clip(log_step - (size - sizes[0]) / jnp.maximum(last, 1), shortest, longest)
+        return jnp.clip(log_step - jnp.where(last > 0, (size - sizes[0]) / last, 0.0), shortest, longest)
 
     shortest = jnp.clip(log_t, longest + 0.2 * log_tiny, longest)
     return lax.fori_loop(0, 2, lengthen, shortest)
@@ -213,12 +229,16 @@ def _hazard(generator: Any, log_t: Array, log_step: Array, order: int) -> Array:
     return -_expand(taylor.expand_log, generator, log_t, log_step, order)
 
 
-def _expand(
-    expand: Callable[..., Array], generator: Any, log_t: Array, log_step: Array, order: int
-) -> Array:
+def _hazard_near(generator: Any, log_t: Array, order: int) -> list[Array]:
+    """The first few coefficients of -log psi(t - t * x)."""
+    return [-term for term in _expand(taylor.differentiate_log, generator, log_t, log_t, order)]
+
+
+@partial(jax.jit, static_argnums=(0, 4))
+def _expand(expand: Any, generator: Any, log_t: Array, log_step: Array, order: int) -> Any:
     shape, flat, (t, step) = _flatten(generator, jnp.exp(log_t), jnp.exp(log_step))
     terms = expand(_vectorise("psi"), t, -step, order, flat, is_rough=generator._is_rough)
-    return terms.reshape(order + 1, *shape)
+    return jax.tree.map(lambda x: x.reshape(*x.shape[:-1], *shape), terms)
 
 
 def _vectorise(method: str) -> Callable[[Array, Any], Array]:

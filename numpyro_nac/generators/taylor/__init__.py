@@ -4,7 +4,7 @@
 unrolls its recurrences, so that order 50 does not compile.
 """
 
-from numpyro_nac.generators.taylor.expansions import expand, expand_log
+from numpyro_nac.generators.taylor.expansions import differentiate_log, expand, expand_log
 from numpyro_nac.generators.taylor.interpreter import UnsupportedOperationError
 
-__all__ = ["UnsupportedOperationError", "expand", "expand_log"]
+__all__ = ["UnsupportedOperationError", "differentiate_log", "expand", "expand_log"]

@@ -9,11 +9,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_nac.generators.taylor import splits
-from numpyro_nac.generators.taylor.splits import Split
+from numpyro_nac.generators.taylor import numbers
+from numpyro_nac.generators.taylor.numbers import Number
 from numpyro_nac.kernel import series
 from numpyro_nac.kernel.polynomial import convolve, degrees, pad, resize, times
-from numpyro_nac.rounding import roughen
 
 
 @dataclass(frozen=True)
@@ -29,12 +28,12 @@ class Taylor:
     rate: Array | None = None
     antilog: Taylor | None = None
     """For a logarithm, exp(self - value). Rebuilding it, as in exp(logsumexp), would cancel."""
-    split: Split | None = None
-    """The value, to more digits."""
     logarithm: Callable[[], Taylor] | None = None
     """For a product of powers and exponentials, log |self|. Finding it from the terms cancels."""
     source: Taylor | None = None
     """The y, if there is one, such that this depends on the variable through exp(y) alone."""
+    number: Number | None = None
+    """The value, to more digits."""
 
     @property
     def value(self) -> Array:
@@ -50,18 +49,14 @@ class Taylor:
 
     def with_value(self, value: Array) -> Taylor:
         """The same function, given its value to more digits."""
-        terms = jnp.concatenate([value[None], self.terms[1:]])
-        return replace(self, terms=terms, split=None)
+        value = jnp.broadcast_to(value, self.value.shape)
+        return replace(self, terms=jnp.concatenate([value[None], self.terms[1:]]), number=None)
 
-    def with_split(self, split: Split) -> Taylor:
-        value = jnp.broadcast_to(split.value, self.value.shape)
-        return replace(self.with_value(value), split=split)
+    def with_number(self, number: Number) -> Taylor:
+        return replace(self.with_value(number.value), number=number)
 
-    def roughened(self) -> Taylor:
-        rough = replace(self, terms=roughen(self.terms))
-        if self.split is None:
-            return rough
-        return rough.with_split(self.split._replace(rest=roughen(self.split.rest)))
+    def as_number(self) -> Number:
+        return self.number or Number(self.value)
 
     def __add__(self, other: Any) -> Taylor:
         x, y = self._align(other)
@@ -73,13 +68,10 @@ class Taylor:
         size = max(len(a), len(b))
         total = Taylor(resize(a, size) + resize(b, size), self.order, rate)
         moving, shift = (y, x) if x.is_constant else (x, y)
-        if x._has_whole or y._has_whole:
-            total = total.with_split(splits.add(x._parts, y._parts))
         return replace(total, antilog=moving.antilog) if shift.is_constant else total
 
     def __neg__(self) -> Taylor:
-        split = None if self.split is None else Split(-self.split.whole, -self.split.rest)
-        return Taylor(-self.terms, self.order, self.rate, split=split, logarithm=self.logarithm)
+        return Taylor(-self.terms, self.order, self.rate, logarithm=self.logarithm)
 
     def __sub__(self, other: Any) -> Taylor:
         return self + -other
@@ -87,12 +79,9 @@ class Taylor:
     def __mul__(self, other: Any) -> Taylor:
         x, y = self._align(other)
         rate = None if x.rate is None and y.rate is None else x._rate + y._rate
-        product = Taylor(convolve(x.terms, y.terms)[: self.order + 1], self.order, rate)
-        if x._has_whole and y._has_whole:
-            product = product.with_split(splits.multiply(x._parts, y._parts))
-        if x.logarithm or y.logarithm:
-            product = replace(product, logarithm=lambda: log_abs(x) + log_abs(y))
-        return product
+        logarithm = (lambda: log_abs(x) + log_abs(y)) if x.logarithm or y.logarithm else None
+        terms = convolve(x.terms, y.terms)[: self.order + 1]
+        return Taylor(terms, self.order, rate, logarithm=logarithm)
 
     def __truediv__(self, other: Any) -> Taylor:
         x, y = self._align(other)
@@ -102,28 +91,15 @@ class Taylor:
         terms = times(1 / y.value, x.terms)
         if len(y.terms) > 1:
             terms = series.divide(resize(terms, self.order + 1), times(1 / y.value, y.terms))
-        quotient = Taylor(terms, self.order, rate)
-        if x._has_whole and y.split:
-            quotient = quotient.with_split(splits.divide(x._parts, y.split))
-        if x.logarithm or y.logarithm:
-            quotient = replace(quotient, logarithm=lambda: log_abs(x) - log_abs(y))
-        return quotient
+        logarithm = (lambda: log_abs(x) - log_abs(y)) if x.logarithm or y.logarithm else None
+        return Taylor(terms, self.order, rate, logarithm=logarithm)
 
     def constant(self, value: Any) -> Taylor:
         """``value`` as a series of the same order; a series stays as it is."""
         if isinstance(value, Taylor):
             return value
-        return Taylor(jnp.asarray(value, self.terms.dtype)[None], self.order)
-
-    @property
-    def _has_whole(self) -> bool:
-        return self.is_constant or self.split is not None
-
-    @property
-    def _parts(self) -> Split:
-        if self.split is not None:
-            return self.split
-        return splits.of_constant(self.value) if self.is_constant else Split(0.0, self.value)
+        number = value if isinstance(value, Number) else Number(value)
+        return Taylor(jnp.asarray(number.value, self.terms.dtype)[None], self.order, number=number)
 
     @property
     def _rate(self) -> Any:
@@ -147,8 +123,6 @@ class Taylor:
 
 def exp(x: Taylor) -> Taylor:
     terms, value = x.coefficients(), jnp.exp(x.value)
-    if x.is_constant:
-        return x.constant(value).with_split(splits.exp(x.value))
     if x.antilog is not None:
         result = x.antilog * value
     elif len(terms) <= 2:
@@ -156,43 +130,39 @@ def exp(x: Taylor) -> Taylor:
     else:
         slope = resize(series.derivative(terms), x.order)
         result = Taylor(times(value, series.exp_of_integral(slope)), x.order)
-    return replace(result.with_split(splits.exp(x.value)), logarithm=lambda: x)
+    return replace(result, logarithm=lambda: x)
 
 
 def expm1(x: Taylor) -> Taylor:
-    return exp(x) - 1.0
+    return (exp(x) - 1.0).with_value(jnp.expm1(x.value))
 
 
 def log_abs(x: Taylor) -> Taylor:
     if x.logarithm is not None:
         return x.logarithm()
+    value = x.as_number().log_abs()
     if x.is_constant:
-        return x.constant(_log_abs_value(x))
+        return x.constant(value)
     slope = _log_slope(x)
     if x.rate is not None:
         slope += pad(jnp.broadcast_to(x.rate, x.value.shape)[None], 0, len(slope) - 1)
-    return Taylor(series.integral(slope), x.order).with_value(_log_abs_value(x))
+    return Taylor(series.integral(slope), x.order).with_value(value)
 
 
 def log(x: Taylor) -> Taylor:
-    result = log_abs(x)
-    result = result.with_value(jnp.where(x.value < 0, jnp.nan, result.value))
+    result = log_abs(x).with_value(numbers.log(x.as_number()).value)
     return result if x.is_constant or x.logarithm else replace(result, antilog=x / x.value)
 
 
 def log1p(x: Taylor) -> Taylor:
-    return log(x + 1.0)
+    return log((x + 1.0).with_number(numbers.RULES["add"](x.as_number(), Number(1.0))))
 
 
 def power(x: Taylor, exponent: Any) -> Taylor:
     """x^exponent, for an exponent that is constant in the series' variable."""
     x, y = x._align(exponent)
     base, a = x.value, y.value
-    # `pow` itself is not vectorised on a CPU.
-    parity = lax.stop_gradient(a) % 2
-    sign = jnp.where((base >= 0) | (parity == 0), 1.0, jnp.where(parity == 1, -1.0, jnp.nan))
-    size = splits.exp(a * _log_abs_value(x))
-    split = Split(sign * size.whole, sign * size.rest)
+    value = numbers.power(x.as_number(), Number(a)).value
     if len(x.terms) == 1:
         shape = jnp.ones_like(x.terms)
     elif len(x.terms) == 2:
@@ -200,8 +170,7 @@ def power(x: Taylor, exponent: Any) -> Taylor:
     else:
         shape = series.exp_of_integral(times(a, _log_slope(x)))
     rate = None if x.rate is None else a * x.rate
-    terms = times(split.value, shape)
-    return Taylor(terms, x.order, rate, split=split, logarithm=lambda: log_abs(x) * a)
+    return Taylor(times(value, shape), x.order, rate, logarithm=lambda: log_abs(x) * a)
 
 
 def integer_power(x: Taylor, exponent: int) -> Taylor:
@@ -232,12 +201,6 @@ def from_slope(
         return Taylor(terms, x.order).with_value(function(x.value))
 
     return rule
-
-
-def _log_abs_value(x: Taylor) -> Array:
-    if x.split is None:
-        return jnp.log(jnp.abs(x.value))
-    return jnp.broadcast_to(splits.log_abs(x.split), x.value.shape)
 
 
 def _log_slope(x: Taylor) -> Array:

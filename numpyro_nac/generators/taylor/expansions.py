@@ -1,6 +1,7 @@
 """The Taylor coefficients of a formula, and of its logarithm."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,38 +9,55 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_nac.generators.taylor import numbers
 from numpyro_nac.generators.taylor.algebra import Taylor, log, log_abs
 from numpyro_nac.generators.taylor.interpreter import Mode, run
+from numpyro_nac.generators.taylor.numbers import Number
 from numpyro_nac.kernel import series
 from numpyro_nac.kernel.polynomial import resize
 from numpyro_nac.rounding import ROUGHNESS
 
 _Formula = Callable[..., Array]
 
+# Up to this order, the noise in the log of a series stays harmless.
+_MOST_UNFACTORED = 28
+
 
 def expand(
     function: _Formula, t: Array, step: Array, order: int, *args: Any, is_rough: bool = False
 ) -> Array:
     """The coefficients of x -> function(t + step * x, *args), on a new first axis."""
-    return _terms(run(function, t, step, Mode(order, is_rough), *args), order)
+    return _terms(run(function, _variable(t, step, order), Mode(is_rough), *args), order)
+
+
+def differentiate_log(
+    function: _Formula, t: Array, step: Array, order: int, *args: Any, is_rough: bool = False
+) -> list[Array]:
+    """``expand_log`` by JAX's own derivatives, which for two or three terms is far smaller."""
+    if order == 0:
+        return [numbers.log(run(function, Number(t, moves=True), Mode(is_rough), *args)).value]
+    lower = partial(differentiate_log, function, is_rough=is_rough)
+    terms, slopes = jax.jvp(lambda t: lower(t, step, order - 1, *args), (t,), (step,))
+    return [*terms, slopes[-1] / order]
 
 
 def expand_log(
     function: _Formula, t: Array, step: Array, order: int, *args: Any, is_rough: bool = False
 ) -> Array:
-    """The same for the log of a function that falls to 0.
+    """``expand`` for the log of a function that falls to 0.
 
     Where that function is nearly exponential, its log is nearly linear, and taking the log of its
     series would leave only noise in the higher terms. So the exponential is taken out first.
     """
-    mode = Mode(order, is_rough)
-    result = run(function, t, step, mode, *args)
+    variable, mode = _variable(t, step, order), Mode(is_rough)
+    result = run(function, variable, mode, *args)
     terms, source = _terms(log(result), order), result.source
-    if order < 2 or result.logarithm or source is None or source.value.shape != t.shape:
+    is_factored = order > _MOST_UNFACTORED and not result.logarithm
+    if not is_factored or source is None or source.value.shape != t.shape:
         return terms
 
     def shifted(shift: Array) -> Array:
-        return _terms(run(function, t, step, mode._replace(shift=shift), *args), order)
+        return _terms(run(function, variable, mode._replace(shift=shift), *args), order)
 
     _, slope = jax.jvp(shifted, (jnp.zeros((), t.dtype),), (jnp.ones((), t.dtype),))
     exponent = _terms(source, order)
@@ -65,6 +83,10 @@ def _over_exponential(value: Array, exponent: Array, slope: Array) -> tuple[Arra
     sources = jnp.concatenate([gap[None], -series.derivative(slope)])
     gaps = series.feed_back(sources, -rates, 1 / np.maximum(np.arange(len(slope)), 1))
     return is_linear, jnp.concatenate([(slope + gaps)[:1], jnp.where(is_linear, slope + gaps, 0.0)[1:]])
+
+
+def _variable(t: Array, step: Array, order: int) -> Taylor:
+    return Taylor(jnp.stack([t, step]), max(order, 1))
 
 
 def _terms(x: Taylor, order: int) -> Array:

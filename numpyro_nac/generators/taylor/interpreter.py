@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
 
-from numpyro_nac.generators.taylor import algebra
+from numpyro_nac.generators.taylor import algebra, numbers
 from numpyro_nac.generators.taylor.algebra import Taylor, exp, from_slope, log, power
+from numpyro_nac.generators.taylor.numbers import Number
 from numpyro_nac.kernel.polynomial import pad, resize
 from numpyro_nac.rounding import roughen
 
@@ -27,20 +28,17 @@ class UnsupportedOperationError(NotImplementedError):
 class Mode(NamedTuple):
     """How a formula is run."""
 
-    order: int
     is_rough: bool = False
     """Add noise to each operation, as ``rounding`` describes."""
     shift: Array | None = None
     """Add this to each exponential that has no other inside it."""
 
 
-def run(function: Callable[..., Array], t: Array, step: Array, mode: Mode, *args: Any) -> Taylor:
-    """The series of x -> function(t + step * x, *args)."""
-    closed = jax.make_jaxpr(function)(t, *args)
-    mode = mode._replace(order=max(mode.order, 1))
-    variable = Taylor(jnp.stack([t, step]), mode.order)
-    (result,) = _run(closed, [variable, *jax.tree.leaves(args)], mode)
-    return variable.constant(result)
+def run(function: Callable[..., Array], t: Taylor | Number, mode: Mode, *args: Any) -> Any:
+    """``function(t, *args)``, as a series or as a number."""
+    closed = jax.make_jaxpr(function)(t.value, *args)
+    (result,) = _run(closed, [t, *jax.tree.leaves(args)], mode)
+    return t.constant(result) if isinstance(t, Taylor) else _number(result)
 
 
 def _run(closed: Any, inputs: Sequence[Any], mode: Mode) -> list[Any]:
@@ -52,63 +50,68 @@ def _run(closed: Any, inputs: Sequence[Any], mode: Mode) -> list[Any]:
         return variable.val if isinstance(variable, Literal) else known[variable]
 
     for equation in jaxpr.eqns:
-        name, operands = equation.primitive.name, [read(v) for v in equation.invars]
-        moving = [x for x in operands if _is_moving(x)]
-        if not moving:
-            outputs = _apply_to_parameters(jaxpr, equation, operands, mode)
-        elif name in _CALLS:
-            body = equation.params.get("call_jaxpr", equation.params.get("jaxpr"))
-            outputs = _run(body, operands, mode)
-        else:
-            outputs = [_finish(name, x, moving, mode) for x in _apply(jaxpr, equation, operands, mode)]
+        outputs = _apply(jaxpr, equation, [read(v) for v in equation.invars], mode)
         known.update(zip(equation.outvars, outputs, strict=True))
     return [read(v) for v in jaxpr.outvars]
 
 
-def _is_moving(x: Any) -> bool:
-    return isinstance(x, Taylor) and not x.is_constant
-
-
-def _finish(name: str, result: Any, moving: list[Taylor], mode: Mode) -> Any:
-    """Note a result's source, and disturb it as the mode asks."""
-    if not _is_moving(result):
-        return result
-    source = moving[0].source if all(x.source is moving[0].source for x in moving) else None
-    if name in ("exp", "expm1") and source is None:
-        source = moving[0]
-        result = result if mode.shift is None else result + mode.shift
-    if mode.is_rough and name not in _EXACT:
-        result = result.roughened()
-    return replace(result, source=source)
-
-
-def _apply_to_parameters(jaxpr: Any, equation: Any, inputs: list[Any], mode: Mode) -> list[Any]:
-    """Any operation will do. A value such as 1 - exp(-theta) becomes a series, for its split."""
-    name, is_rounded = equation.primitive.name, equation.primitive.name not in _EXACT
-    if name in ("exp", "expm1") or (name in _SPLIT and any(isinstance(x, Taylor) for x in inputs)):
-        zero = Taylor(jnp.zeros(1, equation.outvars[0].aval.dtype), mode.order)
-        result = _RULES[name](*map(zero.constant, inputs))
-        return [result.roughened() if mode.is_rough and is_rounded else result]
-    return [
-        roughen(x, keep_short=True)
-        if mode.is_rough and is_rounded and jnp.issubdtype(x.dtype, jnp.floating)
-        else x
-        for x in _evaluate(jaxpr, equation, *map(_value, inputs))
-    ]
-
-
 def _apply(jaxpr: Any, equation: Any, inputs: list[Any], mode: Mode) -> list[Any]:
+    name, params = equation.primitive.name, equation.params
+    moving = [x for x in inputs if isinstance(x, Taylor)]
+    # A custom_jvp's rule is kept for numbers, since its body may have a kink that it does not.
+    if name in _CALLS and (moving or (name != "custom_jvp_call" and any(map(_moves, inputs)))):
+        return _run(params.get("call_jaxpr", params.get("jaxpr")), inputs, mode)
+    if name == "convert_element_type" and params["new_dtype"] == equation.invars[0].aval.dtype:
+        return inputs
+    if not moving:
+        return _apply_to_numbers(jaxpr, equation, inputs, mode)
+    outputs = _apply_to_series(jaxpr, equation, inputs, mode)
+    return [_finish(name, x, inputs, mode) if isinstance(x, Taylor) else x for x in outputs]
+
+
+def _apply_to_numbers(jaxpr: Any, equation: Any, inputs: list[Any], mode: Mode) -> list[Any]:
+    """Any operation will do here."""
+    name, moves = equation.primitive.name, any(map(_moves, inputs))
+    is_real = [jnp.issubdtype(v.aval.dtype, jnp.floating) for v in equation.outvars]
+    has_split = name in ("exp", "expm1") or any(isinstance(x, Number) for x in inputs)
+    # A power's rule has no derivative at 0, where a parameter may well be.
+    has_rule = name in numbers.RULES and (moves or name not in ("pow", "sqrt", "rsqrt"))
+    if has_rule and has_split and all(is_real):
+        outputs = [numbers.RULES[name](*map(_number, inputs))]
+    else:
+        outputs = _evaluate(jaxpr, equation, *map(_value, inputs))
+
+    def finish(x: Any) -> Any:
+        number = _number(x).roughened() if mode.is_rough and name not in _EXACT else _number(x)
+        return replace(number, moves=moves) if moves or isinstance(x, Number) else number.value
+
+    return [finish(x) if real else x for x, real in zip(outputs, is_real, strict=True)]
+
+
+def _finish(name: str, result: Taylor, inputs: list[Any], mode: Mode) -> Taylor:
+    """Give a series its value to more digits and its source, and disturb it as the mode asks."""
+    first, *others = (x for x in inputs if isinstance(x, Taylor))
+    source = first.source if all(x.source is first.source for x in others) else None
+    number = numbers.RULES[name](*map(_number, inputs)) if name in numbers.RULES else None
+    if number is not None and name in ("exp", "expm1") and source is None:
+        source = first
+        if mode.shift is not None:
+            result, number = result + mode.shift, Number(number.rest + mode.shift, number.whole)
+    if mode.is_rough and name not in _EXACT:
+        result = replace(result, terms=roughen(result.terms), number=None)
+        number = number and number.roughened()
+    return replace(result.with_number(number) if number else result, source=source)
+
+
+def _apply_to_series(jaxpr: Any, equation: Any, inputs: list[Any], mode: Mode) -> list[Any]:
     name, params = equation.primitive.name, equation.params
     evaluate = partial(_evaluate, jaxpr, equation)
     if name in _FLAT or not any(
         jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in equation.outvars
     ):
         return evaluate(*map(_value, inputs))
-    if name not in _SPLIT:
-        inputs = [x if _is_moving(x) else _value(x) for x in inputs]
+    inputs = [x.value if isinstance(x, Number) else x for x in inputs]
     moving = [x for x in inputs if isinstance(x, Taylor)]
-    if name == "convert_element_type" and params["new_dtype"] == moving[0].terms.dtype:
-        return inputs
     if name == "cond":
         outcomes = [_run(branch, inputs[1:], mode) for branch in params["branches"]]
         return [_select(inputs[0], *choices) for choices in zip(*outcomes, strict=True)]
@@ -170,7 +173,17 @@ def _unroll(equation: Any, inputs: list[Any], mode: Mode) -> list[Any]:
 
 
 def _value(x: Any) -> Any:
-    return x.value if isinstance(x, Taylor) else x
+    return x.value if isinstance(x, Taylor | Number) else x
+
+
+def _moves(x: Any) -> bool:
+    return isinstance(x, Number) and x.moves
+
+
+def _number(x: Any) -> Number:
+    if isinstance(x, Taylor):
+        return x.as_number()
+    return x if isinstance(x, Number) else Number(jnp.asarray(x))
 
 
 def _linear(function: Callable[..., list[Any]], inputs: Sequence[Any]) -> list[Any]:
@@ -213,6 +226,7 @@ def _product(x: Taylor, axes: Sequence[int]) -> Taylor:
 
 def _rearrange(function: Callable[..., Array], *inputs: Any) -> Any:
     """A linear function with one result, of series or of plain arrays."""
+    inputs = tuple(x.value if isinstance(x, Number) else x for x in inputs)
     if any(isinstance(x, Taylor) for x in inputs):
         return _linear(lambda *values: [function(*values)], inputs)[0]
     return function(*inputs)
@@ -294,5 +308,3 @@ _MOVES = {
 _PIECEWISE_LINEAR = {*_MOVES, "scatter-add", "scatter_add", "reduce_sum", "cumsum", "dot_general"}
 # These round nothing themselves.
 _EXACT = {*_MOVES, *_FLAT, "neg", "abs", "max", "min", "cond", "scan"}
-# These make use of their operands' splits.
-_SPLIT = {"add", "sub", "neg", "mul", "div", "log", "log1p"}
