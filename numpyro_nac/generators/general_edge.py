@@ -22,23 +22,29 @@ from numpyro_nac.rounding import roughen
 
 def expand_general_edge(parent: Any, child: Any, log_t: Array, order: int) -> Expansion:
     """h at t, with its slope to the given order."""
-    log_hazard, whole = _hazard_series(child, log_t, order)
-    log_h, _ = parent._invert(Level.from_loglog(log_hazard))
-    slope = solve_inner(_hazard_series(parent, log_h, order)[1], whole)
-    if order and _are_one_formula(parent, child):
-        slope = _across_small_gaps(parent, child, log_t, log_h, slope)
-    return log_h, (slope,)
+    log_hazard = child._loglog_psi(log_t)
+    log_h, _ = parent._invert(Level.from_loglog(roughen(log_hazard) if child._is_rough else log_hazard))
+    if not _are_one_formula(parent, child):
+        outer, whole = _hazard_slope(parent, log_h, order), _hazard_slope(child, log_t, order)
+        return log_h, (solve_inner(outer, whole),)
+    # Both ends go through the formula together, so that it is compiled once.
+    both = _hazard_slope(*jax.tree.map(_stack, (parent, log_h), (child, log_t)), order)
+    slope = solve_inner(*(Series(both[0][end], both[1][end], both[2][:, end]) for end in (0, 1)))
+    return log_h, (_across_small_gaps(parent, child, log_t, log_h, slope) if order else slope,)
 
 
-def _hazard_series(generator: Any, log_t: Array, order: int) -> tuple[Array, Series]:
-    log_hazard, slopes = generator._expand_hazard(log_t, order)
+def _stack(*arrays: Array) -> Array:
+    return jnp.stack(arrays)
+
+
+def _hazard_slope(generator: Any, log_t: Array, order: int) -> Series:
+    _, slopes = generator._expand_hazard(log_t, order)
     if not slopes:  # independence
-        zero = jnp.zeros_like(log_hazard)
-        return log_hazard, Series(zero, log_t, pad(zero[None] + 1, 0, order))
+        return Series(jnp.zeros_like(log_t), log_t, pad(jnp.ones_like(log_t)[None], 0, order))
     log_slope, log_step, terms = compose(slopes, order)
     if generator._is_rough:
-        log_hazard, log_slope, terms = roughen(log_hazard), roughen(log_slope), pad(roughen(terms[1:]), 1, 0, 1.0)
-    return log_hazard, Series(log_slope, log_step, terms)
+        return Series(roughen(log_slope), log_step, pad(roughen(terms[1:]), 1, 0, 1.0))
+    return Series(log_slope, log_step, terms)
 
 
 def _are_one_formula(parent: Any, child: Any) -> bool:

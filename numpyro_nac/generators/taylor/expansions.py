@@ -20,7 +20,7 @@ from numpyro_nac.rounding import ROUGHNESS
 _Formula = Callable[..., Array]
 
 # Up to this order, the noise in the log of a series stays harmless.
-_MOST_UNFACTORED = 28
+_MOST_UNFACTORED = 40
 
 
 def expand(
@@ -51,19 +51,22 @@ def expand_log(
     """
     variable, mode = _variable(t, step, order), Mode(is_rough)
     result = run(function, variable, mode, *args)
-    terms, source = _terms(log(result), order), result.source
-    is_factored = order > _MOST_UNFACTORED and not result.logarithm
+    source, is_factored = result.source, order > _MOST_UNFACTORED and not result.logarithm
     if not is_factored or source is None or source.value.shape != t.shape:
-        return terms
+        return _terms(log(result), order)
 
-    def shifted(shift: Array) -> Array:
-        return _terms(run(function, variable, mode._replace(shift=shift), *args), order)
+    def shifted(shift: Array) -> tuple[Array, tuple[Array, Any]]:
+        found = run(function, variable, mode._replace(shift=shift), *args)
+        return _terms(found, order), (resize(found.terms, order + 1), found.rate)
 
-    _, slope = jax.jvp(shifted, (jnp.zeros((), t.dtype),), (jnp.ones((), t.dtype),))
+    zero = jnp.zeros((), t.dtype)
+    _, slope, (terms, rate) = jax.jvp(shifted, (zero,), (zero + 1,), has_aux=True)
     exponent = _terms(source, order)
     is_linear, ratio = _over_exponential(result.value, exponent, slope)
-    factored = exponent + _terms(log_abs(Taylor(ratio, order)), order)
-    return jnp.concatenate([terms[:1], jnp.where(is_linear, factored, terms)[1:]])
+    rate = None if rate is None else jnp.where(is_linear, 0.0, rate)
+    logs = _terms(log_abs(Taylor(jnp.where(is_linear, ratio, terms), order, rate)), order)
+    logs += jnp.where(is_linear, exponent, 0.0)
+    return jnp.concatenate([numbers.log(result.as_number()).value[None], logs[1:]])
 
 
 def _over_exponential(value: Array, exponent: Array, slope: Array) -> tuple[Array, Array]:
@@ -82,7 +85,7 @@ def _over_exponential(value: Array, exponent: Array, slope: Array) -> tuple[Arra
     gap = jnp.where(jnp.abs(gap - limit) < noise, limit, gap)
     sources = jnp.concatenate([gap[None], -series.derivative(slope)])
     gaps = series.feed_back(sources, -rates, 1 / np.maximum(np.arange(len(slope)), 1))
-    return is_linear, jnp.concatenate([(slope + gaps)[:1], jnp.where(is_linear, slope + gaps, 0.0)[1:]])
+    return is_linear, slope + gaps
 
 
 def _variable(t: Array, step: Array, order: int) -> Taylor:
