@@ -83,8 +83,10 @@ def log_exprel(x: Array) -> Array:
 
 def mean_decay(x: Array) -> Array:
     """(1 - e^-x) / x, for x >= 0."""
-    x = jnp.maximum(x, jnp.finfo(x.dtype).eps / 4)
-    return -expm1(-x) / x
+    is_small = x < 1e-3  # there the quotient's derivative would cancel
+    small, large = jnp.where(is_small, x, 0.0), jnp.where(is_small, 1.0, x)
+    series = 1 - small * (1 / 2 - small * (1 / 6 - small * (1 / 24 - small / 120)))
+    return jnp.where(is_small, series, -expm1(-large) / large)
 
 
 @_with_slope(lambda x, value: jnp.exp(x - value - jnp.exp(x)))

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_nac.concrete import as_float_array, first_index, is_concrete, now
+from numpyro_nac.concrete import array_module, as_float_array, first_index, is_concrete, now
 from numpyro_nac.generators import formula, measures
 from numpyro_nac.kernel.layout import Segments
 from numpyro_nac.kernel.series import Slopes
@@ -64,6 +64,8 @@ class Generator:
     """Whether the expansions are closed forms in logs, and not taken from the formula."""
     _is_rough: bool = False
     """Whether whatever may cancel is computed with added noise; see ``rounding``."""
+    _works_in_shares: ClassVar[bool] = False
+    """Whether each t can be taken as a share of its node's sum. Then a huge log t never cancels."""
     _most_columns: ClassVar[float] = np.inf
     _nests: ClassVar[bool] = True
 
@@ -177,7 +179,10 @@ class Generator:
     def _sum_leaves(
         self, leaves: Segments, loglog_u: Array, observed: Array, count: Array
     ) -> tuple[Array, Array]:
-        """The log of each node's sum of t over its leaves, and the observed ones' log |dt/du|."""
+        """The log of each node's sum of t over its leaves, and the observed ones' log |dt/du|.
+
+        With ``_works_in_shares``, each dt is divided by its node's sum.
+        """
         present = loglog_u != -jnp.inf
         level = Level.from_loglog(jnp.where(present, loglog_u, -1.0))
         log_t, log_slope = self._invert_leaves(leaves, level)
@@ -251,12 +256,14 @@ class Generator:
         dims = [constraint.event_dim for constraint in self.arg_constraints.values()]
         return self._unflatten(fixed, list(map(function, values, dims)))
 
+    def _broadcast(self, shape: tuple[int, ...]) -> Self:
+        return self._map(
+            lambda x, dim: array_module(x).broadcast_to(x, shape + np.shape(x)[np.ndim(x) - dim :])
+        )
+
     def _at(self, index: tuple[int, ...]) -> Self:
         """One member of a concrete batch."""
-        shape = self.batch_shape
-        return self._map(
-            lambda x, dim: np.broadcast_to(x, shape + np.shape(x)[np.ndim(x) - dim :])[index]
-        )
+        return self._broadcast(self.batch_shape)._map(lambda x, _: x[index])
 
     def _flatten(self) -> tuple[list[Any], tuple[tuple[str, Any], ...]]:
         fixed = [item for item in vars(self).items() if item[0] not in self.arg_constraints]

@@ -28,6 +28,7 @@ class Clayton(ChainFamily, OneParameterFamily):
     nesting_order = {"theta": "increasing"}
     _range = Range(0.0)
     _tau_range = Range(0.0, 1.0)
+    _works_in_shares = True
 
     def kendall_tau(self) -> Array:
         return jnp.divide(self.theta, self.theta + 2)
@@ -52,12 +53,14 @@ class Clayton(ChainFamily, OneParameterFamily):
         hazard = jnp.exp(loglog_u)
         power = leaves.spread(self.theta) * hazard
         top = jnp.maximum(leaves.max(power), 0.0)
-        total = leaves.sum(expm1(power - leaves.spread(top)) - leaves.spread(expm1(-top)))
+        lag = power - leaves.spread(top)
+        total = leaves.sum(expm1(lag) - leaves.spread(expm1(-top)))
         # psi is smooth at 0, so a floor far below theta costs no digits and keeps the log finite.
         floor = lax.stop_gradient(jnp.minimum(self.theta, 1)) * jnp.finfo(top.dtype).eps ** 2
-        log_t = top + jnp.log(jnp.maximum(total, floor + jnp.finfo(top.dtype).tiny))
-        log_jacobian = jnp.sum(jnp.where(observed, power + hazard, 0.0), axis=0)
-        return log_t, log_jacobian + jnp.sum(count * jnp.log(self.theta), axis=0)
+        log_total = jnp.log(jnp.maximum(total, floor + jnp.finfo(top.dtype).tiny))
+        log_jacobian = jnp.sum(jnp.where(observed, lag + hazard, 0.0), axis=0)
+        log_jacobian += jnp.sum(count * (jnp.log(self.theta) - log_total), axis=0)
+        return top + log_total, log_jacobian
 
 
 class Nelsen12(ChainFamily, OneParameterFamily):

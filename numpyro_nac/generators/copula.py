@@ -46,6 +46,15 @@ def may_cancel(tree: Tree, generators: NodeGenerators) -> bool:
     return not (generators.are_exact and all(edges.has_closed_form(*pair) for pair in pairs))
 
 
+def has_cancelled(result: Array, log_jacobian: Array, loglog_u: Array) -> Array:
+    """Whether the leaves' log |dt/du|, which grows with theta, has swamped the result.
+
+    The row's largest hazard sets the scale too, since the margins' log density is that large.
+    """
+    scale = jnp.maximum(jnp.maximum(jnp.abs(result), jnp.exp(loglog_u)), 1.0)
+    return jnp.finfo(result.dtype).eps * jnp.abs(log_jacobian) > most_drift(result) * scale
+
+
 @jax.jit
 def leaf_arguments(tree: Tree, generators: NodeGenerators, loglog_u: Array) -> tuple[Array, Array]:
     """log t and log |dt/du| of each cell. A cell that is left out has t = 0."""
@@ -121,6 +130,7 @@ def _from_cells(
 ) -> tuple[Array, Array]:
     """The log of the derivative's size, and whether it is negative."""
     column_nodes = np.array(tree._column_nodes)
+    in_shares = len(generators.groups) == 1 and generators.groups[0]._works_in_shares
     leaves, log_jacobian = {}, jnp.zeros_like(cells[0])
     for group in np.unique(np.take(generators.group_of, column_nodes)).tolist():
         columns = np.flatnonzero(np.take(generators.group_of, column_nodes) == group)
@@ -134,16 +144,28 @@ def _from_cells(
         else:
             log_t = segments.log_sum(own)
         leaves[group] = _Leaves(log_t, count)
-    result, is_negative = _from_leaves(root, shared, generators, leaves)
-    return result + log_jacobian, is_negative
+        log_units = jnp.sum(count * jnp.where(count > 0, log_t, 0.0), axis=0)
+        if in_shares and not are_levels:
+            log_jacobian -= log_units
+        elif are_levels and generator._works_in_shares and not in_shares:
+            log_jacobian += log_units
+    result, is_negative = _from_leaves(root, shared, in_shares, generators, leaves)
+    result += log_jacobian
+    if are_levels:
+        # In shares only the gradient cancels, and it is kept while it has three digits.
+        size = log_units * 1e-3 if in_shares else log_jacobian
+        result = jnp.where(has_cancelled(result, size, cells.max(axis=0)), jnp.nan, result)
+    return result, is_negative
 
 
 def _from_leaves(
-    root: Stack, shared: bool, generators: NodeGenerators, leaves: dict[int, _Leaves]
+    root: Stack, shared: bool, in_shares: bool, generators: NodeGenerators, leaves: dict[int, _Leaves]
 ) -> tuple[Array, Array]:
-    def climb(stack: Stack, parent: Generator | None) -> tuple[Array, Node]:
-        """The stack's log h, or log psi at the root, and its node."""
-        terms, owners, children, count = [], [], [], None
+    """With ``in_shares``, each node's variable is t over its own value."""
+
+    def climb(stack: Stack, parent: Generator | None) -> tuple[Array, Node, Array | float]:
+        """The stack's log h, or log psi at the root; its node; and its leaves' shares."""
+        terms, owners, children, count, log_shares = [], [], [], None, 0.0
         if stack.most_leaves:
             own, positions = (
                 leaves[generators.group_of[stack.nodes[0]]],
@@ -153,22 +175,35 @@ def _from_leaves(
             terms.append(log_t)
             owners.append(np.arange(len(stack.nodes)))
         for child in stack.children:
-            log_h, node = climb(child, generators.pick(stack.nodes[child.siblings.owners]))
+            log_h, node, below = climb(child, generators.pick(stack.nodes[child.siblings.owners]))
             terms.append(log_h)
             owners.append(child.siblings.owners)
             children.append(node)
+            log_shares += below
 
-        log_t = Segments(np.concatenate(owners), len(stack.nodes)).log_sum(jnp.concatenate(terms))
+        segments = Segments(np.concatenate(owners), len(stack.nodes))
+        log_t, shares = segments.log_shares(jnp.concatenate(terms))
+        if in_shares:
+            parts = jnp.split(shares, np.cumsum([len(term) for term in terms[:-1]]))
+            log_shares += 0.0 if count is None else jnp.sum(count * parts.pop(0), axis=0)
+            children = [_rescale(node, part) for node, part in zip(children, parts, strict=True)]
         is_empty = log_t == -jnp.inf
         log_t, order = jnp.where(is_empty, -3.0, log_t), stack.degree - 1
-        if parent is None:
-            log_value, slopes = generators.pick(stack.nodes)._expand_root(log_t, order)
+        generator = generators.pick(stack.nodes)
+        if in_shares:
+            log_value, slopes = generator._expand_in_shares(parent, log_t, order)
+        elif parent is None:
+            log_value, slopes = generator._expand_root(log_t, order)
         else:
-            log_value, slopes = edges.expand_edge(
-                parent, generators.pick(stack.nodes), log_t, order
-            )
+            log_value, slopes = edges.expand_edge(parent, generator, log_t, order)
         log_value = jnp.where(is_empty, 0.0 if parent is None else -jnp.inf, log_value)
-        return log_value, Node(stack, count, slopes, tuple(children))
+        return log_value, Node(stack, count, slopes, tuple(children)), log_shares
 
-    log_psi, node = climb(root, None)
-    return log_mixed_derivative(node, log_psi, shared)
+    log_psi, node, log_shares = climb(root, None)
+    result, is_negative = log_mixed_derivative(node, log_psi, shared)
+    return result + log_shares, is_negative
+
+
+def _rescale(node: Node, log_share: Array) -> Node:
+    (slope,) = node.slopes
+    return node._replace(slopes=(slope._replace(log_value=slope.log_value + log_share),))

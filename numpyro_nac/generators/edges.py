@@ -26,15 +26,15 @@ def has_closed_form(parent: Generator, child: Generator) -> bool:
         return False
     if type(parent) is type(child):
         return child._has_edge(cast(ExactFamily, parent))
-    if isinstance(parent, Independence):
+    if _is_one_of(parent, Independence):
         return type(child)._expand_hazard is not ExactFamily._expand_hazard
-    return isinstance(parent, AMH | Clayton) and isinstance(child, _LOWER_TAILED)
+    return _is_one_of(parent, AMH, Clayton) and _is_one_of(child, *_LOWER_TAILED)
 
 
 def never_valid(parent: Generator, child: Generator) -> str | None:
     """Why no parameters can make this pair valid, if none can."""
     has_no_tail = isinstance(child, ExactFamily) and not isinstance(child, _LOWER_TAILED)
-    if isinstance(parent, _LOWER_TAILED) and has_no_tail:
+    if _is_one_of(parent, *_LOWER_TAILED) and has_no_tail:
         return (
             f"{type(parent).__name__} over {type(child).__name__} is never valid, since the parent "
             "has lower tail dependence and the child has none"
@@ -46,7 +46,7 @@ def requirements(parent: Any, child: Any) -> list[Requirement]:
     """Conditions that a valid edge meets."""
     if type(parent) is type(child):
         return child._order_requirements(parent)
-    if isinstance(parent, Independence) or not (parent._is_exact and child._is_exact):
+    if _is_one_of(parent, Independence) or not (parent._is_exact and child._is_exact):
         return []
     if has_closed_form(parent, child):
         least, most = _clayton_thetas(parent, child)
@@ -70,7 +70,7 @@ def links(parent: Any, child: Any) -> list[Link] | None:
         return None
     if type(parent) is type(child):
         return child._edge_links(parent)
-    if isinstance(parent, Independence):
+    if _is_one_of(parent, Independence):
         return child._hazard_links()
     chain = [*child._hazard_links()[:-1], shifted_power(*ratio(*_clayton_thetas(parent, child)))]
     if isinstance(parent, AMH):  # psi^-1(1 / (1 + t)) = log(1 + (1 - theta) t)
@@ -84,9 +84,18 @@ def expand_edge(parent: Any, child: Any, log_t: Array, order: int) -> Expansion:
         return expand_general_edge(parent, child, log_t, order)
     if type(parent) is type(child):
         return child._expand_edge(parent, log_t, order)
-    if isinstance(parent, Independence):
+    if _is_one_of(parent, Independence):
         return child._expand_hazard(log_t, order)
     return expand_chain(links(parent, child) or [], log_t)
+
+
+def _is_one_of(generator: Generator, *families: type) -> bool:
+    """Whether it has the psi of one of these families, which a subclass may have replaced."""
+    hazard = getattr(type(generator), "_hazard_links", None)
+    return any(
+        isinstance(generator, family) and hazard is getattr(family, "_hazard_links", None)
+        for family in families
+    )
 
 
 def _clayton_thetas(parent: Any, child: Any) -> tuple[Any, Any]:

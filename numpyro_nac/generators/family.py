@@ -72,7 +72,7 @@ class ExactFamily(Generator):
         log_fall, log_step, fall = compose(slopes, order)
         fall = roughen(fall) if self._is_rough else fall
         psi = pad(times(jnp.exp(log_fall + log_step - log_psi), integral(fall)[1:]), 1, 0, 1.0)
-        return self._loglog_psi(log_t), (Series(log_fall - log_psi, log_step, divide(fall, psi)),)
+        return jnp.log(-log_psi), (Series(log_fall - log_psi, log_step, divide(fall, psi)),)
 
     def _loglog_psi(self, log_t: Array) -> Array:
         log_psi, _ = self._expand_root(log_t, 0)

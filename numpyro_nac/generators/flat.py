@@ -40,14 +40,14 @@ class Nelsen9(OneParameterFamily):
 
 
 class Nelsen17(OneParameterFamily):
-    """psi(t) = (1 + (2^-theta - 1) e^-t)^(-1/theta) - 1, for theta > 0, in a flat tree.
+    """psi(t) = (1 + (2^-theta - 1) e^-t)^(-1/theta) - 1, for theta >= 0, in a flat tree.
 
-    A pair also takes theta < 0; below -1 its dependence is negative.
+    At 0 it is 2^(e^-t) - 1. A pair also takes theta < 0; below -1 its dependence is negative.
     """
 
     arg_constraints = {"theta": constraints.real}
-    _range = Range(0.0)
-    _pair_range = Range(-math.inf, excludes_zero=True)
+    _range = Range(0.0, includes_low=True)
+    _pair_range = Range(-math.inf)
     _nests = False
 
     # log2(1 + psi) is Frank's generator at theta log 2.
@@ -64,7 +64,7 @@ class Nelsen17(OneParameterFamily):
         return log_softplus(log_odds), log_slope - softplus(level.log) - math.log(_LOG_2)
 
     def _expand_root(self, log_t: Array, order: int) -> Expansion:
-        log_inner, log_slope, log_z, log_complement = self._frank._state(log_t)
+        log_inner, log_ratio, log_complement = self._frank._state(log_t)
         exponent = _LOG_2 * jnp.exp(log_inner)
         log_gap = Level.from_loglog(
             self._frank._log_complement(log_t) + math.log(_LOG_2)
@@ -73,12 +73,9 @@ class Nelsen17(OneParameterFamily):
             log_inner + math.log(_LOG_2) + log_exprel(exponent), _LOG_2 + log_gap
         ).log
         # -psi' is a multiple of z (1 - z)^(-1 - 1/theta).
-        weight = (1 + 1 / self.theta) * jnp.sign(self.theta)
-        z, log_slope = (
-            jnp.sign(self.theta) * capped_exp(log_z),
-            log_slope + exponent + math.log(_LOG_2),
-        )
-        slope = expand_decaying_slope(log_slope, weight, z, log_z, log_complement, order)
+        log_slope = log_ratio - log_complement + exponent + math.log(_LOG_2)
+        weight, z = (self.theta + 1) * _LOG_2, self.theta * _LOG_2 * capped_exp(log_ratio)
+        slope = expand_decaying_slope(log_slope, weight, z, log_ratio, log_complement, order)
         return log_psi, (slope,)
 
 

@@ -1,7 +1,7 @@
 """Frank's family."""
 
 import math
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -21,14 +21,25 @@ from numpyro_nac.logspace import (
     log_softplus,
     mean_decay,
     once,
+    softplus,
 )
 from numpyro_nac.solve import solve_increasing
 
 
-class Frank(GeometricFamily):
-    """psi(t) = -log(1 - (1 - e^-theta) e^-t) / theta, for theta > 0. It has no tail dependence.
+class State(NamedTuple):
+    """Frank's generator at one t, with z = (1 - e^-theta) e^-t."""
 
-    A flat pair also takes theta < 0, for negative dependence.
+    log_psi: Array
+    log_ratio: Array
+    """log(z / theta)"""
+    log_complement: Array
+    """log(1 - z)"""
+
+
+class Frank(GeometricFamily):
+    """psi(t) = -log(1 - (1 - e^-theta) e^-t) / theta, for theta >= 0. It has no tail dependence.
+
+    At 0 it is independence. A flat pair also takes theta < 0, for negative dependence.
 
     >>> round(float(Frank(5.0).kendall_tau()), 4)
     0.4567
@@ -36,9 +47,9 @@ class Frank(GeometricFamily):
 
     arg_constraints = {"theta": constraints.real}
     nesting_order = {"theta": "increasing"}
-    _range = Range(0.0)
-    _pair_range = Range(-math.inf, excludes_zero=True)
-    _tau_range = Range(-1.0, 1.0, excludes_zero=True)
+    _range = Range(0.0, includes_low=True)
+    _pair_range = Range(-math.inf)
+    _tau_range = Range(-1.0, 1.0)
 
     def kendall_tau(self) -> Array:
         # 1 - 4 (1 - D(theta)) / theta, with the Debye function D as a series in theta or e^-theta.
@@ -54,10 +65,10 @@ class Frank(GeometricFamily):
 
     @classmethod
     def _theta_from_tau(cls, tau: Array) -> Array:
-        size = jnp.abs(tau)
-        high = jnp.where(size < 0.1, 10 * size, 4 / (1 - size))
-        theta = solve_increasing(lambda x: cls._tau_from_theta(x) - size, high, 8 * size, high, 0.0)
-        return jnp.sign(tau) * theta
+        # theta / tau is 9 at 0 and grows from there, but stays below 4 / (|tau| (1 - |tau|)).
+        far = jnp.where(jnp.abs(tau) < 0.1, 10 * tau, jnp.sign(tau) * 4 / (1 - jnp.abs(tau)))
+        low, high = jnp.minimum(8 * tau, far), jnp.maximum(8 * tau, far)
+        return solve_increasing(lambda x: cls._tau_from_theta(x) - tau, far, low, high, 0.0)
 
     def _log_odds(self, level: Level) -> tuple[Array, Array]:
         return self._log_odds_of(level.log, level.loglog, mean_decay(-level.log))
@@ -66,59 +77,58 @@ class Frank(GeometricFamily):
         """The same, for 1 - u = factor * e^log_scale."""
         # e^t - 1 = (1 - e^(-theta (1 - u))) / (e^(theta u) - 1)
         u, complement = once((jnp.exp(log_u), factor * jnp.exp(log_scale)))
-        size = jnp.abs(self.theta)
-        log_slope = once(-log_u - jnp.maximum(self.theta, 0) * u - jnp.log(mean_decay(size * u)))
-        log_fall = (
-            jnp.log(factor * mean_decay(size * complement))
-            - jnp.minimum(self.theta, 0) * complement
-        )
+        above, below = self._parts
+        size = above + below
+        log_slope = once(-log_u - above * u - jnp.log(mean_decay(size * u)))
+        log_fall = jnp.log(factor * mean_decay(size * complement)) + below * complement
         return log_scale + log_fall + log_slope, log_slope
 
-    def _state(self, log_t: Array) -> tuple[Array, Array, Array, Array]:
-        """log psi, log |psi'|, log |z| and log(1 - z), for z = (1 - e^-theta) e^-t."""
+    @property
+    def _parts(self) -> tuple[Array, Array]:
+        """theta's positive and negative parts, whose derivatives at 0 are those just above it."""
+        return jnp.where(self.theta < 0, 0.0, self.theta), jnp.where(self.theta < 0, -self.theta, 0.0)
+
+    def _state(self, log_t: Array) -> State:
+        # Nothing here divides by theta or takes its log, so all of it is smooth through 0.
         decayed = Level.from_loglog(log_t)
-        log_size = jnp.log(jnp.abs(self.theta))
         log_ratio = log_exprel(-self.theta) + decayed.log
-        log_z = log_size + log_ratio
         log_complement = log_add(decayed.log_complement, decayed.log - self.theta)
-        log_psi = log_softplus(log_z - jnp.where(self.theta > 0, log_complement, 0.0)) - log_size
-        return log_psi, log_ratio - log_complement, log_z, log_complement
+        # psi = (z / theta) (-log(1 - z) / z), and the last factor is 1 / exprel(log(1 - z)).
+        return State(log_ratio - log_exprel(log_complement), log_ratio, log_complement)
 
     def _expand_root(self, log_t: Array, order: int) -> Expansion:
         # -psi' = w / theta
-        log_psi, log_slope, log_z, log_complement = self._state(log_t)
-        log_psi = Level.from_both(
-            log_psi, self._log_complement(log_t, may_be_negative=order < 2)
-        ).log
+        log_psi, log_ratio, log_complement = self._state(log_t)
+        log_psi = Level.from_both(log_psi, self._log_complement(log_t)).log
         if order == 0:
-            return log_psi, (constant(log_slope),)
-        odds = expand_odds(jnp.sign(self.theta) * capped_exp(log_z), log_complement, order)
-        return log_psi, (Series(log_slope, odds.log_step, odds.coefficients()),)
+            return log_psi, (constant(log_ratio - log_complement),)
+        odds = expand_odds(self.theta * capped_exp(log_ratio), log_complement, order)
+        return log_psi, (Series(log_ratio - log_complement, odds.log_step, odds.coefficients()),)
 
-    def _log_complement(self, log_t: Array, may_be_negative: bool = True) -> Array:
-        """log(1 - psi), from theta (1 - psi) = log(1 + (e^theta - 1) (1 - e^-t))."""
-        log_size, decayed = jnp.log(jnp.abs(self.theta)), Level.from_loglog(log_t)
-        log_gap = log_size + log_exprel(self.theta) + decayed.log_complement
-        if not may_be_negative:
-            return log_softplus(log_gap) - log_size
-        # For theta < 0 that is log(1 - gap), and 1 - gap = e^-t + e^theta (1 - e^-t).
-        rest = log_add(decayed.log, self.theta + decayed.log_complement)
-        negative = Level.from_both(jnp.where(self.theta > 0, -1.0, rest), log_gap)
-        return jnp.where(self.theta > 0, log_softplus(log_gap), negative.loglog) - log_size
+    def _log_complement(self, log_t: Array) -> Array:
+        """log(1 - psi), from y = theta (1 - psi) = log(e^-t + e^theta (1 - e^-t))."""
+        decayed = Level.from_loglog(log_t)
+        y = log_add(decayed.log, self.theta + decayed.log_complement)
+        # That is exprel(theta) (1 - e^-t) / exprel(y), with e^theta cancelled where it is large.
+        log_share = -softplus(decayed.log - self.theta - decayed.log_complement)
+        positive = log_exprel(-self.theta) - log_exprel(-y) + log_share
+        negative = log_exprel(self.theta) - log_exprel(y) + decayed.log_complement
+        return jnp.where(self.theta < 0, negative, positive)
 
     def _expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
-        log_psi, _, log_z, _ = self._state(log_t)
-        log_complement = self._log_complement(log_t, may_be_negative=False)
-        log_h = log_softplus(parent._log_odds_of(log_psi, log_complement, 1.0)[0])
-        y, (a, b) = self.theta * jnp.exp(log_psi), ratio(parent.theta, self.theta)
-        return log_h, (expand_sibuya_edge(jnp.exp(log_z), y, a, b, order),)
+        state = self._state(log_t)
+        log_odds, _ = parent._log_odds_of(state.log_psi, self._log_complement(log_t), 1.0)
+        return log_softplus(log_odds), (self._edge_slope(parent.theta, state, order),)
 
     def _expand_hazard(self, log_t: Array, order: int) -> Expansion:
-        log_psi, _, log_z, _ = self._state(log_t)
-        y = self.theta * jnp.exp(log_psi)
-        slope = expand_sibuya_edge(jnp.exp(log_z), y, jnp.zeros_like(y), jnp.ones_like(y), order)
-        return Level.from_both(log_psi, self._log_complement(log_t)).loglog, (slope,)
+        state = self._state(log_t)
+        log_hazard = Level.from_both(state.log_psi, self._log_complement(log_t)).loglog
+        return log_hazard, (self._edge_slope(0.0, state, order),)
+
+    def _edge_slope(self, above: Any, state: State, order: int) -> Series:
+        theta, psi, unit = self.theta, jnp.exp(state.log_psi), jnp.exp(state.log_ratio)
+        return expand_sibuya_edge(theta * unit, (theta - above) * unit, theta * psi, above * psi, order)
 
     def _litter(self, parent: Self | None) -> tuple[Any, Any, Any]:
-        b = 1.0 if parent is None else ratio(parent.theta, self.theta)[1]
+        b = 1.0 if parent is None else jnp.where(self.theta > 0, ratio(parent.theta, self.theta)[1], 1.0)
         return log1mexp(-self.theta), -self.theta, b

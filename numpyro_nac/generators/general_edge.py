@@ -22,19 +22,20 @@ from numpyro_nac.rounding import roughen
 
 def expand_general_edge(parent: Any, child: Any, log_t: Array, order: int) -> Expansion:
     """h at t, with its slope to the given order."""
-    log_hazard = child._loglog_psi(log_t)
+    log_hazard = child._expand_hazard(log_t, 0)[0]
     log_h, _ = parent._invert(Level.from_loglog(roughen(log_hazard) if child._is_rough else log_hazard))
     if not _are_one_formula(parent, child):
         outer, whole = _hazard_slope(parent, log_h, order), _hazard_slope(child, log_t, order)
         return log_h, (solve_inner(outer, whole),)
     # Both ends go through the formula together, so that it is compiled once.
-    both = _hazard_slope(*jax.tree.map(_stack, (parent, log_h), (child, log_t)), order)
+    both = _hazard_slope(_stack(parent, child, log_t.shape), jnp.stack([log_h, log_t]), order)
     slope = solve_inner(*(Series(both[0][end], both[1][end], both[2][:, end]) for end in (0, 1)))
     return log_h, (_across_small_gaps(parent, child, log_t, log_h, slope) if order else slope,)
 
 
-def _stack(*arrays: Array) -> Array:
-    return jnp.stack(arrays)
+def _stack(parent: Any, child: Any, shape: tuple[int, ...]) -> Any:
+    ends = (generator._broadcast(shape) for generator in (parent, child))
+    return jax.tree.map(lambda *parameters: jnp.stack(parameters), *ends)
 
 
 def _hazard_slope(generator: Any, log_t: Array, order: int) -> Series:

@@ -107,7 +107,7 @@ def _eulerian_table(size: int) -> np.ndarray:
 def expand_decaying_slope(
     log_slope: Array, weight: Array, z: Array, log_size: Array, log_complement: Array, order: int
 ) -> Series:
-    """A slope that decays at the rate 1 + weight |w|, given z, log |z| and log(1 - z)."""
+    """A slope that decays at the rate 1 + weight * size / (1 - z), for a multiple ``size`` of z."""
     if order == 0:
         return constant(log_slope)
     log_decay, share = log1p_product(weight, log_size - log_complement)
@@ -116,17 +116,18 @@ def expand_decaying_slope(
     return from_log_derivative(log_slope, decay)
 
 
-def expand_sibuya_edge(z: Array, y: Array, a: Array, b: Array, order: int) -> Series:
+def expand_sibuya_edge(z: Array, bz: Array, y: Array, ay: Array, order: int) -> Series:
     """h' for the edge of Frank and of Joe: 1 - e^-h is (1 - z)^a, up to a factor in e^-h.
 
-    Here y = -log(1 - z) and b = 1 - a. The slope g = h' obeys -g' = g (1 + b w - g).
+    Here y = -log(1 - z) and b = 1 - a; the products come whole, since a may be 0 / 0.
+    The slope g = h' obeys -g' = g (1 + b w - g).
     """
-    log_slope = log_exprel(y) - log_exprel(a * y)
+    log_slope = log_exprel(y) - log_exprel(ay)
     if order == 0:
         return constant(log_slope)
     odds = expand_odds(z, -y, order)
     drag = jnp.exp(odds.log_step + log_slope)
-    drive = times(b * z * odds.stretch, odds.coefficients())
+    drive = times(bz * odds.stretch, odds.coefficients())
 
     rates = jnp.concatenate([(drive[0] + drag * jnp.expm1(-log_slope))[None], drive[1:order]])
     grow = _short_logistic_growth if order <= MOST_UNROLLED else _logistic_growth

@@ -39,6 +39,7 @@ class Gumbel(ChainFamily, OneParameterFamily):
     nesting_order = {"theta": "increasing"}
     _range = Range(1.0, includes_low=True)
     _tau_range = Range(0.0, 1.0, includes_low=True)
+    _works_in_shares = True
 
     def kendall_tau(self) -> Array:
         return jnp.divide(self.theta - 1, self.theta)
@@ -62,10 +63,11 @@ class Gumbel(ChainFamily, OneParameterFamily):
         # t = (-log u)^theta, and |dt/du| = theta t / (-u log u).
         present = loglog_u != -jnp.inf
         loglog_u = jnp.where(present, loglog_u, -1.0)
-        log_t = leaves.spread(self.theta) * loglog_u
-        log_slopes = jnp.where(observed, log_t - loglog_u + jnp.exp(loglog_u), 0.0)
-        log_jacobian = jnp.sum(log_slopes, axis=0) + jnp.sum(count * jnp.log(self.theta), axis=0)
-        return leaves.log_sum(jnp.where(present, log_t, -jnp.inf)), log_jacobian
+        log_t = jnp.where(present, leaves.spread(self.theta) * loglog_u, -jnp.inf)
+        top, lag, log_total = leaves.log_sum_parts(log_t)
+        log_jacobian = jnp.sum(jnp.where(observed, lag - loglog_u + jnp.exp(loglog_u), 0.0), axis=0)
+        log_jacobian += jnp.sum(count * (jnp.log(self.theta) - log_total), axis=0)
+        return top + log_total, log_jacobian
 
 
 class Nelsen13(ChainFamily, OneParameterFamily):

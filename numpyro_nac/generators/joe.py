@@ -73,7 +73,8 @@ class Joe(GeometricFamily):
         z = Level.from_loglog(log_t)
         gap = z.complement()
         log_h = Level(a * gap.log, jnp.log(a) + gap.loglog).complement().loglog
-        return log_h, (expand_sibuya_edge(jnp.exp(z.log), -gap.log, a, b, order),)
+        decay, y = jnp.exp(z.log), -gap.log
+        return log_h, (expand_sibuya_edge(decay, b * decay, y, a * y, order),)
 
     def _litter(self, parent: Self | None) -> tuple[Any, Any, Any]:
         return 0.0, -jnp.inf, ratio(1.0 if parent is None else parent.theta, self.theta)[1]

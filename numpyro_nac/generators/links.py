@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_nac.generators.base import Expansion
-from numpyro_nac.generators.family import ExactFamily
+from numpyro_nac.generators.base import Expansion, Generator
+from numpyro_nac.generators.family import ExactFamily, OneParameterFamily
 from numpyro_nac.kernel.polynomial import degrees, times
 from numpyro_nac.kernel.series import (
     PowerSeries,
     Series,
+    Slopes,
     binomial_coefficients,
     constant,
     from_log_derivative,
@@ -34,6 +35,10 @@ class Power(NamedTuple):
 
     def expand(self, log_t: Array) -> tuple[Array, PowerSeries]:
         return self.a * log_t, _slope(jnp.log(self.a) - self.b * log_t, log_t, self.b)
+
+    def expand_in_shares(self, log_t: Array) -> tuple[Array, PowerSeries]:
+        """``expand``, with the step as a share of t, and the slope as t h' / h."""
+        return self.a * log_t, _slope(jnp.log(self.a), jnp.zeros_like(log_t), self.b)
 
     def invert(self, log_h: Array) -> tuple[Array, Array]:
         """log t, and log dt/dh."""
@@ -56,6 +61,14 @@ class Shifted(NamedTuple):
             log_h += log_exprel(self.a * log_base)
         log_slope = self.log_weight - self.log_scale - self.b * log_base
         return log_h, _slope(log_slope, self.log_scale + log_base, self.b)
+
+    def expand_in_shares(self, log_t: Array) -> tuple[Array, PowerSeries]:
+        """``expand``, with the step as a share of t, and the slope as t h' / h."""
+        x = log_t - self.log_scale
+        growth = 0.0 if self.a is None else self.a * softplus(x)
+        log_size = log_softplus(x) + (0.0 if self.a is None else log_exprel(-growth))
+        log_step = softplus(-x)
+        return self.log_weight + log_size + growth, _slope(-log_step - log_size, log_step, self.b)
 
     def invert(self, log_h: Array) -> tuple[Array, Array]:
         """log t, and log dt/dh."""
@@ -85,6 +98,17 @@ def expand_chain(links: Sequence[Link], log_t: Array) -> Expansion:
 
 class ChainFamily(ExactFamily):
     """A family that is defined by the links of its hazard, and of its edges."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if vars(cls).keys() & {"_hazard_links", "_edge_links", "_expand_edge", "_expand_root"}:
+            cls._works_in_shares = vars(cls).get("_works_in_shares", False)
+        # A closed form that was written beside another hazard would give another model.
+        _, *replaced = (base for base in cls.__mro__ if "_hazard_links" in vars(base))
+        for name, owner in _GENERAL_FORMS.items():
+            writer = next((base for base in cls.__mro__ if name in vars(base)), None)
+            if writer in replaced[:-1]:
+                setattr(cls, name, vars(owner)[name])
 
     def _hazard_links(self) -> list[Link]:
         """-log psi, innermost first."""
@@ -118,9 +142,19 @@ class ChainFamily(ExactFamily):
         return expand_chain(links, log_t)
 
     def _expand_root(self, log_t: Array, order: int) -> Expansion:
-        links = self._hazard_links()
-        log_hazard, slopes = expand_chain(links, log_t)
-        log_psi = -jnp.exp(log_hazard)
+        return self._exponentiate(*expand_chain(self._hazard_links(), log_t), order)
+
+    def _expand_in_shares(self, parent: Self | None, log_t: Array, order: int) -> Expansion:
+        """The edge or the root, for a family that has ``_works_in_shares``."""
+        (link,) = self._hazard_links() if parent is None else self._edge_links(parent) or []
+        log_h, slope = link.expand_in_shares(log_t)
+        if parent is not None:
+            return log_h, (slope,)
+        return self._exponentiate(log_h, (slope._replace(log_value=slope.log_value + log_h),), order)
+
+    def _exponentiate(self, log_hazard: Array, slopes: Slopes, order: int) -> Expansion:
+        """psi, from its hazard."""
+        links, log_psi = self._hazard_links(), -jnp.exp(log_hazard)
         if not links:
             terms = running_product(
                 reach(order) / (degrees(order, log_psi) + jnp.ones_like(log_psi))
@@ -142,6 +176,14 @@ class ChainFamily(ExactFamily):
             decay = Series(log_rate + log_excess, log_step, binomial + times(share, 1 - binomial))
             slope = from_log_derivative(log_rate + log_psi, decay)
         return log_psi, (*slopes[:-1], slope)
+
+
+# The class that has the general form of each.
+_GENERAL_FORMS: dict[str, type] = {
+    **dict.fromkeys(("_edge_links", "_expand_edge"), ChainFamily),
+    **dict.fromkeys(("_sum_leaves", "kendall_tau", "tail_dependence"), Generator),
+    **dict.fromkeys(("_tau_range", "_theta_from_tau"), OneParameterFamily),
+}
 
 
 def _slope(*fields: Any) -> PowerSeries:

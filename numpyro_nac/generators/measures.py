@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from numpyro.distributions import biject_to
 
+from numpyro_nac.kernel.composition import compose
 from numpyro_nac.logspace import Level
 from numpyro_nac.solve import solve_increasing
 
@@ -63,7 +64,7 @@ def tail_dependence(generator: Any) -> tuple[Array, Array]:
     info = jnp.finfo(jnp.result_type(float))
     log_t = np.log(info.max) * np.linspace(-0.9, 0.9, 541)
     log_t = _along_new_axis(np.stack([log_t, log_t + np.log(2)], axis=1), generator)
-    log_fall = generator._expand_root(log_t, 0)[1][-1].log_value
+    log_fall = compose(generator._expand_root(log_t, 0)[1], 0).log_value
     ratios = 2 * jnp.exp(log_fall[1::2] - log_fall[::2])
     works = jnp.isfinite(ratios)
     first, last = jnp.argmax(works, axis=0), len(works) - 1 - jnp.argmax(works[::-1], axis=0)

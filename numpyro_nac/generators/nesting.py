@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from numpyro_nac.concrete import first_index, is_concrete, now
 from numpyro_nac.generators import edges
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel.composition import compose
+from numpyro_nac.kernel.series import restep
 from numpyro_nac.logspace import Level
 from numpyro_nac.tree import Tree, require_tree, sizes
 
@@ -95,6 +96,15 @@ def is_valid(tree: Tree, generators: NodeGenerators) -> Array:
     return valid
 
 
+def has_right_signs(tree: Tree, generators: NodeGenerators) -> Array:
+    """For each batch element, whether what no condition covers passes the test on the grid."""
+    valid = jnp.ones(generators.batch_shape, bool)
+    for nodes, parent, child in _unproven(tree, lax.stop_gradient(generators)):
+        is_wrong = _has_wrong_sign(parent, child, tuple(sizes(tree)[nodes].tolist()))
+        valid &= ~is_wrong.any(axis=(0, 1, -1))
+    return valid
+
+
 def refuse_invalid_families(tree: Tree, generators: NodeGenerators) -> None:
     """Raise if no parameters could make this tree valid."""
     for _, fault in _structural_faults(tree, generators):
@@ -161,9 +171,8 @@ def _parameter_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
 
 
 def _root_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
-    nodes = np.zeros(1, int)
-    if not (root := generators.select(nodes))._is_exact:
-        for node, where in _wrong_signs(nodes, None, root, np.array([tree.dim])):
+    for nodes, parent, root in _unproven(tree, generators):
+        for node, where in _wrong_signs(tree, nodes, None, root) if parent is None else ():
             fault = (
                 f"{type(root).__name__} is not valid for {tree.dim} columns: the derivative of psi "
                 f"{where}. Use other parameters, another family or fewer columns."
@@ -172,10 +181,21 @@ def _root_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
 
 
 def _edge_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
+    for nodes, parent, child in _unproven(tree, generators):
+        for node, where in () if parent is None else _wrong_signs(tree, nodes, parent, child):
+            yield node, f"The derivative of the edge {where}, so the density can be negative."
+
+
+def _unproven(
+    tree: Tree, generators: NodeGenerators
+) -> Iterator[tuple[np.ndarray, Generator | None, Generator]]:
+    """A root that is a formula, and the edges for which no condition is known."""
+    nodes = np.zeros(1, int)
+    if not generators.groups[generators.group_of[0]]._is_exact:
+        yield nodes, None, generators.select(nodes)
     for nodes, parent, child in generators.edges(tree):
         if not edges.has_closed_form(parent, child):
-            for node, where in _wrong_signs(nodes, parent, child, sizes(tree)[nodes]):
-                yield node, f"The derivative of the edge {where}, so the density can be negative."
+            yield nodes, parent, child
 
 
 def _failures(nodes: np.ndarray, fails: Any) -> Iterator[tuple[int, tuple[int, ...], str]]:
@@ -186,29 +206,32 @@ def _failures(nodes: np.ndarray, fails: Any) -> Iterator[tuple[int, tuple[int, .
         yield int(nodes[position]), (*rows, int(position)), words
 
 
-def _wrong_signs(
-    nodes: np.ndarray, parent: Generator | None, child: Generator, orders: np.ndarray
-) -> _Faults:
-    is_wrong = np.array(now(_has_wrong_sign, parent, child, len(nodes), int(orders.max())))
-    is_wrong &= np.moveaxis(np.arange(len(is_wrong)) < orders[:, None], 1, 0).reshape(
-        len(is_wrong), *(1,) * (is_wrong.ndim - 2), -1
-    )
+def _wrong_signs(tree: Tree, nodes: np.ndarray, parent: Any, child: Generator) -> _Faults:
+    is_wrong = np.asarray(now(_has_wrong_sign, parent, child, tuple(sizes(tree)[nodes].tolist())))
     for node, index, row in _failures(nodes, is_wrong.any(axis=(0, 1))):
         order, point = first_index(np.moveaxis(is_wrong, (0, 1), (-2, -1))[index]) or (0, 0)
         u = np.exp(-np.exp(_GRID[point]))
         yield node, f"of order {order + 1} has the wrong sign at u = {u:.6g}{row}"
 
 
-@partial(jax.jit, static_argnums=(2, 3))
-def _has_wrong_sign(parent: Any, child: Any, num_nodes: int, degree: int) -> Array:
+@partial(jax.jit, static_argnums=2)
+def _has_wrong_sign(parent: Any, child: Any, degrees: tuple[int, ...]) -> Array:
     """By order, grid point and batch element. Rounding noise is too small, or fails to repeat."""
-    batch = jnp.broadcast_shapes((num_nodes,), *(g.batch_shape for g in (parent, child) if g))
-    eps = float(jnp.finfo(jnp.result_type(float)).eps)
-    grid = jnp.asarray(_GRID[:, None] + np.arange(3) * eps**0.75)
-    grid = jnp.broadcast_to(grid.reshape(*grid.shape, *(1,) * len(batch)), grid.shape + batch)
-    log_t, _ = child._invert(Level.from_loglog(grid))
-    terms = own = compose(child._expand_root(log_t, degree - 1)[1], degree - 1).coefficients
-    if parent is not None:
-        terms = compose(edges.expand_edge(parent, child, log_t, degree - 1)[1], degree - 1)[2]
-    is_steady = jnp.ptp(terms, axis=2) < 1e-2 * jnp.abs(terms[:, :, 0])
-    return is_steady & (terms[:, :, 0] < -(eps**0.5) * jnp.abs(own[:, :, 0]))
+    batch = jnp.broadcast_shapes((len(degrees),), *(g.batch_shape for g in (parent, child) if g))
+    eps, degree = float(jnp.finfo(jnp.result_type(float)).eps), max(degrees)
+    is_needed = np.arange(degree).reshape(-1, *(1,) * len(batch)) < degrees
+
+    def at(loglog_u: Array) -> Array:
+        near = loglog_u + np.arange(3).reshape(-1, *(1,) * len(batch)) * eps**0.75
+        log_t, _ = child._invert(Level.from_loglog(jnp.broadcast_to(near, (3, *batch))))
+        terms = compose(child._expand_root(log_t, degree - 1)[1], degree - 1)
+        noise = eps**0.5 * jnp.abs(terms.coefficients[:, 0])
+        if parent is not None:
+            own = terms
+            terms = compose(edges.expand_edge(parent, child, log_t, degree - 1)[1], degree - 1)
+            noise = eps**0.5 * jnp.abs(restep(own, terms.log_step)[:, 0])
+        found = terms.coefficients
+        is_steady = jnp.ptp(found, axis=1) < 1e-2 * jnp.abs(found[:, 0])
+        return is_needed & is_steady & (found[:, 0] < -noise)
+
+    return jnp.moveaxis(lax.map(at, jnp.asarray(_GRID)), 0, 1)

@@ -42,7 +42,7 @@ class NodeGenerators:
                 f"last axis must run over the tree's {tree.num_nodes} node(s). Give a value for "
                 "each node; for one value a row, add that axis, as in theta[:, None]."
             )
-        whole = cls((_broadcast(generator, (*shape[:-1], tree.num_nodes)),), (0,) * tree.num_nodes)
+        whole = cls((generator._broadcast((*shape[:-1], tree.num_nodes)),), (0,) * tree.num_nodes)
         if not isinstance(generator, NeuralGenerator):
             return whole
         if generator._parents != tree.parents or shape[-1:] != (tree.num_nodes,):
@@ -82,7 +82,7 @@ class NodeGenerators:
         def stack(*parameters: Any) -> Any:
             return array_module(parameters).stack(parameters, axis=len(shape))
 
-        groups = [jax.tree.map(stack, *(_broadcast(g, shape) for g in m)) for m in members.values()]
+        groups = [jax.tree.map(stack, *(g._broadcast(shape) for g in m)) for m in members.values()]
         return cls(tuple(groups), tuple(list(members).index(kind) for kind in kinds))
 
     @property
@@ -178,9 +178,3 @@ def _require_generator(generator: Any, label: str) -> None:
         raise TypeError(f"{label} is a NeuralFamily. Give it weights: family(weights).")
     if not isinstance(generator, Generator):
         raise TypeError(f"{label} is {generator!r:.80}. Pass a generator, such as Clayton(theta).")
-
-
-def _broadcast(generator: Generator, shape: tuple[int, ...]) -> Generator:
-    return generator._map(
-        lambda x, dim: array_module(x).broadcast_to(x, shape + np.shape(x)[np.ndim(x) - dim :])
-    )

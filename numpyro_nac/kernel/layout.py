@@ -34,12 +34,28 @@ class Segments(NamedTuple):
 
     def log_sum(self, terms: Array) -> Array:
         """The log of each node's sum of exp(terms), where any or all may be -inf."""
-        if np.array_equal(self.owners, np.arange(self.num_nodes)):
+        if self._has_one_each:
             return terms
+        top, _, log_total = self.log_sum_parts(terms)
+        return top + log_total
+
+    def log_sum_parts(self, terms: Array) -> tuple[Array, Array, Array]:
+        """Each node's largest term, each term less that, and the ``log_sum`` of those lags."""
         top = self.max(terms)
         is_empty = top == -jnp.inf
-        total = self.sum(jnp.exp(terms - self.spread(jnp.where(is_empty, 0.0, top))))
-        return top + jnp.log(jnp.where(is_empty, 1.0, total))
+        lag = terms - self.spread(jnp.where(is_empty, 0.0, top))
+        return top, lag, jnp.log(jnp.where(is_empty, 1.0, self.sum(jnp.exp(lag))))
+
+    def log_shares(self, terms: Array) -> tuple[Array, Array]:
+        """``log_sum``, and the log of each term's share of it; 0 for a term of -inf."""
+        if self._has_one_each:
+            return terms, jnp.zeros_like(terms)
+        top, lag, log_total = self.log_sum_parts(terms)
+        return top + log_total, jnp.where(terms == -jnp.inf, 0.0, lag - self.spread(log_total))
+
+    @property
+    def _has_one_each(self) -> bool:
+        return np.array_equal(self.owners, np.arange(self.num_nodes))
 
     @property
     def sizes(self) -> np.ndarray:
