@@ -11,12 +11,13 @@ from jax import Array
 from numpyro_nac.censoring import Cells
 from numpyro_nac.concrete import first_index, hold_unless, is_concrete, keep_concrete
 from numpyro_nac.generators import nesting
-from numpyro_nac.generators.copula import leaf_arguments, log_copula_derivative
+from numpyro_nac.generators.copula import has_cancelled, leaf_arguments, log_copula_derivative
 from numpyro_nac.generators.corners import Boxes, log_box_mass, most_error
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.logspace import log1mexp
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.margins.inspection import interior_point
+from numpyro_nac.rounding import error_from_drift
 from numpyro_nac.tree import Tree
 
 MOST_TWO_SIDED = 14
@@ -100,9 +101,9 @@ def log_mass(joint: Joint, cells: Cells, most_two_sided: int | None) -> Array:
         joint.margins.refuse_nan(joint.tree, has_failed=True)
         raise FloatingPointError(
             f"The probability of row {', '.join(map(str, row)) or 0} has lost its digits, or the "
-            "row has more two-sided cells than max_two_sided. Its corners may cancel, or a margin "
-            "or generator that is given as a formula may be too far in its tail. docs/limits.md "
-            "has the mend for each."
+            "row has more two-sided cells than max_two_sided. Its corners may cancel, a parameter "
+            "may be huge, or a margin or generator that is given as a formula may be too far in "
+            "its tail. docs/limits.md has the mend for each."
         )
     return jnp.where(is_possible, jnp.where(is_lost, jnp.nan, result), -jnp.inf)
 
@@ -152,7 +153,8 @@ def _log_box_mass(joint: Joint, view: View, counts: np.ndarray) -> tuple[Array, 
         x.reshape(shape) for x in log_box_mass(joint.tree, generators, rows, row_counts)
     )
     is_kept = (error + width_error < most_error(result.dtype)) & (boxes.two_sided.sum(-1) <= counts)
-    return result + log_jacobian, ~is_kept
+    result += log_jacobian
+    return result, ~is_kept | has_cancelled(result, log_jacobian, view.near.loglog_u.max(axis=-1))
 
 
 def make_boxes(joint: Joint, view: View) -> tuple[Boxes, Array, Array]:
@@ -179,10 +181,16 @@ def make_boxes(joint: Joint, view: View) -> tuple[Boxes, Array, Array]:
         jnp.log(span) + (near_speed + far_speed) / 2,
         log_end + log1mexp(jnp.where(is_ordered, log_ratio, -1.0)),
     )
-    noise = 1 + jnp.abs(log_end)
-    if not joint.generators.are_exact:
-        noise += 16 * jnp.exp(-far_loglog)  # a formula sees u itself, and so little of 1 - u
-    error = jnp.where(is_ordered, eps * noise / -jnp.expm1(log_ratio), jnp.inf)
+    noise = eps * (1 + jnp.abs(log_end))
+    if not joint.generators.are_exact:  # a formula's t may have fewer digits
+        rough = joint.generators.roughened()
+        for level, found, weight in (
+            (near.loglog_u, log_t, jnp.exp(log_ratio)),
+            (far_loglog, log_end, 1.0),
+        ):
+            drift = leaf_arguments(joint.tree, rough, jax.lax.stop_gradient(level))[0] - found
+            noise += jnp.where(found == -jnp.inf, 0.0, weight * error_from_drift(drift))
+    error = jnp.where(is_ordered, noise / -jnp.expm1(log_ratio), jnp.inf)
     error = jax.lax.stop_gradient(jnp.where(is_sliver | ~two_sided, 0.0, error))
     boxes = Boxes(*jnp.broadcast_arrays(log_t, log_width, observed, two_sided))
     return boxes, jnp.where(observed, near_slope, 0.0).sum(axis=-1), error.sum(axis=-1)

@@ -32,3 +32,8 @@ def roughen(x: Array, keep_short: bool = False) -> Array:
 def most_drift(like: Array) -> float:
     """How far roughening may move a log that is still to be trusted: 5e-7 in float64."""
     return float(jnp.finfo(like.dtype).eps) ** 0.4
+
+
+def error_from_drift(drift: Array) -> Array:
+    """An estimate of a result's error that errs on the safe side, from how far roughening moved it."""
+    return lax.stop_gradient(jnp.abs(drift)) * (8 / ROUGHNESS)

@@ -159,7 +159,11 @@ def _from_cells(
 
 
 def _from_leaves(
-    root: Stack, shared: bool, in_shares: bool, generators: NodeGenerators, leaves: dict[int, _Leaves]
+    root: Stack,
+    shared: bool,
+    in_shares: bool,
+    generators: NodeGenerators,
+    leaves: dict[int, _Leaves],
 ) -> tuple[Array, Array]:
     """With ``in_shares``, each node's variable is t over its own value."""
 

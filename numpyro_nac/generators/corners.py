@@ -18,7 +18,7 @@ from jax import Array, lax
 from numpyro_nac.generators.copula import log_argument_derivative, may_cancel
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.logspace import log_add
-from numpyro_nac.rounding import ROUGHNESS
+from numpyro_nac.rounding import error_from_drift
 from numpyro_nac.tree import Tree
 
 _GAUSS_POINTS = (0.5 - math.sqrt(1 / 12), 0.5 + math.sqrt(1 / 12))
@@ -79,8 +79,7 @@ def _log_box_mass(
     log_mass, error = add_up(evaluate(generators, points))
     if may_cancel(tree, generators):  # then a corner may have fewer digits than its size says
         rough, _ = add_up(evaluate(generators.roughened(), lax.stop_gradient(points)))
-        drift = jnp.where(rough == log_mass, 0.0, jnp.abs(rough - log_mass))
-        error += lax.stop_gradient(drift) * (8 / ROUGHNESS)
+        error += error_from_drift(jnp.where(rough == log_mass, 0.0, rough - log_mass))
     return log_mass, error
 
 

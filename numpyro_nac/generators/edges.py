@@ -13,9 +13,9 @@ from numpyro_nac.generators.amh import AMH
 from numpyro_nac.generators.base import Expansion, Generator, Requirement
 from numpyro_nac.generators.clayton import BB1, Clayton, Nelsen12
 from numpyro_nac.generators.family import ExactFamily, ratio
+from numpyro_nac.generators.general_edge import expand_general_edge
 from numpyro_nac.generators.gumbel import Independence
 from numpyro_nac.generators.links import ChainFamily, Link, Shifted, expand_chain, shifted_power
-from numpyro_nac.generators.general_edge import expand_general_edge
 
 _LOWER_TAILED = (Clayton, Nelsen12, BB1)
 

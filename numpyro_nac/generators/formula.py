@@ -27,7 +27,6 @@ _MOST_UNPROBED = 24
 _MOST_MISS = 1e-4
 
 
-
 def evaluate(generator: Any, method: str, x: Array) -> Array:
     """A method that is written for a scalar and one node's parameters, over a whole batch."""
     shape, flat, (x,) = _flatten(generator, x)
@@ -60,7 +59,9 @@ def expand_root(generator: Any, log_t: Array, order: int) -> tuple[Array, Series
     log_slope = jnp.where(is_in_range, jnp.log(slope[0]) - log_step, jnp.nan)
     log_psi = -_hazard_near(generator, log_t, 0)[0]
     # A psi of 0 is true for a bounded support, but this far out an exponential has underflowed.
-    log_psi = jnp.where((log_psi == -jnp.inf) & (log_t > math.log(-math.log(tiny) / 2)), jnp.nan, log_psi)
+    log_psi = jnp.where(
+        (log_psi == -jnp.inf) & (log_t > math.log(-math.log(tiny) / 2)), jnp.nan, log_psi
+    )
     return log_psi, Series(log_slope, log_step, _from_one(slope))
 
 
@@ -77,7 +78,9 @@ def expand_hazard(generator: Any, log_t: Array, order: int) -> tuple[Array, Seri
     return log_hazard, Series(jnp.log(slope[0]) - log_step, log_step, _from_one(slope))
 
 
-def expand_flow(middle: Any, gap: Any, log_t: Array, log_step: Array, order: int) -> tuple[Array, Array]:
+def expand_flow(
+    middle: Any, gap: Any, log_t: Array, log_step: Array, order: int
+) -> tuple[Array, Array]:
     """(h - t) / step and the terms of h', for an edge across a small gap in the parameters.
 
     With the hazard L at the middle of the gap, and g = gap * (dL / d parameters) / (dL / dt),
@@ -93,6 +96,8 @@ def expand_flow(middle: Any, gap: Any, log_t: Array, log_step: Array, order: int
 def refuse_unsupported(generator: Any) -> None:
     """Raise if psi is not a scalar formula in operations that have Taylor rules."""
     family, one = type(generator).__name__, jnp.ones(())
+    # Shapes alone, since a sharded parameter would bring its mesh into these traces.
+    generator = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), generator)
     try:
         shape = jax.eval_shape(lambda g: evaluate(g, "psi", one), generator).shape
         if shape == generator.batch_shape:
@@ -169,7 +174,9 @@ def _solve_jvp(primals: tuple[Any, Array], tangents: tuple[Any, Array]) -> tuple
     (generator, target), (d_generator, d_target) = primals, tangents
     log_t, log_fall = _solve(generator, target)
     _, fall, bend = _hazard_near(generator, log_t, 2)
-    _, (d_hazard, d_fall) = jax.jvp(lambda g: _hazard_near(g, log_t, 1), (generator,), (d_generator,))
+    _, (d_hazard, d_fall) = jax.jvp(
+        lambda g: _hazard_near(g, log_t, 1), (generator,), (d_generator,)
+    )
     d_log_t = d_hazard / fall + jnp.exp(target - log_fall) * d_target
     return (log_t, log_fall), (d_log_t, d_fall / fall + (1 - 2 * bend / fall) * d_log_t)
 
@@ -208,7 +215,9 @@ def _choose_step(generator: Any, log_t: Array, order: int) -> Array:
         sizes = jnp.log(jnp.abs(_psi(generator, log_t, log_step, order + 1)[1:]))
         last = jnp.where(sizes > 0.9 * log_tiny, degrees(order + 1, log_t), 0).max(axis=0)
         size = jnp.take_along_axis(sizes, last.astype(int)[None], axis=0)[0]
-        return jnp.clip(log_step - jnp.where(last > 0, (size - sizes[0]) / last, 0.0), shortest, longest)
+        return jnp.clip(
+            log_step - jnp.where(last > 0, (size - sizes[0]) / last, 0.0), shortest, longest
+        )
 
     shortest = jnp.clip(log_t, longest + 0.2 * log_tiny, longest)
     return lax.fori_loop(0, 2, lengthen, shortest)

@@ -86,7 +86,9 @@ class Frank(GeometricFamily):
     @property
     def _parts(self) -> tuple[Array, Array]:
         """theta's positive and negative parts, whose derivatives at 0 are those just above it."""
-        return jnp.where(self.theta < 0, 0.0, self.theta), jnp.where(self.theta < 0, -self.theta, 0.0)
+        return jnp.where(self.theta < 0, 0.0, self.theta), jnp.where(
+            self.theta < 0, -self.theta, 0.0
+        )
 
     def _state(self, log_t: Array) -> State:
         # Nothing here divides by theta or takes its log, so all of it is smooth through 0.
@@ -127,8 +129,14 @@ class Frank(GeometricFamily):
 
     def _edge_slope(self, above: Any, state: State, order: int) -> Series:
         theta, psi, unit = self.theta, jnp.exp(state.log_psi), jnp.exp(state.log_ratio)
-        return expand_sibuya_edge(theta * unit, (theta - above) * unit, theta * psi, above * psi, order)
+        return expand_sibuya_edge(
+            theta * unit, (theta - above) * unit, theta * psi, above * psi, order
+        )
 
     def _litter(self, parent: Self | None) -> tuple[Any, Any, Any]:
-        b = 1.0 if parent is None else jnp.where(self.theta > 0, ratio(parent.theta, self.theta)[1], 1.0)
+        b = (
+            1.0
+            if parent is None
+            else jnp.where(self.theta > 0, ratio(parent.theta, self.theta)[1], 1.0)
+        )
         return log1mexp(-self.theta), -self.theta, b

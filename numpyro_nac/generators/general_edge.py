@@ -23,7 +23,9 @@ from numpyro_nac.rounding import roughen
 def expand_general_edge(parent: Any, child: Any, log_t: Array, order: int) -> Expansion:
     """h at t, with its slope to the given order."""
     log_hazard = child._expand_hazard(log_t, 0)[0]
-    log_h, _ = parent._invert(Level.from_loglog(roughen(log_hazard) if child._is_rough else log_hazard))
+    log_h, _ = parent._invert(
+        Level.from_loglog(roughen(log_hazard) if child._is_rough else log_hazard)
+    )
     if not _are_one_formula(parent, child):
         outer, whole = _hazard_slope(parent, log_h, order), _hazard_slope(child, log_t, order)
         return log_h, (solve_inner(outer, whole),)
@@ -54,7 +56,9 @@ def _are_one_formula(parent: Any, child: Any) -> bool:
     return not child._is_exact and kind == child_kind and shapes[0] == shapes[1]
 
 
-def _across_small_gaps(parent: Any, child: Any, log_t: Array, log_h: Array, slope: Series) -> Series:
+def _across_small_gaps(
+    parent: Any, child: Any, log_t: Array, log_h: Array, slope: Series
+) -> Series:
     """``slope``, found anew where the parameters are so near that the subtraction leaves noise.
 
     The higher terms of h are of the size of the gap, and yet they can outweigh all the rest.

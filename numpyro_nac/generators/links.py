@@ -150,7 +150,9 @@ class ChainFamily(ExactFamily):
         log_h, slope = link.expand_in_shares(log_t)
         if parent is not None:
             return log_h, (slope,)
-        return self._exponentiate(log_h, (slope._replace(log_value=slope.log_value + log_h),), order)
+        return self._exponentiate(
+            log_h, (slope._replace(log_value=slope.log_value + log_h),), order
+        )
 
     def _exponentiate(self, log_hazard: Array, slopes: Slopes, order: int) -> Expansion:
         """psi, from its hazard."""

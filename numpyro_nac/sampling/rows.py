@@ -11,6 +11,7 @@ from jax import Array, lax
 from numpyro_nac import likelihood
 from numpyro_nac.censoring import Cells
 from numpyro_nac.concrete import first_index, is_concrete
+from numpyro_nac.generators import nesting
 from numpyro_nac.generators.corners import Boxes
 from numpyro_nac.likelihood import Joint
 from numpyro_nac.sampling import arrivals, inversion
@@ -37,7 +38,8 @@ def sample_within(
     boxes = lax.stop_gradient(likelihood.make_boxes(joint, view)[0])
     is_drawable = view.is_possible & (boxes.two_sided.sum(axis=-1) <= most)
     # A row that cannot be drawn must not hold up the others' loops.
-    skip = ~(is_drawable & joint.is_valid())[..., None]
+    is_drawable &= joint.is_valid() & nesting.has_right_signs(tree, joint.generators)
+    skip = ~is_drawable[..., None]
     boxes = boxes._replace(observed=boxes.observed | skip, two_sided=boxes.two_sided & ~skip)
     boxes = Boxes(*(jnp.broadcast_to(x, (*shape, tree.dim)).reshape(-1, tree.dim) for x in boxes))
     log_t = inversion.draw(
