@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_nac import meshes
 from numpyro_nac.values import as_rows_of
 
 
@@ -28,7 +29,7 @@ def for_each(stacked: Any, method: Callable[[Any, Any], Array], value: Any) -> A
     copies, batch_shape = np.shape(stacked._copies), full_shape(stacked)
     value = as_rows_of(value, stacked.tree, batch_shape)
     if not copies:
-        return method(stacked, value)
+        return meshes.call(method, max(value.ndim - 1, len(batch_shape)), stacked, value)
     shape = jnp.broadcast_shapes(value.shape[:-1], batch_shape)
     value, axis = jnp.broadcast_to(value, (*shape, stacked.tree.dim)), len(shape) - len(batch_shape)
     if copies[0] == 1:  # an axis that only broadcasts
@@ -42,7 +43,7 @@ def draw_each(
     """``method(one, value, key, shape)``, with a key of its own for each copy."""
     copies = np.shape(stacked._copies)
     if not copies:
-        return method(stacked, value, key, shape)
+        return meshes.call(lambda *own: method(*own, shape), len(shape), stacked, value, key)
     numbered = copy.copy(stacked)
     numbered._copies = jnp.arange(math.prod(copies), dtype=float).reshape(copies)
 
