@@ -35,5 +35,5 @@ def most_drift(like: Array) -> float:
 
 
 def error_from_drift(drift: Array) -> Array:
-    """An estimate of a result's error that errs on the safe side, from how far roughening moved it."""
+    """A cautious estimate of a result's error, from how far roughening moved it."""
     return lax.stop_gradient(jnp.abs(drift)) * (8 / ROUGHNESS)

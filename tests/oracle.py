@@ -8,6 +8,7 @@ A status has a letter a column: observed, left, right, interval or missing.
 """
 
 import itertools
+import math
 
 import mpmath as mp
 import numpy as np
@@ -80,6 +81,44 @@ def slope(spec, generators, direction, value, status, **options):
             _log_prob(spec, g, value, status, 110, **options) for g in (generators, moved)
         )
         return float((end - start) / step)
+
+
+def log_prob_of_groups(spec, generators, u, status):
+    """``log_prob`` for many observed or left-censored cells of a copula; -inf if it is negative.
+
+    A node's k observed cells act only through their sum of t, so they need k + 1 points, not 2^k.
+    """
+    precision, last = 30 + 12 * status.count("o"), mp.nan
+    for factor in (1, 1.2, 2, 3, 5, 9):
+        with mp.workdps(int(factor * precision)):
+            mass = mp.fsum(w * level for w, level in _points(spec, iter(generators), u, status))
+            if abs(mass - last) < 1e-13 * abs(mass):
+                return float(log(mass)) if mass > 0 else -np.inf
+            last = mass
+    raise ArithmeticError(f"No precision settles {generators} at {u}, {status}.")
+
+
+def _points(spec, remaining, u, status):
+    """The weights and the CDF of a subtree at the points of its central differences."""
+    generator, leaves = next(remaining), [item for item in spec if not isinstance(item, list)]
+    total = mp.fsum(psi_inverse(generator, u[leaf]) for leaf in leaves)
+    observed = [u[leaf] for leaf in leaves if status[leaf] == "o"]
+    count, step = len(observed), min(total, 1) * mp.mpf(10) ** -10
+    with mp.workdps(60):
+        slope = mp.fprod(mp.diff(lambda x: psi_inverse(generator, x), x) for x in observed)
+    own = [
+        (slope * ((-1) ** j * math.comb(count, j)) / step**count, total + (count / 2 - j) * step)
+        for j in range(count + 1)
+    ]
+    children = [
+        [(w, psi_inverse(generator, level)) for w, level in _points(item, remaining, u, status)]
+        for item in spec
+        if isinstance(item, list)
+    ]
+    return [
+        (mp.fprod(w for w, _ in point), psi(generator, mp.fsum(t for _, t in point)))
+        for point in itertools.product(own, *children)
+    ]
 
 
 def _log_prob(spec, generators, value, status, digits, upper=None, entry=None, **model):

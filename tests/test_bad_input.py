@@ -52,7 +52,7 @@ WRONG_VALUES = {
     r"Gumbel.*0.5.*node 1.*must be in \[1, inf\)": lambda: nac.Gumbel([2.0, 0.5]),
     "Joe.*nan.*theta must be": lambda: nac.Joe(np.nan),
     "Clayton.*inf.*theta must be": lambda: nac.Clayton(np.inf),
-    "Frank.*0.0.*not 0": lambda: nac.Frank(0.0),
+    "Frank.*inf.*theta must be in": lambda: nac.Frank(np.inf),
     r"AMH.*1.0.*must be in \[-1, 1\)": lambda: nac.AMH(1.0),
     "'root' has Frank.*-2.0.*flat pair": lambda: build(nac.Frank([-2.0, 1.0])),
     "'root' has AMH.*-0.5.*flat pair": lambda: build(nac.AMH([-0.5, 0.5])),

@@ -1,6 +1,7 @@
 """A user's own family, from its formula for psi, and ACNet, which is one."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -96,13 +97,14 @@ def test_value_and_gradient_and_far_tails(family, name, spec):
     assert np.isfinite(slopes[is_kept]).all()
 
 
-def test_an_inverse_that_loses_its_digits_is_refused():
+def test_an_inverse_that_loses_its_digits_is_only_a_start():
     def psi_inverse(self, u):
         return -jnp.log(1 - (1 - u) ** self.theta)
 
     copula = nac.NestedArchimedean(PAIR, type("Naive", (MyJoe,), {"psi_inverse": psi_inverse})(4.0))
-    with pytest.raises(FloatingPointError, match=r"row 1 .* formula"):
-        copula.log_prob([[0.9, 0.5], [0.999, 0.5]])
+    u = np.array([[0.9, 0.5], [0.999, 0.5], [1 - 1e-9, 0.5]])
+    truth = [oracle.log_prob([0, 1], [("Joe", 4.0)], row, "oo") for row in u]
+    assert_allclose(copula.log_prob(u), truth, rtol=1e-10)
 
 
 def test_a_wrong_inverse_never_gives_a_number():
@@ -359,13 +361,32 @@ def test_a_formula_needs_no_parameters():
 
 
 def test_a_two_sided_cell_past_the_formulas_digits_is_refused():
+    @partial(jax.jit, static_argnums=0)
     def log_prob(generator, time):
         margins = numpyro.distributions.Exponential()
-        joint = nac.NestedArchimedean(
-            nac.Tree([0, 1]), generator, margins, right_censored=[True, False]
-        )
-        return joint.log_prob([time, 1.0])
+        joint = nac.NestedArchimedean(PAIR, generator(), margins, right_censored=[True, False])
+        return joint.log_prob(jnp.stack([time, jnp.ones_like(time)], axis=-1))
 
-    assert_allclose(log_prob(Odds(), 10.0), log_prob(nac.Clayton(1), 10.0), rtol=1e-9)
-    with pytest.raises(FloatingPointError, match="lost its digits"):
-        log_prob(Odds(), 50.0)
+    times = np.array([10.0, 25.0, 30.0, 35.0, 50.0])
+    truth = log_prob(lambda: nac.Clayton(1), times)
+    assert_allclose(log_prob(Odds, times), truth, rtol=1e-9)
+    # A sum over a vector keeps no more digits of 1 - psi than the floats have.
+    blunt = define("Blunt", lambda t, a: jnp.sum(jnp.array([0.3, 0.7]) / (1 + a * t)))
+    found = np.asarray(log_prob(lambda: blunt(1.0), times))
+    is_kept = ~np.isnan(found)
+    assert is_kept[0]
+    assert not is_kept[-1]
+    assert_allclose(found[is_kept], truth[is_kept], atol=1e-4)
+
+
+def test_a_formula_that_is_no_generator_is_not_drawn_from_when_traced():
+    family = define("Stretched", lambda t, a: jnp.exp(-(t**a)))
+
+    @jax.jit
+    def draw(theta):
+        joint = nac.NestedArchimedean(nac.Tree([0, 1, 2]), family(theta[:, None]))
+        return joint.sample(jax.random.key(0), (50,))
+
+    draws = draw(np.array([0.5, 1.05, 2.0]))
+    assert np.isfinite(draws[:, 0]).all()
+    assert np.isnan(draws[:, 1:]).all()

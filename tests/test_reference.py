@@ -1,6 +1,5 @@
 """Values and gradients against the certified ones in tests/reference."""
 
-import functools
 import json
 from pathlib import Path
 
@@ -10,22 +9,16 @@ import numpy as np
 import numpyro.distributions as dist
 import oracle
 import pytest
+from large_groups import formula
 
 import numpyro_nac as nac
 
 FILES = ["classical", "survival", "two_sided", "families", "custom", "wide"]
+FILES += ["custom_groups", "mixed_groups"]
 # For the value and for the gradient.
 TOLERANCES = {"custom": (1e-7, 1e-5), "two_sided": (1e-5, 1e-3), "others": (1e-9, 1e-6)}
+TOLERANCES |= dict.fromkeys(["custom_groups", "mixed_groups"], (1e-6, 1e-4))
 QUICK = {"classical: Frank pair extreme", "survival: Gumbel Weibull survival=True"}
-FORMULAS = {
-    "AMH": lambda t, theta: (1 - theta) / (jnp.exp(t) - theta),
-    "Clayton": lambda t, theta: (1 + t) ** (-1 / theta),
-    "Frank": lambda t, theta: -jnp.log1p(jnp.expm1(-theta) * jnp.exp(-t)) / theta,
-    "Gumbel": lambda t, theta: jnp.exp(-(t ** (1 / theta))),
-    "InverseGaussian": lambda t, theta: jnp.exp((1 - jnp.sqrt(1 + 2 * theta**2 * t)) / theta),
-    "Joe": lambda t, theta: 1 - (-jnp.expm1(-t)) ** (1 / theta),
-    "Nelsen13": lambda t, theta: jnp.exp(1 - (1 + t) ** (1 / theta)),
-}
 
 
 def structures():
@@ -46,18 +39,8 @@ def structures():
             yield pytest.param(file, cases, id=name, marks=marks)
 
 
-@functools.cache
 def family(file, name):
-    if file != "custom":
-        return getattr(nac, name)
-
-    class Formula(nac.Generator):
-        arg_constraints = {"theta": dist.constraints.positive}
-
-        def psi(self, t):
-            return FORMULAS[name](t, self.theta)
-
-    return Formula
+    return formula(name) if file.startswith("custom") else getattr(nac, name)
 
 
 def build_generator(file, nodes, parameters):

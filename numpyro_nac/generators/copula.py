@@ -52,7 +52,7 @@ def has_cancelled(result: Array, log_jacobian: Array, loglog_u: Array) -> Array:
     The row's largest hazard sets the scale too, since the margins' log density is that large.
     """
     scale = jnp.maximum(jnp.maximum(jnp.abs(result), jnp.exp(loglog_u)), 1.0)
-    return jnp.finfo(result.dtype).eps * jnp.abs(log_jacobian) > most_drift(result) * scale
+    return 8 * jnp.finfo(result.dtype).eps * jnp.abs(log_jacobian) > most_drift(result) * scale
 
 
 @jax.jit
@@ -153,7 +153,7 @@ def _from_cells(
     result += log_jacobian
     if are_levels:
         # In shares only the gradient cancels, and it is kept while it has three digits.
-        size = log_units * 1e-3 if in_shares else log_jacobian
+        size = log_units * 5e-5 if in_shares else log_jacobian
         result = jnp.where(has_cancelled(result, size, cells.max(axis=0)), jnp.nan, result)
     return result, is_negative
 
@@ -169,7 +169,8 @@ def _from_leaves(
 
     def climb(stack: Stack, parent: Generator | None) -> tuple[Array, Node, Array | float]:
         """The stack's log h, or log psi at the root; its node; and its leaves' shares."""
-        terms, owners, children, count, log_shares = [], [], [], None, 0.0
+        terms, owners, children, count = [], [], [], None
+        log_shares: Array | float = 0.0
         if stack.most_leaves:
             own, positions = (
                 leaves[generators.group_of[stack.nodes[0]]],

@@ -4,7 +4,7 @@ Within a family, and for the pairs below, h = parent.psi^-1 o child.psi has a cl
 other pair it is found from the series of the two hazards; see ``general_edge``.
 """
 
-from typing import Any, cast
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -25,7 +25,7 @@ def has_closed_form(parent: Generator, child: Generator) -> bool:
     if not isinstance(child, ExactFamily):
         return False
     if type(parent) is type(child):
-        return child._has_edge(cast(ExactFamily, parent))
+        return child._has_edge(parent)
     if _is_one_of(parent, Independence):
         return type(child)._expand_hazard is not ExactFamily._expand_hazard
     return _is_one_of(parent, AMH, Clayton) and _is_one_of(child, *_LOWER_TAILED)

@@ -51,9 +51,10 @@ def _hazard_slope(generator: Any, log_t: Array, order: int) -> Series:
 
 
 def _are_one_formula(parent: Any, child: Any) -> bool:
-    (above, kind), (below, child_kind) = map(jax.tree.flatten, (parent, child))
-    shapes = [list(map(np.shape, parameters)) for parameters in (above, below)]
-    return not child._is_exact and kind == child_kind and shapes[0] == shapes[1]
+    ends: list[Any] = [
+        (jax.tree.structure(g), *map(np.shape, jax.tree.leaves(g))) for g in (parent, child)
+    ]
+    return not child._is_exact and ends[0] == ends[1]
 
 
 def _across_small_gaps(
@@ -75,7 +76,7 @@ def _across_small_gaps(
         gap = jax.tree.map(narrow, parent, child)
         middle = jax.tree.map(lambda below, width: below - width / 2, child, gap)
         shift, terms = formula.expand_flow(middle, gap, log_t, slope.log_step, order)
-        # A formula may vary faster than its parameters' size suggests, as near an end of their range.
+        # Near an end of its range, a parameter may act faster than its size suggests.
         miss = shift * jnp.exp(slope.log_step - log_t) - jnp.expm1(log_h - log_t)
         is_used = is_nearest | is_near & (jnp.abs(miss) < eps**0.7)
         return Series(

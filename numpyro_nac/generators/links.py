@@ -65,10 +65,11 @@ class Shifted(NamedTuple):
     def expand_in_shares(self, log_t: Array) -> tuple[Array, PowerSeries]:
         """``expand``, with the step as a share of t, and the slope as t h' / h."""
         x = log_t - self.log_scale
-        growth = 0.0 if self.a is None else self.a * softplus(x)
-        log_size = log_softplus(x) + (0.0 if self.a is None else log_exprel(-growth))
-        log_step = softplus(-x)
-        return self.log_weight + log_size + growth, _slope(-log_step - log_size, log_step, self.b)
+        log_size, log_step, log_factor = log_softplus(x), softplus(-x), self.log_weight
+        if self.a is not None:
+            growth = self.a * softplus(x)
+            log_size, log_factor = log_size + log_exprel(-growth), log_factor + growth
+        return log_factor + log_size, _slope(-log_step - log_size, log_step, self.b)
 
     def invert(self, log_h: Array) -> tuple[Array, Array]:
         """log t, and log dt/dh."""

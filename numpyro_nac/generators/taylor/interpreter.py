@@ -82,8 +82,9 @@ def _apply_to_numbers(jaxpr: Any, equation: Any, inputs: list[Any], mode: Mode) 
         outputs = _evaluate(jaxpr, equation, *map(_value, inputs))
 
     def finish(x: Any) -> Any:
-        number = _number(x).roughened() if mode.is_rough and name not in _EXACT else _number(x)
-        return replace(number, moves=moves) if moves or isinstance(x, Number) else number.value
+        number = replace(_number(x), moves=moves)
+        number = number.roughened() if mode.is_rough and name not in _EXACT else number
+        return number if moves or isinstance(x, Number) else number.value
 
     return [finish(x) if real else x for x, real in zip(outputs, is_real, strict=True)]
 
@@ -99,7 +100,7 @@ def _finish(name: str, result: Taylor, inputs: list[Any], mode: Mode) -> Taylor:
             result, number = result + mode.shift, Number(number.rest + mode.shift, number.whole)
     if mode.is_rough and name not in _EXACT:
         result = replace(result, terms=roughen(result.terms), number=None)
-        number = number and number.roughened()
+        number = number and replace(number, moves=True).roughened()
     return replace(result.with_number(number) if number else result, source=source)
 
 

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_nac.logspace import once
 from numpyro_nac.rounding import roughen
 
 
@@ -33,19 +33,17 @@ class Number:
         return self.rest if self.whole is None else self.whole + self.rest
 
     def roughened(self) -> Number:
-        return replace(self, rest=roughen(self.rest, keep_short=self.whole is None))
+        # A parameter such as 1 / theta = 1 is exact, and noise in it would be another model.
+        may_be_exact = self.whole is None and not self.moves
+        return replace(self, rest=roughen(self.rest, keep_short=may_be_exact))
 
     def log_abs(self) -> Array:
         if self.logarithm is not None:
             return self.logarithm()
-        if self.whole is None:
-            return _log(jnp.abs(self.rest))
-        value = self.value
-        whole, rest, rounded = self.whole, *lax.stop_gradient((self.rest, value))
-        rounded = once(rounded)  # or XLA might cancel what follows
-        is_near_one = jnp.abs(jnp.abs(rounded) - 1) < 0.5
-        rounded_away = jnp.where(is_near_one, ((whole - rounded) + rest) / rounded, 0.0)
-        return _log(jnp.abs(value)) + rounded_away
+        whole = 0.0 if self.whole is None else self.whole
+        return _log_abs(
+            *jnp.broadcast_arrays(jnp.asarray(whole, jnp.result_type(self.rest)), self.rest)
+        )
 
     def _parts(self) -> tuple[Any, Any]:
         if self.whole is not None:
@@ -112,11 +110,15 @@ _ratio.defjvps(lambda d, _, x, y: _ratio(d, y), lambda d, ratio, x, y: -ratio * 
 
 
 @jax.custom_jvp
-def _log(x: Array) -> Array:
-    return jnp.log(x)
+def _log_abs(whole: Array, rest: Array) -> Array:
+    """log |whole + rest|, by one logarithm. Near 1 it is 2 atanh(r / (2 + r)), as a series."""
+    s = whole * rest / (2 + whole * rest)
+    series = 2 * s * reduce(lambda total, k: total * s * s + 1 / k, (11, 9, 7, 5, 3, 1), 1 / 13)
+    is_near_one = (jnp.abs(whole) == 1) & (jnp.abs(rest) < 0.1)
+    return jnp.where(is_near_one, series, jnp.log(jnp.abs(whole + rest)))
 
 
-_log.defjvps(lambda d, _, x: _ratio(d, x))
+_log_abs.defjvps(None, lambda d, _, whole, rest: _ratio(d, whole + rest))
 
 _ONE = Number(0.0, 1.0)
 RULES: dict[str, Callable[..., Number]] = {
