@@ -154,7 +154,9 @@ def _log_box_mass(joint: Joint, view: View, counts: np.ndarray) -> tuple[Array, 
     )
     is_kept = (error + width_error < most_error(result.dtype)) & (boxes.two_sided.sum(-1) <= counts)
     result += log_jacobian
-    return result, ~is_kept | has_cancelled(result, log_jacobian, view.near.loglog_u.max(axis=-1))
+    return result, ~is_kept | has_cancelled(
+        result, log_jacobian, jnp.exp(view.near.loglog_u.max(axis=-1))
+    )
 
 
 def make_boxes(joint: Joint, view: View) -> tuple[Boxes, Array, Array]:

@@ -42,6 +42,11 @@ def solve_increasing(
     return lax.custom_root(residual, start, search, lambda linear, y: y / linear(jnp.ones_like(y)))
 
 
+def halley_slope(value: Array, slope: Array, bend: Array) -> Array:
+    """The slope that makes Newton's step Halley's, for bend = f'' / f'. It is damped far out."""
+    return jnp.clip(slope - value * bend / 2, slope / 2, 2 * slope)
+
+
 def find_zero(
     value_and_slope: Callable[[Array], tuple[Array, Array]],
     start: Array,

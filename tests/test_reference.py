@@ -69,7 +69,11 @@ def test_certified_values_and_gradients(file, cases):
     value_tolerance, gradient_tolerance = TOLERANCES.get(file, TOLERANCES["others"])
     # Two-sided masks set the number of corners, so they are not traced.
     fixed_masks = as_arrays(first, length)[1] if file == "two_sided" else {}
-    wants_gradient = file != "two_sided" or first["survival"]
+    # These gradients take long to compile, so only some of them are checked.
+    wants_gradient = {
+        "two_sided": first.get("survival"),
+        "custom_groups": first["name"] == "Frank 30",
+    }.get(file, True)
 
     def total(inputs, masks, weights):
         rows = nac.NestedArchimedean(

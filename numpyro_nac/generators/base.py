@@ -165,31 +165,24 @@ class Generator:
         """log(-log psi) at t."""
         return self._expand_hazard(log_t, 0)[0]
 
-    def _invert_leaves(self, leaves: Segments, level: Level) -> tuple[Array, Array]:
-        """``_invert`` for each leaf, given parameters for each node."""
-        least = formula.least_loglog(self._roughened(False))
-        least = leaves.spread(least) if self.arg_constraints else least
-        return formula.invert(jax.tree.map(leaves.spread, self), level, least)
-
     def _roughened(self, is_rough: bool = True) -> Self:
         values, fixed = self._flatten()
         fixed = tuple(item for item in fixed if item[0] != "_is_rough")
         return self._unflatten(fixed + (("_is_rough", True),) * is_rough, values)
 
-    def _sum_leaves(
+    def _sum_leaves_twice(
         self, leaves: Segments, loglog_u: Array, observed: Array, count: Array
-    ) -> tuple[Array, Array]:
+    ) -> list[tuple[Array, Array]]:
         """The log of each node's sum of t over its leaves, and the observed ones' log |dt/du|.
 
-        With ``_works_in_shares``, each dt is divided by its node's sum.
+        They come once as they are, and once roughened. The parameters are for each node.
         """
-        present = loglog_u != -jnp.inf
-        level = Level.from_loglog(jnp.where(present, loglog_u, -1.0))
-        log_t, log_slope = self._invert_leaves(leaves, level)
-        return (
-            leaves.log_sum(jnp.where(present, log_t, -jnp.inf)),
-            jnp.sum(jnp.where(observed, log_slope, 0.0), axis=0),
+        least = formula.least_loglog(self)
+        least = leaves.spread(least) if self.arg_constraints else least
+        both = formula.invert_twice(
+            jax.tree.map(leaves.spread, self), present_level(loglog_u), least
         )
+        return [sum_inverted(leaves, loglog_u, observed, *inverted) for inverted in both]
 
     @classmethod
     def _parameter_from_tau(cls, tau: Array) -> Array:
@@ -274,3 +267,17 @@ class Generator:
         generator = object.__new__(cls)
         vars(generator).update(zip(cls.arg_constraints, values, strict=True), **dict(fixed))
         return generator
+
+
+def present_level(loglog_u: Array) -> Level:
+    """The cells' levels, with a harmless stand-in for those that are left out."""
+    return Level.from_loglog(jnp.where(loglog_u == -jnp.inf, -1.0, loglog_u))
+
+
+def sum_inverted(
+    leaves: Segments, loglog_u: Array, observed: Array, log_t: Array, log_slope: Array
+) -> tuple[Array, Array]:
+    return (
+        leaves.log_sum(jnp.where(loglog_u == -jnp.inf, -jnp.inf, log_t)),
+        jnp.sum(jnp.where(observed, log_slope, 0.0), axis=0),
+    )

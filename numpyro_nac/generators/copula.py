@@ -46,12 +46,12 @@ def may_cancel(tree: Tree, generators: NodeGenerators) -> bool:
     return not (generators.are_exact and all(edges.has_closed_form(*pair) for pair in pairs))
 
 
-def has_cancelled(result: Array, log_jacobian: Array, loglog_u: Array) -> Array:
+def has_cancelled(result: Array, log_jacobian: Array, hazard: Array) -> Array:
     """Whether the leaves' log |dt/du|, which grows with theta, has swamped the result.
 
-    The row's largest hazard sets the scale too, since the margins' log density is that large.
+    The row's hazard, -log u, sets the scale too, since the margins' log density is that large.
     """
-    scale = jnp.maximum(jnp.maximum(jnp.abs(result), jnp.exp(loglog_u)), 1.0)
+    scale = jnp.maximum(jnp.maximum(jnp.abs(result), hazard), 1.0)
     return 8 * jnp.finfo(result.dtype).eps * jnp.abs(log_jacobian) > most_drift(result) * scale
 
 
@@ -98,6 +98,14 @@ class _Leaves(NamedTuple):
     num_observed: Array
 
 
+class _Sums(NamedTuple):
+    """All that a row's cells hand to the nodes."""
+
+    leaves: dict[int, _Leaves]
+    """By group."""
+    log_jacobian: Array
+
+
 def _block(
     tree: Tree,
     root: Stack,
@@ -108,30 +116,27 @@ def _block(
     observed: Array,
 ) -> Array:
     """Arrays come with their rows last."""
-    evaluate = partial(_from_cells, tree, root, shared, are_levels, observed)
     generators = generators.by_node()
-    result, is_negative = evaluate(generators, cells)
+    sums, rough_sums = _sum_leaves(tree, are_levels, generators, cells, observed)
+    result, is_negative, log_cdf = _from_leaves(root, shared, generators, sums)
+    is_kept = jnp.ones_like(is_negative)
     if may_cancel(tree, generators) and not generators.are_rough:
-        rough, is_rough_negative = evaluate(generators.roughened(), lax.stop_gradient(cells))
-        is_steady = jnp.abs(rough - result) < most_drift(result) * jnp.maximum(jnp.abs(result), 1.0)
-        is_steady = (is_steady | (rough == result)) & (is_negative == is_rough_negative)
-        result, is_negative = jnp.where(is_steady, result, jnp.nan), is_negative & is_steady
-    return jnp.where(is_negative, -jnp.inf, result)
+        rough = generators.roughened(), lax.stop_gradient(rough_sums)
+        again, is_negative_again, _ = _from_leaves(root, shared, *rough)
+        is_kept = jnp.abs(again - result) < most_drift(result) * jnp.maximum(jnp.abs(result), 1.0)
+        is_kept = (is_kept | (again == result)) & (is_negative == is_negative_again)
+    if are_levels:
+        # In shares only the gradient cancels, and it is kept while it has three digits.
+        size = 5e-5 * _log_units(sums.leaves[0]) if generators.work_in_shares else sums.log_jacobian
+        is_kept &= ~has_cancelled(result, size, -log_cdf)
+    return jnp.where(is_kept, jnp.where(is_negative, -jnp.inf, result), jnp.nan)
 
 
-def _from_cells(
-    tree: Tree,
-    root: Stack,
-    shared: bool,
-    are_levels: bool,
-    observed: Array,
-    generators: NodeGenerators,
-    cells: Array,
-) -> tuple[Array, Array]:
-    """The log of the derivative's size, and whether it is negative."""
-    column_nodes = np.array(tree._column_nodes)
-    in_shares = len(generators.groups) == 1 and generators.groups[0]._works_in_shares
-    leaves, log_jacobian = {}, jnp.zeros_like(cells[0])
+def _sum_leaves(
+    tree: Tree, are_levels: bool, generators: NodeGenerators, cells: Array, observed: Array
+) -> list[_Sums]:
+    """Once as they are, and once roughened."""
+    column_nodes, sums = np.array(tree._column_nodes), [_Sums({}, jnp.zeros_like(cells[0]))] * 2
     for group in np.unique(np.take(generators.group_of, column_nodes)).tolist():
         columns = np.flatnonzero(np.take(generators.group_of, column_nodes) == group)
         generator, owners = generators.locate(column_nodes[columns])
@@ -139,33 +144,31 @@ def _from_cells(
         own, seen = pick(cells, columns), pick(observed, columns)
         count = segments.sum(seen.astype(cells.dtype))
         if are_levels:
-            log_t, log_slopes = generator._sum_leaves(segments, own, seen, count)
-            log_jacobian += log_slopes
+            both = generator._sum_leaves_twice(segments, own, seen, count)
         else:
-            log_t = segments.log_sum(own)
-        leaves[group] = _Leaves(log_t, count)
-        log_units = jnp.sum(count * jnp.where(count > 0, log_t, 0.0), axis=0)
-        if in_shares and not are_levels:
-            log_jacobian -= log_units
-        elif are_levels and generator._works_in_shares and not in_shares:
-            log_jacobian += log_units
-    result, is_negative = _from_leaves(root, shared, in_shares, generators, leaves)
-    result += log_jacobian
-    if are_levels:
-        # In shares only the gradient cancels, and it is kept while it has three digits.
-        size = log_units * 5e-5 if in_shares else log_jacobian
-        result = jnp.where(has_cancelled(result, size, cells.max(axis=0)), jnp.nan, result)
-    return result, is_negative
+            both = [(segments.log_sum(own), jnp.zeros_like(cells[0]))] * 2
+        # The Jacobian must be in the units that the nodes work in.
+        to_units = int(are_levels and generator._works_in_shares) - int(generators.work_in_shares)
+        for run, (log_t, log_slopes) in enumerate(both):
+            leaves = _Leaves(log_t, count)
+            log_slopes += to_units * _log_units(leaves) if to_units else 0.0
+            sums[run] = _Sums(
+                sums[run].leaves | {group: leaves}, sums[run].log_jacobian + log_slopes
+            )
+    return sums
+
+
+def _log_units(leaves: _Leaves) -> Array:
+    """The log of the product, over the observed leaves, of their node's sum of t."""
+    log_t, count = leaves
+    return jnp.sum(count * jnp.where(count > 0, log_t, 0.0), axis=0)
 
 
 def _from_leaves(
-    root: Stack,
-    shared: bool,
-    in_shares: bool,
-    generators: NodeGenerators,
-    leaves: dict[int, _Leaves],
-) -> tuple[Array, Array]:
-    """With ``in_shares``, each node's variable is t over its own value."""
+    root: Stack, shared: bool, generators: NodeGenerators, sums: _Sums
+) -> tuple[Array, Array, Array]:
+    """The log of the derivative's size, whether it is negative, and the log of the copula."""
+    leaves, in_shares = sums.leaves, generators.work_in_shares
 
     def climb(stack: Stack, parent: Generator | None) -> tuple[Array, Node, Array | float]:
         """The stack's log h, or log psi at the root; its node; and its leaves' shares."""
@@ -206,7 +209,7 @@ def _from_leaves(
 
     log_psi, node, log_shares = climb(root, None)
     result, is_negative = log_mixed_derivative(node, log_psi, shared)
-    return result + log_shares, is_negative
+    return result + log_shares + sums.log_jacobian, is_negative, log_psi[0]
 
 
 def _rescale(node: Node, log_share: Array) -> Node:

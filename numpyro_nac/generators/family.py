@@ -8,7 +8,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_nac.generators.base import Expansion, Generator, Requirement
+from numpyro_nac.generators.base import (
+    Expansion,
+    Generator,
+    Requirement,
+    present_level,
+    sum_inverted,
+)
 from numpyro_nac.kernel.composition import compose
 from numpyro_nac.kernel.layout import Segments
 from numpyro_nac.kernel.polynomial import pad, times
@@ -79,7 +85,23 @@ class ExactFamily(Generator):
         return jnp.log(jnp.maximum(-log_psi, jnp.finfo(log_psi.dtype).tiny))
 
     def _invert_leaves(self, leaves: Segments, level: Level) -> tuple[Array, Array]:
+        """``_invert`` for each leaf, given parameters for each node."""
         return jax.tree.map(leaves.spread, self)._invert(level)
+
+    def _sum_leaves(
+        self, leaves: Segments, loglog_u: Array, observed: Array, count: Array
+    ) -> tuple[Array, Array]:
+        """The log of each node's sum of t over its leaves, and the observed ones' log |dt/du|.
+
+        With ``_works_in_shares``, each dt is divided by its node's sum.
+        """
+        inverted = self._invert_leaves(leaves, present_level(loglog_u))
+        return sum_inverted(leaves, loglog_u, observed, *inverted)
+
+    def _sum_leaves_twice(
+        self, leaves: Segments, loglog_u: Array, observed: Array, count: Array
+    ) -> list[tuple[Array, Array]]:
+        return [self._sum_leaves(leaves, loglog_u, observed, count)] * 2
 
 
 class OneParameterFamily(ExactFamily):

@@ -19,7 +19,7 @@ from numpyro_nac.kernel.polynomial import degrees, times
 from numpyro_nac.kernel.series import Series, derivative, reach
 from numpyro_nac.logspace import Level
 from numpyro_nac.rounding import most_drift
-from numpyro_nac.solve import find_zero
+from numpyro_nac.solve import find_zero, halley_slope
 
 # Up to this order, a step that is chosen from psi's first two derivatives stays in range.
 _MOST_UNPROBED = 24
@@ -46,7 +46,7 @@ def least_loglog(generator: Any) -> Array:
 
 def invert(generator: Any, level: Level, least: Array) -> tuple[Array, Array]:
     """log t and log |dt/du|, where ``least`` is from ``least_loglog``."""
-    plain, rough = _invert_twice(generator._roughened(False), level, least)
+    plain, rough = invert_twice(generator._roughened(False), level, least)
     return rough if generator._is_rough else plain
 
 
@@ -143,7 +143,7 @@ def has_right_inverse(generator: Any) -> Array:
 
 
 @jax.jit
-def _invert_twice(generator: Any, level: Level, least: Array) -> tuple[tuple[Array, Array], ...]:
+def invert_twice(generator: Any, level: Level, least: Array) -> tuple[tuple[Array, Array], ...]:
     """``invert``, and what it would give if the formula were roughened."""
     shape = jnp.broadcast_shapes(generator.batch_shape, level.loglog.shape)
     target = jnp.broadcast_to(jnp.maximum(level.loglog, least), shape)
@@ -182,11 +182,12 @@ def _solve_jvp(primals: tuple[Any, Array], tangents: tuple[Any, Array]) -> tuple
 
 
 def _search(generator: Any, target: Array) -> Array:
-    """log t by Newton's method on log(-log psi), from the user's inverse if there is one."""
+    """log t by Halley's method on log(-log psi), from the user's inverse if there is one."""
 
     def value_and_slope(log_t: Array) -> tuple[Array, Array]:
-        hazard, fall = _hazard_near(generator, log_t, 1)
-        return jnp.log(jnp.where(hazard < 0, 0.0, hazard)) - target, -fall / hazard
+        hazard, fall, bend = _hazard_near(generator, log_t, 2)
+        miss, elasticity = jnp.log(jnp.where(hazard < 0, 0.0, hazard)) - target, -fall / hazard
+        return miss, halley_slope(miss, elasticity, 1 - 2 * bend / fall - elasticity)
 
     if not generator._has_inverse:
         return find_zero(value_and_slope, target)

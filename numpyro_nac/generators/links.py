@@ -65,7 +65,7 @@ class Shifted(NamedTuple):
     def expand_in_shares(self, log_t: Array) -> tuple[Array, PowerSeries]:
         """``expand``, with the step as a share of t, and the slope as t h' / h."""
         x = log_t - self.log_scale
-        log_size, log_step, log_factor = log_softplus(x), softplus(-x), self.log_weight
+        log_size, log_step, log_factor = log_softplus(x), softplus(x) - x, self.log_weight
         if self.a is not None:
             growth = self.a * softplus(x)
             log_size, log_factor = log_size + log_exprel(-growth), log_factor + growth
@@ -184,7 +184,8 @@ class ChainFamily(ExactFamily):
 # The class that has the general form of each.
 _GENERAL_FORMS: dict[str, type] = {
     **dict.fromkeys(("_edge_links", "_expand_edge"), ChainFamily),
-    **dict.fromkeys(("_sum_leaves", "kendall_tau", "tail_dependence"), Generator),
+    "_sum_leaves": ExactFamily,
+    **dict.fromkeys(("kendall_tau", "tail_dependence"), Generator),
     **dict.fromkeys(("_tau_range", "_theta_from_tau"), OneParameterFamily),
 }
 

@@ -96,6 +96,11 @@ class NodeGenerators:
         return all(group._is_exact for group in self.groups)
 
     @property
+    def work_in_shares(self) -> bool:
+        """Whether each node's variable is taken as t over its own value."""
+        return len(self.groups) == 1 and self.groups[0]._works_in_shares
+
+    @property
     def are_rough(self) -> bool:
         return self.groups[0]._is_rough
 
