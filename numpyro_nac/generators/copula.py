@@ -129,7 +129,8 @@ def _block(
         # In shares only the gradient cancels, and it is kept while it has three digits.
         size = 5e-5 * _log_units(sums.leaves[0]) if generators.work_in_shares else sums.log_jacobian
         is_kept &= ~has_cancelled(result, size, -log_cdf)
-    return jnp.where(is_kept, jnp.where(is_negative, -jnp.inf, result), jnp.nan)
+    # Added, and not selected, or XLA would repeat these tests all through the gradient.
+    return result + jnp.where(is_kept, jnp.where(is_negative, -jnp.inf, 0.0), jnp.nan)
 
 
 def _sum_leaves(
