@@ -26,6 +26,7 @@ SECTIONS = {
     "wide": [("wide1000", "Clayton"), ("wide8000", "Clayton")],
     "long": [("cohort8523", "Clayton"), ("cohort85229", "Clayton")],
 }
+SAMPLED_ROWS = dict.fromkeys(THETAS, 100_000) | {"formula": 64, "neural": 20_000}
 PEER_WORKLOADS = ("cohort", "d35", "sectors", "wide1000", "wide8000")
 
 
@@ -88,6 +89,17 @@ def time_sampling(kind: str, rows: int) -> Timing:
     return measure(draw, parameters, jax.random.key(0))
 
 
+def time_conditional(rows: int) -> Timing:
+    """Draw the censored cells of the cohort's first rows, under Clayton."""
+    tree, (u, censored) = nac.Tree(COHORT.spec()), COHORT.cells()
+
+    def draw(theta: Array, u: Array, censored: Array, key: Array) -> Array:
+        copula = nac.NestedArchimedean(tree, nac.Clayton(theta), left_censored=censored)
+        return copula.sample_conditional(key, u)
+
+    return measure(draw, COHORT.theta("Clayton"), u[:rows], censored[:rows], jax.random.key(0))
+
+
 def time_peer(python: str, name: str, family: str, value: float) -> dict[str, Any]:
     """Its fastest run and its shortest compile, over batches of 2, 4 and 8 rows."""
     command = [python, str(Path(__file__).with_name("peer.py")), name, family]
@@ -122,7 +134,7 @@ def print_multiples(entries: list[dict[str, Any]]) -> None:
     unit = min(entry["baseline_us"] for entry in entries)
     print(f"\nAs multiples of the baseline, {unit:.3f} us a row:")
     for entry in entries:
-        if entry["workload"].startswith(("cohort", "sample")):
+        if entry["workload"].startswith(("cohort", "sample", "conditional")):
             print(f"{entry['workload']:12}{entry['generator']:9}{entry['us'] / unit:11.1f}")
 
 
@@ -185,8 +197,9 @@ def main() -> None:
                 flush=True,
             )
     if "sampling" in sections:
-        for kind, rows in (dict.fromkeys(THETAS, 100_000) | {"formula": 64, "neural": 64}).items():
+        for kind, rows in SAMPLED_ROWS.items():
             entries.append(record("sample", kind, rows, time_sampling(kind, rows)))
+        entries.append(record("conditional", "Clayton", 256, time_conditional(256)))
     print_multiples(entries)
     if options.json:
         options.json.write_text(json.dumps({"jax": jax.__version__, "results": entries}, indent=1))

@@ -33,6 +33,23 @@ def neural(tree, strengths):
     return family(weights)
 
 
+def uneven_neural(tree):
+    """A batch: weak, strong, twice as wide as the prior, and two with units that are far apart."""
+    family = nac.NeuralFamily(tree, width=2)
+    weights = np.random.default_rng(0).normal(size=(5, family.num_weights))
+    weights *= np.array([0.5, 0.5, 2, 0.2, 0.2])[:, None]
+    shifts = {
+        "tail": [[0], [0], [0], [-3], [-3]],
+        "strength": [[0], [2], [0], [0.5], [0.5]],
+        "shape": [[0, 0]] * 3 + [[-8, 6], [-2, 6]],
+        "scale": [[0, 0]] * 3 + [[0, 0], [-3, 3]],
+        "mix": [[0, 0]] * 3 + [[-1, 1], [0, 0]],
+    }
+    for name, place in family.layers().items():
+        weights[:, place] += shifts[name.rpartition(".")[-1]]
+    return family(weights)
+
+
 def uniformity(values):
     """The least Kolmogorov-Smirnov p-value among the samples that run down the first axis."""
     return stats.ks_1samp(

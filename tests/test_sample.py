@@ -9,7 +9,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from draws import LEVEL, TREE, Formula, agreement, independence, neural, uniformity
+from draws import LEVEL, TREE, Formula, agreement, independence, uneven_neural, uniformity
 from numpyro.contrib.control_flow import scan
 from numpyro.infer import Predictive
 from scipy import stats
@@ -47,9 +47,10 @@ CASES = {
     "InverseGaussian": lambda: (TREE, nac.InverseGaussian(INVERSE_GAUSSIAN)),
     "negative pair": lambda: (PAIR, nac.Frank(np.array([[-3.0], [-39], [-1e3], [100]]))),
     "formula": lambda: (TREE, Formula(CLAYTON[:2])),
-    "neural": lambda: (TREE, neural(TREE, [0.0, 2.0])),
+    "neural": lambda: (TREE, uneven_neural(TREE)),
+    "neural pair": lambda: (PAIR, uneven_neural(PAIR)),
 }
-INVERTED = {"InverseGaussian", "negative pair", "formula", "neural"}
+INVERTED = {"InverseGaussian", "negative pair", "formula"}
 NAMES = [pytest.param(n, marks=[pytest.mark.quick] * (n == "Clayton")) for n in CASES]
 
 

@@ -93,6 +93,12 @@ class Edge(NamedTuple):
         bend = _total(terms * rates * (1 - rises + rates)) / slope
         return Point(top + jnp.log(total) + log_excess, slope / total, bend)
 
+    def unit_slopes(self, log_w: Array) -> Array:
+        """Each unit's part of h', up to a common factor."""
+        log_bases, rises, _ = _log_bases(log_w, self.log_scales)
+        growth = self.a * log_bases
+        return self.weights * jnp.exp(growth - _over_units(jnp.maximum, growth)) * self.a * rises
+
     def invert_units(self, log_value: Array) -> Array:
         growth, _, log_excess = _log_bases(log_value, self.log_scales - jnp.log(self.a))
         return self.log_scales + _log_expm1(growth / self.a) + log_excess
@@ -118,7 +124,7 @@ def invert(networks: Sequence[Root | Edge], level: Level) -> tuple[Array, Array]
 @jax.custom_jvp
 def _solve(network: Root | Edge, log_value: Array) -> tuple[Array, Array]:
     """The log w at which a network has this value, and its elasticity there."""
-    log_w = _search(network, log_value)
+    log_w = search(network, log_value)
     return log_w, network.evaluate(log_w).elasticity
 
 
@@ -133,8 +139,8 @@ def _solve_jvp(primals: tuple[Any, Array], tangents: tuple[Any, Array]) -> tuple
     return (log_w, elasticity), (d_log_w, d_elasticity)
 
 
-def _search(network: Root | Edge, log_value: Array) -> Array:
-    """By Halley's method. A mixture's solution lies among its units'."""
+def search(network: Root | Edge, log_value: Array) -> Array:
+    """The log w at which a network has this value, by Halley's method. It lies among the units'."""
 
     def value_and_slope(log_w: Array) -> tuple[Array, Array]:
         found, elasticity, bend = network.evaluate(log_w)

@@ -18,10 +18,12 @@ from jax import Array, lax
 from numpyro_nac.generators import edges
 from numpyro_nac.generators.geometric import GeometricFamily
 from numpyro_nac.generators.links import ChainFamily, Link
+from numpyro_nac.generators.neural import NeuralGenerator
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel.layout import Stack, plan
 from numpyro_nac.kernel.rows import in_blocks
 from numpyro_nac.logspace import Level, log1mexp, log_add, log_exprel, log_softplus
+from numpyro_nac.sampling import mixtures
 from numpyro_nac.tree import Tree, sizes
 
 
@@ -30,6 +32,8 @@ def can_draw(tree: Tree, generators: NodeGenerators) -> bool:
     root = generators.groups[generators.group_of[0]]
     if tree.dim <= 2 and getattr(root, "_pair_range", None):
         return False  # negative dependence has no frailty
+    if isinstance(root, NeuralGenerator):
+        return True
     if isinstance(root, GeometricFamily):
         return len(generators.groups) == 1
     return isinstance(root, ChainFamily) and all(
@@ -88,6 +92,8 @@ class _Block:
             restarts = np.array([np.isin(range(stack.degree), self.starts[n]) for n in stack.nodes])
             stream = _first_arrivals(source, parent, generator, self._log_exponentials(stack))
             stream = _restart(stream, restarts.T[..., None], self._log_exponentials(stack))
+        elif isinstance(generator, NeuralGenerator):
+            stream = self._through_network(stack, generator, parent is None, source)
         else:
             links = generator._hazard_links() if parent is None else edges.links(parent, generator)
             for link in reversed(links or []):
@@ -99,6 +105,20 @@ class _Block:
             owners = child.siblings.owners
             share = stream[self.node_offsets[child.nodes] + run, owners]
             yield from self._descend(child, self.generators.pick(stack.nodes[owners]), share)
+
+    def _through_network(
+        self, stack: Stack, generator: NeuralGenerator, is_root: bool, source: Array
+    ) -> Array:
+        """Through the node's own network, and then its power w = t^alpha."""
+        network, key = generator._networks()[-1], next(self.keys)
+        if is_root:
+            link = mixtures.pick_component(key, network, source.shape[1:])
+            stream = _waiting_times(source, link, self._log_exponentials(stack))
+        else:
+            shape = (stack.degree, len(network.mix), *source.shape[1:])
+            noise = log_exponentials(next(self.keys), shape)
+            stream = mixtures.waiting_times(key, source, network, noise)
+        return _waiting_times(stream, network.power, self._log_exponentials(stack))
 
     def _log_exponentials(self, stack: Stack) -> Array:
         return log_exponentials(next(self.keys), (stack.degree, len(stack.nodes), self.size))
