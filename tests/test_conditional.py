@@ -149,6 +149,24 @@ def test_vmap_over_posterior_draws_with_a_traced_mask_and_a_far_tail():
     assert_follows_the_pair(draws[:, :, :2, 0], value[:2, 0], value[:2, 1], theta[:, None])
 
 
+def test_a_search_that_starts_far_out_under_negative_dependence_comes_back():
+    """The hazard rate at the bound is about e^-500, and the logs out there have no digits."""
+    joint = nac.NestedArchimedean(PAIR, nac.Frank(-1e3), missing=[True, False])
+    given = np.linspace(0.5, 0.56, 1000)
+    draws = jax.jit(joint.sample_conditional)(KEY, np.stack([given, given], axis=-1))
+    # Away from the edges, theta (u + v - 1) is logistic given v.
+    chance = np.exp(-np.exp(log_exponentials(KEY, draws.shape)))[:, 0]
+    assert_allclose(jax.nn.sigmoid(1e3 * (draws.sum(axis=-1) - 1)), chance, rtol=0, atol=1e-8)
+
+
+def test_a_row_whose_log_mass_has_no_digits_left_is_nan():
+    def draw(theta):
+        joint = nac.NestedArchimedean(PAIR, nac.Clayton(theta), missing=[True, False])
+        return joint.sample_conditional(KEY, np.array([0.5, 0.01]))[:, 0]
+
+    assert_allclose(jax.jit(draw)(np.array([[1e8], [1e15]])), [0.01, np.nan], rtol=1e-6)
+
+
 def test_a_traced_row_that_cannot_be_drawn_is_nan_and_spares_the_others():
     # The second row has more two-sided cells than are stated, and the third an empty interval.
     lower = np.array([[0.5, 1.0], [0.5, 1.0], [2.0, 1.0]])

@@ -1,6 +1,7 @@
 """Draws by inverting one conditional distribution after another, for any generator and any row."""
 
-from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +13,9 @@ from numpyro_nac.generators.corners import Boxes, log_box_mass, most_error
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.logspace import log_add
 from numpyro_nac.sampling.arrivals import log_exponentials
+from numpyro_nac.sampling.newton import Search
 from numpyro_nac.solve import find_zero
 from numpyro_nac.tree import Tree
-
-# Finds each row's log distance from the bound, given the boxes, the cell and log E for it.
-_Search = Callable[[Boxes, Array, Array], Array]
 
 
 def draw(key: Array, tree: Tree, generators: NodeGenerators, boxes: Boxes, most: int) -> Array:
@@ -24,52 +23,93 @@ def draw(key: Array, tree: Tree, generators: NodeGenerators, boxes: Boxes, most:
     noise = log_exponentials(key, boxes.log_t.shape)
     if most:  # these go first, so that the others need no corners
         boxes = _draw_two_sided(tree, generators, boxes, noise, most)
-    return _draw_one_sided(tree, generators, boxes, noise).log_t
+    return _draw_one_sided(tree, generators, boxes, noise)
 
 
-def _fill(boxes: Boxes, pending: Callable[[Boxes], Array], noise: Array, search: _Search) -> Boxes:
-    """Draw each row's first pending cell and call it observed, at most once for each column."""
-
-    def draw_next(boxes: Boxes) -> Boxes:
-        is_next = pending(boxes) & (jnp.cumsum(pending(boxes), axis=-1) == 1)
-        distance = search(boxes, is_next, _of_cell(noise, is_next))
-        log_t = jnp.where(is_next, log_add(boxes.log_t, distance[:, None]), boxes.log_t)
-        return Boxes(log_t, boxes.log_width, boxes.observed | is_next, boxes.two_sided & ~is_next)
-
-    return lax.while_loop(lambda boxes: pending(boxes).any(), draw_next, boxes)
+def _first(pending: Array) -> Array:
+    return pending & (jnp.cumsum(pending, axis=-1) == 1)
 
 
 def _of_cell(values: Array, cell: Array) -> Array:
     return jnp.where(cell, values, 0.0).sum(axis=-1)
 
 
+class _Progress(NamedTuple):
+    """Of each row through its one-sided cells."""
+
+    log_t: Array
+    observed: Array
+    is_new: Array
+    """Whether the row has just come to its first pending cell."""
+    whole: Array
+    """The row's log mass with that cell at its bound."""
+    log_rate: Array
+    """The log of the cell's hazard rate there; not finite if it has none."""
+    search: Search
+    """For the cell's log distance from its bound."""
+
+
 @jax.jit
-def _draw_one_sided(tree: Tree, generators: NodeGenerators, boxes: Boxes, noise: Array) -> Boxes:
-    eps = float(jnp.finfo(noise.dtype).eps)
+def _draw_one_sided(tree: Tree, generators: NodeGenerators, boxes: Boxes, noise: Array) -> Array:
+    """Each row goes at its own pace, so that one long search does not hold up the others."""
+    eps, nodes = float(jnp.finfo(noise.dtype).eps), jnp.array(tree._column_nodes)
     marginal_draws, _ = leaf_arguments(tree, generators, noise)
 
-    def search(boxes: Boxes, cell: Array, log_e: Array) -> Array:
-        def excess(distance: Array) -> tuple[Array, Array]:
-            """The log of the conditional hazard up to that distance, less log E."""
-            moved = jnp.where(cell, log_add(boxes.log_t, distance[:, None]), boxes.log_t)
-            observed = jnp.stack([boxes.observed, boxes.observed, boxes.observed | cell])
-            log_t = jnp.stack([boxes.log_t, moved, moved])
-            whole, beyond, density = log_argument_derivative(tree, generators, log_t, observed)
-            log_hazard = jnp.log(jnp.maximum(whole - beyond, 0.0))
-            is_close = jnp.abs(whole - beyond - jnp.exp(log_e)) < 32 * eps * (1 + jnp.abs(whole))
-            value = jnp.where(is_close, 0.0, log_hazard - log_e)
-            value = jnp.where(cell.any(axis=-1), jnp.where(whole > -jnp.inf, value, jnp.nan), 0.0)
-            return value, jnp.exp(distance + density - beyond - log_hazard)
+    def advance(progress: _Progress) -> _Progress:
+        log_t, observed, is_new, whole, log_rate, search = progress
+        cell = _first(~observed)
+        log_e, bound = _of_cell(noise, cell), _of_cell(log_t, cell)
 
-        start = jnp.nan_to_num(_of_cell(marginal_draws, cell))
-        return find_zero(excess, jnp.maximum(start, _largest_below(boxes, cell)), noise=eps**0.6)
+        def moved_by(distance: Array) -> Array:
+            return jnp.where(cell, log_add(bound, distance)[:, None], log_t)
 
-    return _fill(boxes, lambda boxes: ~boxes.observed, noise, search)
+        distance = jnp.where(is_new, -jnp.inf, search.x)
+        beyond, density = log_argument_derivative(
+            tree, generators, moved_by(distance), jnp.stack([observed, observed | cell])
+        )
+        is_sibling = nodes == _of_cell(nodes, cell)[:, None]
+        is_empty = ~(is_sibling & (log_t > -jnp.inf)).any(axis=-1)  # its rate may be infinite
+        whole = jnp.where(is_new, beyond, whole)
+        log_rate = jnp.where(is_new, jnp.where(is_empty, jnp.nan, density - beyond), log_rate)
+
+        # The log of the conditional hazard up to that distance must be log E.
+        log_hazard = jnp.log(jnp.maximum(whole - beyond, 0.0))
+        rounding = 32 * eps * (1 + jnp.abs(whole))
+        is_close = jnp.abs(whole - beyond - jnp.exp(log_e)) < rounding
+        value = jnp.where(is_close, 0.0, log_hazard - log_e)
+        slope = jnp.exp(distance + density - beyond - log_hazard)
+        # Between logs this large the slope is noise, and a steep one would pass for convergence.
+        slope = jnp.where(eps * jnp.abs(beyond) < 0.01, slope, jnp.nan)
+        slope = _bent_slope(value, slope, density - beyond - log_rate)
+        search, is_done = search.advance(value, slope)
+
+        # A new search starts as if the hazard kept its rate. With no rate, it starts from a
+        # marginal draw, or from a distance that a far bound does not swallow.
+        fallback = jnp.maximum(jnp.nan_to_num(_of_cell(marginal_draws, cell)), bound - 5)
+        begun = Search.begin(jnp.where(jnp.isfinite(log_rate), log_e - log_rate, fallback))
+        search = jax.tree.map(partial(jnp.where, is_new), begun, search)
+
+        # The row is impossible, or its log mass is so large that any distance would seem close.
+        is_lost = ~(rounding < 0.1)
+        is_done = is_lost | is_done & ~is_new
+        found = moved_by(jnp.where(is_lost, jnp.nan, search.x))
+        is_drawn = cell & is_done[:, None]
+        log_t = jnp.where(is_drawn, found, log_t)
+        return _Progress(log_t, observed | is_drawn, is_done, whole, log_rate, search)
+
+    zeros = jnp.zeros_like(noise[:, 0])
+    first = _Progress(boxes.log_t, boxes.observed, zeros == 0, zeros, zeros, Search.begin(zeros))
+    return lax.while_loop(lambda progress: ~progress.observed.all(), advance, first).log_t
 
 
-def _largest_below(boxes: Boxes, cell: Array) -> Array:
-    """A distance that a far bound does not swallow."""
-    return _of_cell(boxes.log_t, cell) - 5
+def _bent_slope(value: Array, slope: Array, log_decay: Array) -> Array:
+    """The slope that makes Newton's step Halley's, were the cell's frailty a gamma variable.
+
+    Then the hazard is k log(1 + y), its rate has decayed by 1 / (1 + y), and its log has the second
+    derivative slope * (decay - slope) in the log distance. A rate that has grown has no frailty.
+    """
+    bent = jnp.clip(slope - value * (jnp.exp(log_decay) - slope) / 2, slope / 2, 2 * slope)
+    return jnp.where(log_decay <= 0, bent, slope)
 
 
 def _draw_two_sided(
@@ -98,4 +138,11 @@ def _draw_two_sided(
         width = _of_cell(boxes.log_width, cell)
         return find_zero(excess, width + log_share, high=width, noise=eps**0.6)
 
-    return _fill(boxes, lambda boxes: boxes.two_sided, noise, search)
+    def draw_next(boxes: Boxes) -> Boxes:
+        """Draw each row's first two-sided cell, and call it observed."""
+        cell = _first(boxes.two_sided)
+        distance = search(boxes, cell, _of_cell(noise, cell))
+        log_t = jnp.where(cell, log_add(boxes.log_t, distance[:, None]), boxes.log_t)
+        return Boxes(log_t, boxes.log_width, boxes.observed | cell, boxes.two_sided & ~cell)
+
+    return lax.while_loop(lambda boxes: boxes.two_sided.any(), draw_next, boxes)
