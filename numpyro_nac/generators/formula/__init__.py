@@ -1,0 +1,25 @@
+"""What the likelihood needs of a generator, from its formula for psi alone.
+
+A formula works on t itself, not on logs, so far into a tail it runs out of digits or of range.
+Whatever is found here is checked against a roughened run, and is NaN rather than wrong.
+"""
+
+from numpyro_nac.generators.formula.checks import (
+    has_right_ends,
+    has_right_inverse,
+    refuse_unsupported,
+)
+from numpyro_nac.generators.formula.inverse import invert, invert_twice, least_loglog
+from numpyro_nac.generators.formula.slopes import expand_flow, expand_hazard, expand_root
+
+__all__ = [
+    "expand_flow",
+    "expand_hazard",
+    "expand_root",
+    "has_right_ends",
+    "has_right_inverse",
+    "invert",
+    "invert_twice",
+    "least_loglog",
+    "refuse_unsupported",
+]

@@ -1,0 +1,56 @@
+"""Run a formula, which is written for one t and one node, over a whole batch."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_nac.generators import taylor
+
+
+def evaluate(generator: Any, method: str, x: Array) -> Array:
+    """A method that is written for a scalar and one node's parameters, over a whole batch."""
+    shape, flat, (x,) = _flatten(generator, x)
+    result = _vectorise(method)(x, flat)
+    return result.reshape(shape + result.shape[1:])
+
+
+def psi_terms(generator: Any, log_t: Array, log_step: Array, order: int) -> Array:
+    """The coefficients of psi(t - step * x)."""
+    return _expand(taylor.expand, generator, log_t, log_step, order)
+
+
+def hazard_terms(generator: Any, log_t: Array, log_step: Array, order: int) -> Array:
+    """The coefficients of -log psi(t - step * x)."""
+    return -_expand(taylor.expand_log, generator, log_t, log_step, order)
+
+
+def hazard_near(generator: Any, log_t: Array, order: int) -> list[Array]:
+    """The first few coefficients of -log psi(t - t * x)."""
+    return [-term for term in _expand(taylor.differentiate_log, generator, log_t, log_t, order)]
+
+
+@partial(jax.jit, static_argnums=(0, 4))
+def _expand(expand: Any, generator: Any, log_t: Array, log_step: Array, order: int) -> Any:
+    shape, flat, (t, step) = _flatten(generator, jnp.exp(log_t), jnp.exp(log_step))
+    terms = expand(_vectorise("psi"), t, -step, order, flat, is_rough=generator._is_rough)
+    return jax.tree.map(lambda x: x.reshape(*x.shape[:-1], *shape), terms)
+
+
+def _vectorise(method: str) -> Callable[[Array, Any], Array]:
+    return jax.vmap(lambda x, one: jnp.asarray(getattr(one, method)(x), x.dtype))
+
+
+def _flatten(generator: Any, *arrays: Array) -> tuple[tuple[int, ...], Any, list[Array]]:
+    """The common batch shape, and the generator and the arrays with that as one axis."""
+    shape = jnp.broadcast_shapes(generator.batch_shape, *map(jnp.shape, arrays))
+
+    def flatten(x: Array, event_dim: int = 0) -> Array:
+        event = jnp.shape(x)[jnp.ndim(x) - event_dim :]
+        return jnp.broadcast_to(x, shape + event).reshape(math.prod(shape), *event)
+
+    return shape, generator._map(flatten), list(map(flatten, arrays))
