@@ -13,16 +13,67 @@ from numpyro_nac.logspace import once
 _MOST_STEPS = 200
 
 
-class _Search(NamedTuple):
-    steps: Array
+class Search(NamedTuple):
+    """For the zero of an increasing function, one step at a time; see ``find_zero``."""
+
     x: Array
+    """Where to evaluate next; or, once done, the zero, which is NaN if it was not found."""
+    start: Array
     low: Array
     high: Array
+    is_low_blind: Array
+    """Whether that end of the bracket is only a point at which the function was NaN."""
+    is_high_blind: Array
     last_good: Array
     last_step: Array
-    is_blind: Array
-    """By end of the bracket: whether it is only a point at which the function was NaN."""
-    is_done: Array
+    steps: Array
+
+    @classmethod
+    def begin(cls, start: Array, low: ArrayLike = -jnp.inf, high: ArrayLike = jnp.inf) -> "Search":
+        low, high, far, zero = (jnp.full_like(start, x) for x in (low, high, jnp.inf, 0))
+        unset = jnp.zeros(start.shape, bool)
+        return cls(start, start, low, high, unset, unset, zero, far, zero)
+
+    def advance(
+        self, value: Array, slope: Array, noise: ArrayLike, last_newton: Array, unit: float = 1.0
+    ) -> tuple["Search", Array]:
+        """The search after seeing the function at ``x``, and whether it is done.
+
+        A Newton step of at most ``last_newton`` ends it, since the next would be about its square.
+        """
+        x, eps, is_nan = self.x, float(jnp.finfo(self.x.dtype).eps), jnp.isnan(value)
+        is_above = jnp.where(is_nan, x > self.last_good, value > 0)
+        low, high = jnp.where(is_above, self.low, x), jnp.where(is_above, x, self.high)
+        is_low_blind = jnp.where(is_above, self.is_low_blind, is_nan)
+        is_high_blind = jnp.where(is_above, is_nan, self.is_high_blind)
+
+        is_open, stride = jnp.isinf(high - low), 4 + 2 * jnp.abs(x - self.start)
+        newton = x - value / slope
+        is_good = (low <= newton) & (newton <= high) & jnp.isfinite(slope)
+        is_good &= jnp.abs(newton - x) <= jnp.where(is_open, stride, self.last_step)
+        fallback = jnp.where(is_open, jnp.where(is_above, x - stride, x + stride), (low + high) / 2)
+        is_zero = jnp.abs(value) <= noise
+        proposal = jnp.where(is_good, newton, jnp.where(is_zero, x, fallback))
+
+        step = jnp.abs(proposal - x)
+        is_close = is_good & (step <= last_newton)
+        is_squeezed = step <= 4 * eps * jnp.maximum(jnp.abs(x), unit)
+        is_lost = is_squeezed & ~is_good & ~is_zero & (is_low_blind | is_high_blind)
+        is_done = is_zero | is_close | is_squeezed
+        is_lost |= ~is_done & (self.steps >= _MOST_STEPS)
+        proposal = jnp.where(is_lost, jnp.nan, proposal)
+        search = Search(
+            proposal,
+            self.start,
+            low,
+            high,
+            is_low_blind,
+            is_high_blind,
+            jnp.where(is_nan, self.last_good, x),
+            jnp.where(is_open, jnp.inf, jnp.where(is_good, 0.7, 1.0) * step),
+            self.steps + 1,
+        )
+        return search, is_done | jnp.isnan(proposal)
 
 
 def solve_increasing(
@@ -63,41 +114,12 @@ def find_zero(
     """
     eps = float(jnp.finfo(start.dtype).eps)
 
-    def improve(state: _Search) -> _Search:
-        x = state.x
-        value, slope = once(value_and_slope(x))
-        is_nan = jnp.isnan(value)
-        is_above = jnp.where(is_nan, x > state.last_good, value > 0)
-        low, high = jnp.where(is_above, state.low, x), jnp.where(is_above, x, state.high)
-        is_blind = jnp.where(jnp.stack([~is_above, is_above]), is_nan, state.is_blind)
+    def improve(state: tuple[Search, Array]) -> tuple[Search, Array]:
+        search, was_done = state
+        last_newton = jnp.clip(jnp.abs(search.x), min(unit, 1.0), 1.0) * eps**0.5 / 8
+        value, slope = once(value_and_slope(search.x))
+        moved, is_done = search.advance(value, slope, noise, last_newton, unit)
+        return moved._replace(x=jnp.where(was_done, search.x, moved.x)), was_done | is_done
 
-        is_open, stride = jnp.isinf(high - low), 4 + 2 * jnp.abs(x - start)
-        newton = x - value / slope
-        size = jnp.abs(newton - x)
-        is_good = (low <= newton) & (newton <= high) & jnp.isfinite(slope)
-        is_good &= size <= jnp.where(is_open, stride, state.last_step)
-        fallback = jnp.where(is_open, jnp.where(is_above, x - stride, x + stride), (low + high) / 2)
-        is_zero = jnp.abs(value) <= noise
-        proposal = jnp.where(is_good, newton, jnp.where(is_zero, x, fallback))
-
-        # Newton's next step would be about the square of this one.
-        step, scale = jnp.abs(proposal - x), jnp.maximum(jnp.abs(x), unit)
-        is_close = step <= jnp.where(is_good, jnp.minimum(scale, 1) * eps**0.5 / 8, 0.0)
-        is_squeezed = step <= 4 * eps * scale
-        proposal = jnp.where(is_squeezed & ~is_good & ~is_zero & is_blind.any(0), jnp.nan, proposal)
-        return _Search(
-            state.steps + 1,
-            jnp.where(state.is_done, x, proposal),
-            low,
-            high,
-            jnp.where(is_nan, state.last_good, x),
-            jnp.where(is_open, jnp.inf, jnp.where(is_good, 0.7, 1.0) * step),
-            is_blind,
-            state.is_done | is_zero | is_close | is_squeezed | jnp.isnan(proposal),
-        )
-
-    low, high, far = (jnp.full_like(start, end) for end in (low, high, jnp.inf))
-    unset = jnp.zeros((2, *start.shape), bool)
-    first = _Search(jnp.array(0), start, low, high, jnp.zeros_like(start), far, unset, unset[0])
-    last = lax.while_loop(lambda s: (s.steps < _MOST_STEPS) & ~s.is_done.all(), improve, first)
-    return jnp.where(last.is_done, last.x, jnp.nan)
+    first = Search.begin(start, low, high), jnp.zeros(start.shape, bool)
+    return lax.while_loop(lambda state: ~state[1].all(), improve, first)[0].x

@@ -16,7 +16,7 @@ from numpyro_nac.generators.base import Expansion
 from numpyro_nac.generators.links import Power, Shifted
 from numpyro_nac.kernel.series import PowerSeries, mix_powers
 from numpyro_nac.logspace import Level, once
-from numpyro_nac.solve import find_zero
+from numpyro_nac.solve import find_zero, halley_slope
 
 
 class Point(NamedTuple):
@@ -145,9 +145,7 @@ def search(network: Root | Edge, log_value: Array) -> Array:
     def value_and_slope(log_w: Array) -> tuple[Array, Array]:
         found, elasticity, bend = network.evaluate(log_w)
         miss = found - log_value
-        return miss, jnp.clip(
-            elasticity - miss * (bend - elasticity) / 2, elasticity / 2, 2 * elasticity
-        )
+        return miss, halley_slope(miss, elasticity, bend - elasticity)
 
     each = once(network.invert_units(log_value))
     low, high = _over_units(jnp.minimum, each), _over_units(jnp.maximum, each)

@@ -13,8 +13,7 @@ from numpyro_nac.generators.corners import Boxes, log_box_mass, most_error
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.logspace import log_add
 from numpyro_nac.sampling.arrivals import log_exponentials
-from numpyro_nac.sampling.newton import Search
-from numpyro_nac.solve import find_zero
+from numpyro_nac.solve import Search, find_zero, halley_slope
 from numpyro_nac.tree import Tree
 
 
@@ -81,7 +80,8 @@ def _draw_one_sided(tree: Tree, generators: NodeGenerators, boxes: Boxes, noise:
         # Between logs this large the slope is noise, and a steep one would pass for convergence.
         slope = jnp.where(eps * jnp.abs(beyond) < 0.01, slope, jnp.nan)
         slope = _bent_slope(value, slope, density - beyond - log_rate)
-        search, is_done = search.advance(value, slope)
+        last_newton = jnp.where(jnp.abs(value) <= eps**0.4, eps**0.4, -1.0)
+        search, is_done = search.advance(value, slope, eps**0.6, last_newton)
 
         # A new search starts as if the hazard kept its rate. With no rate, it starts from a
         # marginal draw, or from a distance that a far bound does not swallow.
@@ -108,7 +108,7 @@ def _bent_slope(value: Array, slope: Array, log_decay: Array) -> Array:
     Then the hazard is k log(1 + y), its rate has decayed by 1 / (1 + y), and its log has the second
     derivative slope * (decay - slope) in the log distance. A rate that has grown has no frailty.
     """
-    bent = jnp.clip(slope - value * (jnp.exp(log_decay) - slope) / 2, slope / 2, 2 * slope)
+    bent = halley_slope(value, slope, jnp.exp(log_decay) - slope)
     return jnp.where(log_decay <= 0, bent, slope)
 
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 import jax
@@ -113,7 +112,8 @@ _ratio.defjvps(lambda d, _, x, y: _ratio(d, y), lambda d, ratio, x, y: -ratio * 
 def _log_abs(whole: Array, rest: Array) -> Array:
     """log |whole + rest|, by one logarithm. Near 1 it is 2 atanh(r / (2 + r)), as a series."""
     s = whole * rest / (2 + whole * rest)
-    series = 2 * s * reduce(lambda total, k: total * s * s + 1 / k, (11, 9, 7, 5, 3, 1), 1 / 13)
+    q = s * s
+    series = 2 * s * (1 + q * (1 / 3 + q * (1 / 5 + q * (1 / 7 + q * (1 / 9 + q / 11)))))
     is_near_one = (jnp.abs(whole) == 1) & (jnp.abs(rest) < 0.1)
     return jnp.where(is_near_one, series, jnp.log(jnp.abs(whole + rest)))
 
