@@ -97,6 +97,39 @@ def test_a_new_density_with_only_old_tails_is_refused(cls):
         build(cls(1.0))
 
 
+class Checked(WithTails):
+    def log_prob(self, value):
+        return jnp.where(value > 0, super().log_prob(value), -jnp.inf)
+
+
+def test_inherited_tails_are_used_only_if_they_fit_the_new_density():
+    stale = derive(Density, WithTails)
+
+    @jax.jit
+    def rows(rate):
+        found = [build(cls(rate)).log_prob(TIME) for cls in (dist.Exponential, Checked, stale)]
+        return *found, build(stale(rate)).sample(jax.random.key(0))
+
+    right, checked, *refused = rows(np.array([1e-4, 30.0]))
+    assert_allclose(checked, right, equal_nan=False)
+    assert all(np.isnan(x).all() for x in refused)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("method", ["cdf", "log_cdf"])
+def test_inherited_tails_are_checked_where_the_mass_is(method):
+    def margin(widening):
+        def log_prob(self, value):
+            return dist.Normal(self.loc, widening * self.scale).log_prob(value)
+
+        tail = {method: lambda self, value: getattr(dist.Normal, method)(self, value)}
+        return derive(derive(dist.Normal, **tail), log_prob=log_prob)(np.array([-1e3, 5]), 0.01)
+
+    build(margin(1.0))
+    with pytest.raises(ValueError, match=f"inherits a {method} whose slope is not that density"):
+        build(margin(1.0001))
+
+
 STILL_EXACT = {
     "child": derive(derive(Density, Survival, WithTails)),
     "mixin first": derive(Survival, Density, Bare),
@@ -186,6 +219,14 @@ def test_a_nan_parameter_is_named(message):
     for method in (joint.log_prob, joint.log_survival):
         with pytest.raises(ValueError, match=message):
             method(TIME)
+
+
+def test_a_nan_parameter_spares_the_other_rows():
+    joint = build(dist.Exponential(np.array([[1, 1], RATES, [1, 1]]), validate_args=False))
+    is_kept = np.array([True, False, True])
+    with pytest.warns(UserWarning, match=r"rate is NaN at index \(1, 1\)"):
+        rows = joint.mask(is_kept).log_prob(TIME)
+    assert_allclose(rows, is_kept * build(dist.Exponential(1.0)).log_prob(TIME))
 
 
 def test_a_nan_parameter_is_named_by_sample_and_is_minus_inf_without_validation():

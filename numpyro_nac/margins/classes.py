@@ -33,7 +33,18 @@ def is_plain(step: Transform, kind: type) -> bool:
 
 
 def own_tails(margin: Distribution) -> list[str]:
-    """The user's tail methods, less those that were written for another distribution."""
+    """The user's tail methods, less those that newer ones have superseded."""
+    return _current_tails(margin) or inherited_tails(margin)
+
+
+def inherited_tails(part: Any) -> list[str]:
+    """The user's tail methods, if all were written for an older ``log_prob``, and need a check."""
+    if not (isinstance(part, Distribution) and is_custom(part, "log_prob")) or _current_tails(part):
+        return []
+    return [name for name in TAIL_METHODS if is_custom(part, name)]
+
+
+def _current_tails(margin: Distribution) -> list[str]:
     if not is_custom(margin, *TAIL_METHODS):
         return []
     current = _description(type(margin), {})

@@ -15,6 +15,7 @@ from numpyro_nac.concrete import array_module, hold_unless, is_concrete
 from numpyro_nac.kernel.layout import map_groups
 from numpyro_nac.margins import inspection, parameters
 from numpyro_nac.margins.classes import is_stock
+from numpyro_nac.margins.inherited import refuse_stale_tails, unless_stale
 from numpyro_nac.margins.quantiles import quantile, strictly_inside
 from numpyro_nac.margins.tails import log_density, tail_level
 from numpyro_nac.tree import Tree, one_each
@@ -63,14 +64,16 @@ class Margins:
         """log(-log u), for u = P(X > value) if ``survival`` and P(X <= value) if not."""
         if self.are_uniform:
             return jnp.log(-(jnp.log1p(-value) if survival else jnp.log(value)))
-        return self.map(lambda margin, x: tail_level(margin, x, survival=survival).loglog, value)
+        return self.map(
+            lambda m, x: unless_stale(m, tail_level(m, x, survival=survival).loglog), value
+        )
 
     def quantile(self, loglog_u: Array, survival: bool) -> Array:
         """The inverse of ``loglog_level``."""
         if self.are_uniform:
             log_u = -jnp.exp(loglog_u)
             return strictly_inside(-jnp.expm1(log_u) if survival else jnp.exp(log_u), 0.0, 1.0)
-        return self.map(lambda margin, x: quantile(margin, x, survival=survival), loglog_u)
+        return self.map(lambda m, x: unless_stale(m, quantile(m, x, survival=survival)), loglog_u)
 
     def log_density(self, value: Array) -> Array:
         return jnp.zeros_like(value) if self.are_uniform else self.map(log_density, value)
@@ -82,9 +85,9 @@ class Margins:
         return self.map(lambda m, x: inspection.has_valid_parameters(m) & x, jnp.ones(dim, bool))
 
     def refuse_nan(self, tree: Tree, *, has_failed: bool = False) -> None:
-        """Raise for a concrete parameter that is NaN; after a failure, for any such attribute."""
+        """Report a concrete parameter that is NaN; after a failure, any such attribute."""
         if self.joint is not None:
-            parameters.refuse_nan(self.joint, "marginal_dist", has_failed)
+            parameters.refuse_nan(self.joint, "marginal_dist", has_failed, has_columns=True)
         for column, margin in zip(tree.columns, self.each, strict=False):
             parameters.refuse_nan(margin, f"the margin of column {column!r}", has_failed)
 
@@ -139,6 +142,7 @@ class Margins:
 def _check(margin: Any, label: str) -> None:
     parameters.refuse_containers(margin, label)
     inspection.check_margin(margin, label)
+    refuse_stale_tails(margin, label)
 
 
 def _kind(margin: Any) -> Any:

@@ -1,10 +1,12 @@
 """Faults in the numbers that a margin was given."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
+from numpyro.util import find_stack_level
 
 from numpyro_nac.concrete import first_index, is_concrete
 from numpyro_nac.labels import read_labels
@@ -28,7 +30,7 @@ def refuse_containers(margin: Any, label: str) -> None:
             )
 
 
-def refuse_nan(margin: Any, label: str, has_failed: bool) -> None:
+def refuse_nan(margin: Any, label: str, has_failed: bool, has_columns: bool = False) -> None:
     """A user's class may hold NaN on purpose, so its undeclared numbers count only on failure."""
     for part, name, value in _attributes(margin):
         is_numbers = isinstance(value, float | np.floating | np.ndarray | jax.Array)
@@ -36,11 +38,20 @@ def refuse_nan(margin: Any, label: str, has_failed: bool) -> None:
             continue
         if jax.dtypes.issubdtype(getattr(value, "dtype", float), np.floating):
             is_nan = np.isnan(np.asarray(value))
-            if is_nan.any():
-                raise ValueError(
-                    f"{_place(part, name, label)} is NaN{_at(is_nan)}. Every cell needs its "
-                    "parameters, even a missing one, so look for a blank covariate."
-                )
+            if not is_nan.any():
+                continue
+            message = (
+                f"{_place(part, name, label)} is NaN{_at(is_nan)}. Every cell needs its "
+                "parameters, even a missing one, so look for a blank covariate."
+            )
+            if has_failed or (np.atleast_1d(is_nan).any(-1) if has_columns else is_nan).all():
+                raise ValueError(message)
+            # The other rows are sound, and the caller may have masked these.
+            warnings.warn(
+                f"{message} Such a row gets -inf, unless it is masked.",
+                stacklevel=find_stack_level() + 4,
+            )
+            return
 
 
 def _attributes(margin: Any) -> Iterator[tuple[Any, str, Any]]:

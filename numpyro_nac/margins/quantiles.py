@@ -81,9 +81,8 @@ def _search(margin: Any, log_odds: Array) -> Array:
         found = jnp.where(
             below.loglog > 40, -jnp.inf, jnp.arcsinh(below.log - below.log_complement)
         )
-        if "cdf" in own_tails(
-            margin
-        ):  # too few digits for a likelihood are still enough for a draw
+        # Too few digits for a likelihood are still enough for a draw.
+        if "cdf" in own_tails(margin):
             rough = jnp.arcsinh(logit(jnp.clip(margin.cdf(x), 0.0, 1.0)))
             found = jnp.where(jnp.isnan(found), rough, found)
         is_outside = [x <= jnp.maximum(low, -huge), x >= jnp.minimum(high, huge)]
