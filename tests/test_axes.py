@@ -74,6 +74,19 @@ def test_what_an_entry_moves_decides(plates):
     assert set(re.findall(r"'(\w+)' \(the tree", message)) == set(guessed)
 
 
+def test_effects_of_groups_of_rows_get_no_columns_names_whatever_the_cells_hold():
+    """Each hospital measures mostly one outcome, but its effect is on all three."""
+    hospital = np.arange(20) % 3
+    missing = (hospital[:, None] != np.arange(3)) & (np.arange(20)[:, None] > 2)
+
+    def model():
+        margins = dist.Exponential(jnp.exp(vector("effect", 3, "hospital"))[hospital, None])
+        joint = nac.NestedArchimedean(TREE, nac.Independence(), margins, missing=missing)
+        numpyro.sample("time", joint, obs=np.where(missing, np.nan, TIME))
+
+    assert labels(convert(model), "effect") == [[0, 1, 2]]
+
+
 def test_a_name_decides_where_nothing_moves_and_dims_settle_a_guess():
     def model():
         vector("beta", 3, "covariate_column")

@@ -13,6 +13,7 @@ import numpy as np
 from numpyro_nac import copies
 from numpyro_nac.concrete import as_float_array
 from numpyro_nac.distribution import NestedArchimedean
+from numpyro_nac.margins.inspection import interior_point
 from numpyro_nac.tree import Tree
 from numpyro_nac.workflow._replay import Arrays, Site, layers
 
@@ -111,8 +112,15 @@ class Influence:
 
 def _by_column(joint: NestedArchimedean, value: Any) -> list[jax.Array]:
     """The cells, and numbers that depend on their margins' parameters."""
+
+    # Unlike the density, this moves alike in all cells that share an effect, whatever they hold.
+    def level(one: NestedArchimedean, x: Any) -> jax.Array:
+        low, high = one._margins.bounds()
+        x = jnp.where((x > low) & (x < high), x, interior_point(low, high))
+        return one._margins.loglog_level(x, one.survival)
+
     cells = jnp.asarray(as_float_array(value, "value"), float)
-    return [cells, copies.for_each(joint, lambda one, x: one._margins.log_density(x), cells)]
+    return [cells, copies.for_each(joint, level, cells)]
 
 
 def _total(generator: Any) -> Any:
