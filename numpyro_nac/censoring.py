@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -72,6 +73,25 @@ class Censoring:
                 censoring = censoring._without_blanks(tree, name, arguments[name])
         return censoring
 
+    @classmethod
+    def ahead_of_value(cls, tree: Tree, **arguments: Any) -> tuple[Censoring, dict[str, Any]]:
+        """The same, but masked entries count as missing, with the cells that ``value`` must mask.
+
+        What is made from a masked array, as by ``value > 5``, is masked wherever that is.
+        """
+        blanks = {name: masked_cells(arguments[name]) for name in (*MASKS[:-1], "entry")}
+        blanks = {name: cells for name, cells in blanks.items() if cells.any()}
+        if blanks:
+            stated = cls.from_arguments(tree, missing=arguments["missing"])
+            shapes = [np.shape(x) for x in (stated.missing, *blanks.values())]
+            if is_concrete(stated) and _broadcasts(tree, shapes):
+                blanks = {name: cells & ~stated.mask("missing") for name, cells in blanks.items()}
+                refuse_misaligned({name: read_labels(x) for name, x in arguments.items()})
+                is_blank = reduce(np.logical_or, blanks.values())
+                missing = stated.with_missing(tree, is_blank).missing
+                return cls.from_arguments(tree, **arguments | {"missing": missing}), blanks
+        return cls.from_arguments(tree, **arguments), {}
+
     def _without_blanks(self, tree: Tree, name: str, given: Any) -> Censoring:
         """An argument may be masked, and a mask may be null, only where it plays no part."""
         array = getattr(self, name)
@@ -84,11 +104,8 @@ class Censoring:
         except ValueError:
             return self  # the caller refuses rows that disagree
         is_masked = masked_cells(given)
-        if is_masked.any() and (cell := find_cell(tree, where(is_idle, False, is_masked))):
-            raise ValueError(
-                f"{name} is masked in {cell}, where it is needed. Pass {name}.filled(...), or "
-                "mark the cell as missing in a plain array."
-            )
+        if is_masked.any():
+            refuse_blank(tree, name, where(is_idle, False, is_masked))
         if name not in MASKS:
             return self
         return replace(self, **{name: where(np.isnan(array) & is_idle, name == "missing", array)})
@@ -199,6 +216,22 @@ def find_cell(tree: Tree, mask: Any, *arrays: Any) -> FoundCell | None:
     row = f" of row {', '.join(map(str, index[:-1]))}" if index[:-1] else ""
     others = f" (and {mask.sum() - 1} more)" if mask.sum() > 1 else ""
     return FoundCell(f"column {tree.columns[index[-1]]!r}{row}{others}", [a[index] for a in full])
+
+
+def refuse_blank(tree: Tree, name: str, is_needed: Any) -> None:
+    """Raise for an argument's masked cells that play a part."""
+    if cell := find_cell(tree, is_needed):
+        raise ValueError(
+            f"{name} is masked in {cell}, where it is needed. Pass {name}.filled(...), or "
+            "mark the cell as missing in a plain array."
+        )
+
+
+def _broadcasts(tree: Tree, shapes: list[tuple[int, ...]]) -> bool:
+    try:
+        return np.broadcast_shapes((tree.dim,), *shapes)[-1] == tree.dim
+    except ValueError:
+        return False
 
 
 def _is_not_binary(array: Any) -> Any:

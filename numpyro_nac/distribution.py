@@ -17,7 +17,7 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.batch_util import promote_batch_shape
 
 from numpyro_nac import copies, limits
-from numpyro_nac.censoring import Cells, Censoring
+from numpyro_nac.censoring import Cells, Censoring, refuse_blank
 from numpyro_nac.concrete import is_concrete, is_double, where
 from numpyro_nac.containers import masked_cells
 from numpyro_nac.generators import nesting
@@ -76,6 +76,8 @@ class NestedArchimedean(Distribution):
     pytree_aux_fields = ("tree", "survival", "_most_two_sided", "_most_in_orthant", "_row_shape")
     # Kept out of the pytree, where new labels would mean a new compilation.
     _labels: dict[str, Labels] = {}
+    # By argument, the masked entries that count as missing if ``value`` is masked there too.
+    _blanks: dict[str, Any] = {}
 
     def __init__(
         self,
@@ -110,7 +112,7 @@ class NestedArchimedean(Distribution):
             "upper": upper,
             "entry": entry,
         }
-        self._censoring = Censoring.from_arguments(tree, **tables)
+        self._censoring, self._blanks = Censoring.ahead_of_value(tree, **tables)
         self._labels = {name: read_labels(table) for name, table in tables.items()}
         self._copies = np.zeros(())
         self._row_shape = self._broadcast_rows()
@@ -213,6 +215,8 @@ class NestedArchimedean(Distribution):
         )
         refuse_misaligned({"value": read_labels(value)} | self._labels)
         self._refuse_nan_margins()
+        for name, is_blank in self._blanks.items():
+            refuse_blank(self.tree, name, is_blank & ~is_masked)
         if not is_masked.any():
             return self, array
         if np.ndim(self._copies):
@@ -223,7 +227,7 @@ class NestedArchimedean(Distribution):
                 )
             return self, array
         joint = copy.copy(self)
-        joint._censoring = self._censoring.with_missing(self.tree, is_masked)
+        joint._censoring, joint._blanks = self._censoring.with_missing(self.tree, is_masked), {}
         if self._censoring.entry is not None and not self.survival:  # which bounds a missing cell
             mask = joint._censoring.may_be_two_sided(self.survival)
             if is_concrete(mask):

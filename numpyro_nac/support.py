@@ -16,7 +16,24 @@ def row_support(low: Any, high: Any, censoring: Censoring) -> constraints.Constr
         # MixtureSameFamily takes only components whose support is of this kind.
         is_free = isinstance(cells, constraints.ParameterFreeConstraint)
         cells = (_FreeCensored if is_free else _Censored)(cells, low, high, censoring)
-    return constraints.independent(cells, 1)
+    return _Rows(cells, 1)
+
+
+class _Rows(constraints.independent):
+    def feasible_like(self, prototype: Any) -> Any:
+        # ``mask`` calls this with the data, then ``jnp.where``, which drops the data's own mask
+        # if it has already been compiled for that shape.
+        if np.ma.is_masked(prototype):
+            raise ValueError(
+                "value is a masked array, which .mask(...), handlers.mask and obs_mask cannot pass "
+                "on. Give them value.data, and give NestedArchimedean missing=value.mask."
+            )
+        return super().feasible_like(prototype)
+
+
+@transforms.biject_to.register(_Rows)
+def _to_rows(rows: _Rows) -> transforms.Transform:
+    return transforms.biject_to(constraints.independent(rows.base_constraint, 1))
 
 
 class _Censored(constraints.Constraint):

@@ -84,6 +84,22 @@ def test_blanks_in_the_other_arguments_are_allowed_where_they_play_no_part(expec
     assert_array_equal(build(missing=GAP, **unused).log_prob(TIME), expected)
 
 
+def test_a_cell_that_is_masked_in_the_value_and_in_its_masks_is_missing(expected):
+    right = np.ma.array(RIGHT | GAP, mask=GAP)
+    joint = build(right_censored=right, entry=0 * MASKED)
+    assert_allclose(joint.log_prob(MASKED), expected)
+    with pytest.raises(ValueError, match=f"right_censored is masked in {PLACE}"):
+        joint.log_prob(np.ma.array(TIME, mask=GAP[:, ::-1]))
+
+
+def test_masking_rows_does_not_lose_a_masked_arrays_cells():
+    for joint in build(), build(right_censored=None).expand((3,)):
+        rows = joint.mask(np.array([False, True, True]))
+        rows.log_prob(TIME)  # from now on, JAX takes a masked array of this shape for its data
+        with pytest.raises(ValueError, match=r"masked array.*missing=value.mask"):
+            rows.log_prob(MASKED)
+
+
 @pytest.mark.parametrize(
     "frame",
     [
@@ -110,9 +126,9 @@ REFUSED = {
     f"value is masked in {PLACE}.*also right_censored": lambda: build(right_censored=GAP).log_prob(
         MASKED
     ),
-    f"right_censored is masked in {PLACE}": lambda: build(right_censored=MASKED > 1),
+    f"right_censored is masked in {PLACE}": lambda: build(right_censored=MASKED > 1).log_prob(TIME),
     f"missing is masked in {PLACE}": lambda: build(missing=MASKED < 0),
-    f"entry is masked in {PLACE}": lambda: build(entry=list(MASKED / 2)),
+    f"entry is masked in {PLACE}": lambda: build(entry=list(MASKED / 2)).log_prob(TIME),
     f"upper is masked in {PLACE}": lambda: build(interval_censored=GAP, upper=MASKED),
     "masked array.*stacked": lambda: jax.vmap(lambda _: build())(np.ones(2)).log_prob(MASKED),
     "Clayton.*nan": lambda: nac.Clayton(MASKED[:, 1:]),

@@ -295,12 +295,13 @@ def test_masked_rows_are_not_observations():
     assert az.loo(data).n_data_points == 8
 
 
-@pytest.mark.parametrize("is_masked_array", [False, True])
-def test_wholly_missing_rows_are_not_observations(is_masked_array):
+@pytest.mark.filterwarnings("ignore:.*requires ndarray")  # NumPyro asks JAX for a list's shape
+@pytest.mark.parametrize("container", [None, np.ma.array, list])
+def test_wholly_missing_rows_are_not_observations(container):
     missing = np.array([[0, 0, 0], [1, 1, 1], [1, 0, 0], [0, 0, 1]], bool)
     value, masks = np.where(missing, np.nan, 0.4), {"missing": missing}
-    if is_masked_array:
-        value, masks = np.ma.masked_array(np.full((4, 3), 0.4), missing), {}
+    if container:
+        value, masks = container(np.ma.masked_array(np.full((4, 3), 0.4), missing)), {}
 
     def model():
         theta = numpyro.sample("theta", nac.nesting_prior(TREE, nac.Clayton))

@@ -15,6 +15,8 @@ import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
+from numpyro_nac.concrete import as_float_array
+from numpyro_nac.containers import masked_cells
 from numpyro_nac.distribution import NestedArchimedean
 
 Site = dict[str, Any]
@@ -170,8 +172,12 @@ def _with_mask_of_data(site: Site) -> Site:
     """Leave out what an observed masked array hides. A copula does that by itself, cell by cell."""
     *_, base = layers(site.get("fn"))
     value = site["value"]
-    if site["type"] != "sample" or isinstance(base, NestedArchimedean) or not np.ma.isMA(value):
+    if site["type"] != "sample":
         return site
+    if isinstance(value, list | tuple) and (hidden := masked_cells(value)).any():
+        value = np.ma.array(as_float_array(value, "value"), mask=hidden)
+    if isinstance(base, NestedArchimedean) or not np.ma.isMA(value):
+        return site if value is site["value"] else {**site, "value": value}
     events = tuple(range(-site["fn"].event_dim, 0))
     is_masked = np.ma.getmaskarray(value)
     if (is_masked.any(events) != is_masked.all(events)).any():
