@@ -51,7 +51,7 @@ def _holds(margin: Any, name: str) -> Array:
     # Uneven, so as to miss the round numbers at which a piecewise density has its kinks.
     shares = ((np.arange(_POINTS) + 0.382) / _POINTS).reshape(-1, *(1,) * len(margin.batch_shape))
     start, stop = (jnp.full(margin.batch_shape, end) for end in (-_REACH, _REACH))
-    is_seen, is_off, is_blank = np.False_, np.False_, np.True_
+    is_seen, is_off, is_blank = jnp.array(False), jnp.array(False), jnp.array(True)
     for _ in range(_ZOOMS):
         z = start + shares * (stop - start)
         x, is_inside = _value_at(margin, z)
@@ -70,7 +70,7 @@ def _holds(margin: Any, name: str) -> Array:
 
 def _value_at(margin: Any, z: Array) -> tuple[Array, Array]:
     """A point of the support that rises with ``z``, and whether it did not round onto an end."""
-    low, high = jax.lax.stop_gradient(inspection.support_bounds(margin))
+    low, high = map(jnp.asarray, jax.lax.stop_gradient(inspection.support_bounds(margin)))
     has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
     choices = [low + (high - low) * jax.nn.sigmoid(z), low + jnp.exp(z), high - jnp.exp(-z)]
     x = jnp.select([has_low & has_high, has_low, has_high], choices, jnp.sinh(z))
