@@ -21,7 +21,7 @@ from numpyro_nac.censoring import Cells, Censoring, refuse_blank
 from numpyro_nac.concrete import is_concrete, is_double, where
 from numpyro_nac.containers import masked_cells
 from numpyro_nac.generators import nesting
-from numpyro_nac.generators.nodes import NodeGenerators
+from numpyro_nac.generators.nodes import NodeGenerators, row_labels
 from numpyro_nac.labels import Labels, read_labels, refuse_misaligned
 from numpyro_nac.likelihood import MOST_TWO_SIDED, Joint, log_mass, refuse_too_many_corners
 from numpyro_nac.margins.columns import Margins
@@ -114,6 +114,7 @@ class NestedArchimedean(Distribution):
         }
         self._censoring, self._blanks = Censoring.ahead_of_value(tree, **tables)
         self._labels = {name: read_labels(table) for name, table in tables.items()}
+        self._labels |= row_labels(generator, tree)
         self._copies = np.zeros(())
         self._row_shape = self._broadcast_rows()
         nesting.refuse_invalid_families(tree, self._generators)

@@ -205,3 +205,19 @@ def test_dates_and_durations_are_not_read_in_a_unit_of_their_own(name):
 def test_a_margins_parameter_that_is_a_table_is_refused():
     with pytest.raises(TypeError, match=r"Exponential's parameter rate is a DataFrame.*to_numpy"):
         build(dist.Exponential(frame(TIME)))
+
+
+def test_parameters_in_another_order_are_refused():
+    time, theta = pd.DataFrame(TIME), pd.Series([1.0, 2.0, 3.0])
+
+    def score(generator):
+        return nac.NestedArchimedean(PAIR, generator, dist.Exponential()).log_prob(time)
+
+    truth = score(nac.Clayton(theta.to_numpy()[:, None]))
+    for build in (lambda x: nac.Clayton(x.to_frame()), lambda x: [nac.Clayton(x)]):
+        assert_allclose(score(build(theta)), truth, rtol=1e-14)
+        with pytest.raises(ValueError, match=r"Clayton's theta.* same rows in another order"):
+            score(build(theta[::-1]))
+    tree = nac.Tree({"a": [0, 1], "b": [2, 3]})
+    with pytest.raises(ValueError, match="same nodes in another order"):
+        nac.NestedArchimedean(tree, nac.Clayton(pd.Series({"root": 1.0, "b": 2.0, "a": 3.0})))

@@ -17,6 +17,7 @@ from numpyro_nac.concrete import array_module, as_float_array, first_index, is_c
 from numpyro_nac.generators import formula, measures
 from numpyro_nac.kernel.layout import Segments
 from numpyro_nac.kernel.series import Slopes
+from numpyro_nac.labels import Labels, read_labels
 from numpyro_nac.logspace import Level
 
 Expansion = tuple[Array, Slopes]
@@ -62,6 +63,8 @@ class Generator:
 
     _is_exact: ClassVar[bool] = False
     """Whether the expansions are closed forms in logs, and not taken from the formula."""
+    _labels: Mapping[str, Labels] = {}
+    """By parameter, its table's labels. They are no part of the pytree."""
     _is_rough: bool = False
     """Whether whatever may cancel is computed with added noise; see ``rounding``."""
     _works_in_shares: ClassVar[bool] = False
@@ -92,6 +95,7 @@ class Generator:
             raise TypeError(f"Call it as {family}{signature}: {error}.") from None
         for name, value in given.items():
             setattr(self, name, as_float_array(value, f"{family}'s {name}"))
+        self._labels = {f"{family}'s {name}": read_labels(value) for name, value in given.items()}
         if validate_args is not False:
             self._validate()
 
@@ -259,7 +263,8 @@ class Generator:
         return self._broadcast(self.batch_shape)._map(lambda x, _: x[index])
 
     def _flatten(self) -> tuple[list[Any], tuple[tuple[str, Any], ...]]:
-        fixed = [item for item in vars(self).items() if item[0] not in self.arg_constraints]
+        others = {*self.arg_constraints, "_labels"}
+        fixed = [item for item in vars(self).items() if item[0] not in others]
         return [getattr(self, name) for name in self.arg_constraints], tuple(fixed)
 
     @classmethod

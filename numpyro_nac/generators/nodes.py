@@ -16,6 +16,7 @@ from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.neural import NeuralFamily, NeuralGenerator
 from numpyro_nac.kernel.layout import map_groups, pick
 from numpyro_nac.kernel.rows import as_rows
+from numpyro_nac.labels import Labels, refuse_misaligned
 from numpyro_nac.logspace import once
 from numpyro_nac.tree import Tree, common_nodes, depths, one_each
 
@@ -173,6 +174,24 @@ class NodeGenerators:
             children.setdefault((self.group_of[parent], self.group_of[node]), []).append(node)
         for nodes in map(np.array, children.values()):
             yield nodes, self.select(np.take(tree.parents, nodes)), self.select(nodes)
+
+
+def row_labels(generator: Any, tree: Tree) -> dict[str, Labels]:
+    """The labels of the parameters' rows. Labels of nodes must be in the tree's order."""
+    if isinstance(generator, Generator):
+        by_node, by_row, members = "columns", "rows", {"": generator}
+    else:  # a node's own parameter has the rows on its last axis
+        each = one_each(generator, tree.node_names, "generator", "node")
+        by_node, by_row = "", "columns"
+        members = {f" at {n!r}": g for n, g in zip(tree.node_names, each, strict=True)}
+    found = {}
+    for place, member in members.items():
+        for name, labels in member._labels.items():
+            nodes = {"nodes": labels.get(by_node, ())}
+            refuse_misaligned({name: nodes, "the tree": {"nodes": tree.node_names}})
+            if by_row in labels:
+                found[name + place] = {"rows": labels[by_row]}
+    return found
 
 
 def _require_generator(generator: Any, label: str) -> None:
