@@ -81,14 +81,26 @@ def test_the_gradient_in_the_weights_matches_differences(draws):
     assert_allclose(slope, (ahead - behind) / 2, rtol=1e-5, atol=1e-9)
 
 
+def test_weights_five_times_too_wide_refuse_no_row():
+    rng = np.random.default_rng(4)
+    weights = rng.normal(0, 5.0, (ROWS, FAMILY.num_weights))
+    for result in evaluate(weights, rng.uniform(0.01, 0.99, (ROWS, 4)), "lolo"):
+        assert np.isfinite(result).all()
+
+
 @pytest.mark.parametrize("size", [5.0, 1e3, 1e300])
 def test_huge_weights_still_give_a_copula(size):
     rng = np.random.default_rng(4)
     weights = rng.normal(0, size, (ROWS, FAMILY.num_weights))
     u = rng.uniform(0.01, 0.99, (ROWS, 4))
-    for status in ("oooo", "lolo"):
-        for result in evaluate(weights, u, status):
-            assert np.isfinite(result).all()
+    for result in evaluate(weights, u, "oooo"):
+        assert np.isfinite(result).all()
+    # Where log t is past 1e9, a conditional probability has lost its digits, and is refused.
+    log_conditional, *gradients = evaluate(weights, u, "lllo")
+    kept = log_conditional[~np.isnan(log_conditional)]
+    assert len(kept) > 0.7 * ROWS
+    assert (kept < 1e-6).all()
+    assert all(np.isfinite(array).all() for array in (kept, *gradients))
     log_cdf = evaluate(weights, u, "llll")[0]
     assert (log_cdf > np.log(u).sum(axis=1) - 1e-9).all()
     assert (log_cdf < np.log(u).min(axis=1) + 1e-9).all()
