@@ -371,6 +371,19 @@ def test_float32_holds_on_moderate_input(name):
     assert_allclose(got.T, np.array(want, float), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("copies", [1, 200], ids=["few dfs", "a df for each of many cells"])
+def test_student_tails_hold_for_any_df(copies):
+    rng = np.random.default_rng(2)
+    df, z = 10 ** rng.uniform(-4, 7, 100), 10 ** rng.uniform(-2, 2, 100)
+    got = run_once(
+        lambda df, z: tail_level(dist.StudentT(df), z, survival=True).log,
+        *np.tile([df, z], copies),
+    )
+    with mp.workdps(40):
+        want = [float(mp.log(student(*map(mp.mpf, case))[1])) for case in zip(z, df, strict=True)]
+    assert_allclose(got, np.tile(want, copies), rtol=5e-14)
+
+
 @pytest.mark.quick
 def test_a_hazard_beyond_the_range_of_floats_keeps_its_log():
     level = tail_level(dist.Weibull(1.0, 4.0), np.array([1e-100, 1e100]), survival=True)

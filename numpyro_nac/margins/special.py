@@ -1,6 +1,6 @@
-"""Log tail probabilities of the standard normal, gamma, beta and Student-t laws.
+"""Log tail probabilities of the standard normal, gamma and beta laws.
 
-In the right variable the last three densities are log-concave, and one fixed quadrature rule
+In the right variable the last two densities are log-concave, and one fixed quadrature rule
 integrates any tail of them. Unlike a series or a continued fraction, it costs the same for every
 shape, has nothing to converge, and can be differentiated in everything to any order.
 """
@@ -212,32 +212,3 @@ def beta_log_tail(a: ArrayLike, b: ArrayLike, x: ArrayLike) -> tuple[Array, Arra
     last_slope = jnp.where(is_inward, far, near)
     log_integral = _log_integral(drop, slope, bend, reach=36.0, last_slope=last_slope)
     return _unless_near_one(beta_log_kernel(a, b, x) + log_integral), is_inward != (x > 0.5)
-
-
-@jax.jit
-def student_log_density(df: ArrayLike, z: ArrayLike) -> Array:
-    df, z = _floats(df, z)
-    errors = _stirling_error(jnp.stack([df + 1, df]) / 2)
-    log_mode = (df * jnp.log1p(1 / df) - 1) / 2 + (errors[0] - errors[1]) - _HALF_LOG_2PI
-    return log_mode - (df + 1) / 2 * log1p_square(z / jnp.sqrt(df))
-
-
-@jax.jit
-def student_log_tail(df: ArrayLike, z: ArrayLike) -> Array:
-    """log P(T > z) for z >= 0.
-
-    With z = sqrt(df) sinh(w) the density is cosh(w)^-df, which is smooth through z = 0, where
-    the usual incomplete beta function has an infinite slope.
-    """
-    df, z = _floats(df, z)
-    sinh = z / jnp.sqrt(df)
-    capped = jnp.minimum(sinh, 1e8)
-    tanh = capped * lax.rsqrt(1 + capped**2)
-
-    def drop(s: Array) -> Array:  # df log(cosh s + tanh w sinh s)
-        grown = jnp.expm1(s)
-        return df * jnp.log1p((grown + tanh * (grown + 2)) * (grown / (2 * grown + 2)))
-
-    log_jacobian = (jnp.log(df) + log1p_square(sinh)) / 2
-    log_integral = _log_integral(drop, df * tanh, df / (1 + capped**2), reach=18.0, last_slope=df)
-    return student_log_density(df, z) + log_jacobian + log_integral

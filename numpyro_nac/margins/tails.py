@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from numpyro.distributions.transforms import PowerTransform
 
 from numpyro_nac.logspace import Level, log1mexp, log_exprel, log_softplus, softplus
-from numpyro_nac.margins import inspection, special
+from numpyro_nac.margins import inspection, special, student
 from numpyro_nac.margins.classes import is_custom, is_plain, own_tails
 from numpyro_nac.margins.inspection import MIXTURES, TRUNCATIONS
 
@@ -100,7 +100,7 @@ def _family_level(m: Any, x: Array, survival: bool) -> Level:
         case dist.Normal():
             return symmetric(special.normal_log_tail)
         case dist.StudentT():
-            return symmetric(lambda z: special.student_log_tail(m.df, z))
+            return symmetric(lambda z: student.log_tail(m.df, z))
         case dist.Cauchy():
             return symmetric(special.cauchy_log_tail)
         case dist.Laplace():
@@ -161,7 +161,7 @@ def _density(m: Any, x: Array) -> Array:
             a, b = m.concentration1, m.concentration0
             return jnp.log(a * b) + (a - 1) * jnp.log(x) + (b - 1) * _kumaraswamy_base(m, x).log
         case dist.StudentT():
-            return special.student_log_density(m.df, (x - m.loc) / m.scale) - jnp.log(m.scale)
+            return student.log_density(m.df, (x - m.loc) / m.scale) - jnp.log(m.scale)
         case dist.Cauchy():
             return -special.log1p_square((x - m.loc) / m.scale) - jnp.log(math.pi * m.scale)
         case dist.HalfCauchy():
