@@ -2,9 +2,11 @@
 
 import argparse
 import json
+import multiprocessing
 import platform
 import subprocess
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,16 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
-from workloads import THETAS, WORKLOADS, Timing, Workload, measure, use_one_core
+from workloads import (
+    THETAS,
+    WORKLOADS,
+    Timing,
+    Workload,
+    measure,
+    peak_gigabytes,
+    use_cores,
+    use_one_core,
+)
 
 import numpyro_nac as nac
 
@@ -22,6 +33,7 @@ COHORT = WORKLOADS["cohort"]
 SECTIONS = {
     "classical": [("cohort", family) for family in THETAS],
     "flexible": [("cohort", kind) for kind in ("Weibull", "formula", "neural")],
+    "margins": [("cohort", "logistic"), ("cohort", "Student")],
     "shapes": [(name, family) for name in ("d35", "sectors") for family in ("Clayton", "Gumbel")],
     "wide": [("wide1000", "Clayton"), ("wide8000", "Clayton")],
     "long": [("cohort8523", "Clayton"), ("cohort85229", "Clayton")],
@@ -72,6 +84,16 @@ def time_likelihood(workload: Workload, kind: str) -> Timing:
         )
         return joint.log_prob(time).sum()
 
+    def on_the_line(parameters: tuple[Array, ...], value: Array, censored: Array) -> Array:
+        margins = (dist.StudentT if kind == "Student" else dist.Logistic)(*parameters[1:])
+        joint = nac.NestedArchimedean(tree, family(parameters[0]), margins, left_censored=censored)
+        return joint.log_prob(value).sum()
+
+    if kind in ("logistic", "Student"):
+        df = [np.full(tree.dim, 5.0)] if kind == "Student" else []
+        everything = parameters, *df, np.zeros(tree.dim), np.ones(tree.dim)
+        values = (u - 0.5) * (3 / 0.48)  # uniform on (-3, 3)
+        return measure(jax.value_and_grad(on_the_line), everything, values, censored)
     if kind != "Weibull":
         return measure(jax.value_and_grad(bare), parameters, u, censored)
     everything = parameters, np.ones(tree.dim), np.full(tree.dim, 1.2)
@@ -98,6 +120,30 @@ def time_conditional(rows: int) -> Timing:
         return copula.sample_conditional(key, u)
 
     return measure(draw, COHORT.theta("Clayton"), u[:rows], censored[:rows], jax.random.key(0))
+
+
+def _time_full_batch(cores: int, names: list[str]) -> tuple[list[float], float]:
+    use_cores(cores)
+    numpyro.enable_x64()
+    return [time_likelihood(WORKLOADS[name], "Clayton").seconds for name in names], peak_gigabytes()
+
+
+def time_scaling() -> dict[str, float]:
+    """Clayton on 85,229 rows, in a fresh process on one core and in another on two."""
+
+    def fresh(cores: int, *names: str) -> tuple[list[float], float]:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(_time_full_batch, cores, list(names)).result()
+
+    (tenth, one), one_peak = fresh(1, "cohort8523", "cohort85229")
+    (two,), two_peak = fresh(2, "cohort85229")
+    peak = max(one_peak, two_peak)
+    print(
+        f"85,229 rows: {one:.3f} s on one core, {one / tenth:.1f} times a tenth of them; "
+        f"{one / two:.2f} times as fast on two cores; {peak:.2f} GB at the peak",
+        flush=True,
+    )
+    return {"seconds": one, "over_tenth": one / tenth, "speed_up": one / two, "peak_gb": peak}
 
 
 def time_peer(python: str, name: str, family: str, value: float) -> dict[str, Any]:
@@ -136,6 +182,9 @@ def print_multiples(entries: list[dict[str, Any]]) -> None:
     for entry in entries:
         if entry["workload"].startswith(("cohort", "sample", "conditional")):
             print(f"{entry['workload']:12}{entry['generator']:9}{entry['us'] / unit:11.1f}")
+    times = {entry["generator"]: entry["us"] for entry in entries}
+    if "Student" in times:
+        print(f"Student-t margins over logistic ones: {times['Student'] / times['logistic']:.2f}")
 
 
 def plot(entries: list[dict[str, Any]], path: Path) -> None:
@@ -173,17 +222,20 @@ def plot(entries: list[dict[str, Any]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*SECTIONS, "sampling"], help="these sections")
+    every = ["scaling", *SECTIONS, "sampling"]
+    parser.add_argument("--only", nargs="+", choices=every, help="these sections")
     parser.add_argument("--acopula", metavar="PYTHON", help="an interpreter that has acopula")
     parser.add_argument("--json", type=Path, help="write the figures here")
     parser.add_argument("--plot", type=Path, help="draw them here; needs matplotlib")
     options = parser.parse_args()
+    sections, entries = options.only or every, []
+    # This goes first, since a new process inherits its parent's cores and peak memory.
+    scaling = time_scaling() if "scaling" in sections else None
     use_one_core()
     numpyro.enable_x64()
     print(
         f"JAX {jax.__version__} on {jax.default_backend()}, {platform.machine()}; simulated cells"
     )
-    sections, entries = options.only or [*SECTIONS, "sampling"], []
     for name, kind in (case for section in sections for case in SECTIONS.get(section, [])):
         timing = time_likelihood(WORKLOADS[name], kind)
         entries.append(record(name, kind, WORKLOADS[name].rows, timing))
@@ -200,9 +252,11 @@ def main() -> None:
         for kind, rows in SAMPLED_ROWS.items():
             entries.append(record("sample", kind, rows, time_sampling(kind, rows)))
         entries.append(record("conditional", "Clayton", 256, time_conditional(256)))
-    print_multiples(entries)
+    if entries:
+        print_multiples(entries)
     if options.json:
-        options.json.write_text(json.dumps({"jax": jax.__version__, "results": entries}, indent=1))
+        figures = {"jax": jax.__version__, "results": entries, "scaling": scaling}
+        options.json.write_text(json.dumps(figures, indent=1))
     if options.plot:
         plot(entries, options.plot)
 

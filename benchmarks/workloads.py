@@ -1,6 +1,7 @@
 """The benchmarks' trees, parameters and simulated cells, and how a function is timed."""
 
 import os
+import sys
 import time
 from collections.abc import Callable
 from itertools import pairwise
@@ -57,12 +58,29 @@ class Timing(NamedTuple):
     seconds: float
 
 
-def use_one_core() -> None:
+def use_cores(count: int) -> None:
     """Call this before JAX starts its threads."""
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    else:
+    if not hasattr(os, "sched_setaffinity"):
         print("This system cannot pin a process, so the timings use every core.")
+        return
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) < count:
+        print(f"This process may use only {len(cores)} of the {count} cores that are to be timed.")
+    os.sched_setaffinity(0, cores[:count])
+
+
+def use_one_core() -> None:
+    use_cores(1)
+
+
+def peak_gigabytes() -> float:
+    """The most memory that this process has held; NaN on Windows."""
+    if sys.platform == "win32":
+        return float("nan")
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
 def measure(function: Callable[..., Any], *arguments: Any, budget: float = 5.0) -> Timing:
