@@ -253,7 +253,7 @@ class NestedArchimedean(Distribution):
         """What is known of each cell, and the rows that are faulty."""
         censoring = self._censoring
         is_bad = find_bad_cells(value, self.tree, self._margins, censoring, self._validate_args)
-        return censoring.cells(value), jnp.any(is_bad, axis=-1)
+        return censoring.cells(value), is_bad.any(axis=-1)
 
     def _log_prob(self, value: Any) -> Array:
         cells, is_bad = self._cells(value)
@@ -261,14 +261,14 @@ class NestedArchimedean(Distribution):
         if self._censoring.entry is not None:
             log_seen = self._log_orthant(self._censoring.floor(), np.inf, not self.survival)
             result, is_bad = result - log_seen, is_bad | (log_seen == -jnp.inf)
-        result = jnp.where(is_bad, -jnp.inf, result)
+        result = _unless(is_bad, -jnp.inf, result)
         return jnp.broadcast_to(result, jnp.broadcast_shapes(result.shape, self._row_shape))
 
     def _log_orthant(self, lower: Any, upper: Any, is_two_sided: bool) -> Array:
         cells = self._orthant(lower, upper)
         result = log_mass(self._joint, cells, self._most_in_orthant if is_two_sided else None)
-        is_nan = jnp.any((cells.lower != cells.lower) | (cells.upper != cells.upper), axis=-1)
-        return jnp.where(is_nan, jnp.nan, result)
+        is_nan = ((cells.lower != cells.lower) | (cells.upper != cells.upper)).any(axis=-1)
+        return _unless(is_nan, jnp.nan, result)
 
     def _orthant(self, lower: Any, upper: Any) -> Cells:
         spread = np.zeros(self.tree.dim)
@@ -285,15 +285,16 @@ class NestedArchimedean(Distribution):
     def _sample_conditional(self, value: Any, key: Array, shape: tuple[int, ...]) -> Array:
         cells, is_bad = self._cells(value)
         draws = rows.sample_within(key, self._joint, cells, shape, self._most_two_sided or 0)
-        return jnp.where(is_bad[..., None], jnp.nan, draws)
+        return _unless(is_bad[..., None], jnp.nan, draws)
 
-    def _rosenblatt(self, value: Any) -> Array:
+    def _rosenblatt(self, value: Any, at: Any = None) -> Array:
+        """``at`` is where each column is read, if not at the ``value`` that the next are given."""
         cells, is_bad = self._cells(value)
         floor = -np.inf if self._censoring.entry is None else self._censoring.floor()
         is_floor_two_sided = self._censoring.entry is not None and not self.survival
         most = self._most_in_orthant if is_floor_two_sided else self._most_two_sided
         shape = np.broadcast_shapes(value.shape[:-1], self._row_shape)
-        residuals = rosenblatt(self._joint, cells, value, floor, shape, most)
+        residuals = rosenblatt(self._joint, cells, value if at is None else at, floor, shape, most)
         return jnp.where(is_bad[..., None] | self._censoring.mask("missing"), jnp.nan, residuals)
 
     def _by_pair(self, measure: Callable[[Any], Array]) -> Array:
@@ -361,6 +362,13 @@ class NestedArchimedean(Distribution):
 
     def _most_in_a_row(self, mask: Any) -> int:
         return int(np.max(np.sum(mask | np.zeros(self.tree.dim, bool), axis=-1), initial=0))
+
+
+def _unless(is_faulty: Any, filler: float, result: Array) -> Array:
+    """``where``, which costs nothing if it is known that nothing is faulty."""
+    if is_concrete(is_faulty) and not np.any(is_faulty):
+        return jnp.broadcast_to(result, np.broadcast_shapes(result.shape, is_faulty.shape))
+    return jnp.where(is_faulty, filler, result)
 
 
 @functools.cache  # Python's own record of shown warnings is wiped whenever a filter changes

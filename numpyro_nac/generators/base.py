@@ -14,6 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_nac.concrete import array_module, as_float_array, first_index, is_concrete, now
+from numpyro_nac.eager import whole
 from numpyro_nac.generators import formula, measures
 from numpyro_nac.kernel.layout import Segments
 from numpyro_nac.kernel.series import Slopes
@@ -132,7 +133,7 @@ class Generator:
                 f"{list(cls.arg_constraints)}. Pass them to {cls.__name__}(...) instead."
             )
         value = as_float_array(tau, "tau")
-        parameter = now(cls._parameter_from_tau, value)
+        parameter = now(lambda tau: _parameter_from_tau(cls, tau), value)
         if is_concrete(parameter) and (index := first_index(np.isnan(parameter))) is not None:
             raise ValueError(
                 f"No {cls.__name__} copula has tau = {np.asarray(value)[index]}. Choose a tau "
@@ -272,6 +273,11 @@ class Generator:
         generator = object.__new__(cls)
         vars(generator).update(zip(cls.arg_constraints, values, strict=True), **dict(fixed))
         return generator
+
+
+@whole(0)
+def _parameter_from_tau(family: type[Generator], tau: Array) -> Array:
+    return family._parameter_from_tau(tau)
 
 
 def present_level(loglog_u: Array) -> Level:

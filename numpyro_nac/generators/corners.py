@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from numpyro_nac.eager import is_staged
 from numpyro_nac.generators.copula import log_argument_derivative, may_cancel
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.logspace import log_add
@@ -22,6 +23,8 @@ from numpyro_nac.rounding import error_from_drift
 from numpyro_nac.tree import Tree
 
 _GAUSS_POINTS = (0.5 - math.sqrt(1 / 12), 0.5 + math.sqrt(1 / 12))
+# Outside jit, a group of rows is padded to a multiple of at least this many cells of corners.
+_LEAST_CELLS = 4096
 
 
 class Boxes(NamedTuple):
@@ -54,14 +57,44 @@ def log_box_mass(
 
     ``counts`` bounds each row's two-sided cells. Rows are grouped by it, so each pays for its own.
     """
-    groups = {int(k): np.flatnonzero(counts == k) for k in np.unique(counts)}
-    return _log_box_mass(tree, generators, boxes, groups)
+    if is_staged():
+        groups = {int(k): np.flatnonzero(counts == k) for k in np.unique(counts)}
+    else:
+        groups = padded_groups(counts, tree.dim)
+    order = np.unique(np.concatenate(list(groups.values())), return_index=True)[1]
+    return _log_box_mass(tree, generators, boxes, groups, order)
+
+
+def padded_groups(counts: np.ndarray, dim: int) -> dict[int, np.ndarray]:
+    """Groups of round sizes, so that other masks on the same rows seldom need another program.
+
+    A group's spare places go to the rows with the next fewer cells, and then repeat its own.
+    """
+    # A group's cost, in corners, is rounded up to a multiple of this: at most an eighth of all.
+    quantum = 2 ** int(math.log2(max(np.sum(2.0**counts) / 8, _LEAST_CELLS / dim, 1)))
+    is_plain = counts == 0
+    rest = np.argsort(-counts, kind="stable")[: np.sum(~is_plain)]
+
+    def size(rows: int, count: int) -> int:
+        step = max(quantum >> count, 1)
+        return min(-(-rows // step) * step, len(counts))
+
+    groups: dict[int, np.ndarray] = {}
+    while len(rest):
+        # The largest count varies most, so the first group allows for more.
+        count = max(int(counts[rest[0]]), 0 if groups else min(dim, 8, quantum.bit_length() - 3))
+        places = size(max(int(np.sum(counts[rest] == count)), 1), count)
+        groups[count], rest = np.resize(rest[:places], places), rest[places:]
+    if is_plain.any():
+        groups[0] = np.resize(np.flatnonzero(is_plain), size(int(is_plain.sum()), 0))
+    return dict(sorted(groups.items()))
 
 
 @jax.jit
 def _log_box_mass(
-    tree: Tree, generators: NodeGenerators, boxes: Boxes, groups: dict[int, Array]
+    tree: Tree, generators: NodeGenerators, boxes: Boxes, groups: dict[int, Array], order: Array
 ) -> tuple[Array, Array]:
+    """``order`` has each row's place among all the groups' rows."""
     parts = {k: Boxes(*(array[rows][:, None] for array in boxes)) for k, rows in groups.items()}
     evaluate = partial(_evaluate, tree, groups)
     # A formula works on t itself, and so has less range than a log.
@@ -70,7 +103,6 @@ def _log_box_mass(
     probed = evaluate(*lax.stop_gradient((generators, probes))) if probes else {}
     rules = {k: _choose_rules(part, probed.get(k)) for k, part in parts.items()}
     points = {k: _corners(parts[k], k, rules[k][0]) for k in parts}
-    order = jnp.argsort(jnp.concatenate(list(groups.values())))
 
     def add_up(corners: dict[int, Array]) -> list[Array]:
         results = [_add_corners(parts[k], corners[k], *rules[k]) for k in parts]

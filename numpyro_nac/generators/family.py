@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from numpyro_nac.concrete import keep_concrete
 from numpyro_nac.generators.base import (
     Expansion,
     Generator,
@@ -33,6 +34,7 @@ class Range(NamedTuple):
     excludes_zero: bool = False
 
     def contains(self, x: Any) -> Any:
+        x = keep_concrete(x)
         is_above = x >= self.low if self.includes_low else x > self.low
         is_below = x <= self.high if self.includes_high else x < self.high
         return is_above & is_below & ((x != 0) if self.excludes_zero else True)

@@ -20,6 +20,9 @@ from numpyro_nac.margins.quantiles import quantile, strictly_inside
 from numpyro_nac.margins.tails import log_density, tail_level
 from numpyro_nac.tree import Tree, one_each
 
+# A program that stacks more margins than this is slower to compile than its pieces.
+_MOST_ARGUMENTS = 128
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -48,6 +51,12 @@ class Margins:
                 "row, add that axis, as in scale[:, None]."
             )
         return cls(marginal_dist, ())
+
+    @property
+    def can_flatten(self) -> bool:
+        """Whether they can be the argument of a compiled program."""
+        margins = () if self.are_uniform else self.each or (self.joint,)
+        return len(margins) <= _MOST_ARGUMENTS and all(map(is_stock, margins))
 
     def batch_shapes(self, tree: Tree) -> dict[str, tuple[int, ...]]:
         """The axes before the columns', by the name of what has them."""

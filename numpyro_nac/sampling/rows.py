@@ -11,10 +11,14 @@ from jax import Array, lax
 from numpyro_nac import likelihood
 from numpyro_nac.censoring import Cells
 from numpyro_nac.concrete import first_index, is_concrete
+from numpyro_nac.eager import Whole, whole
 from numpyro_nac.generators import nesting
 from numpyro_nac.generators.corners import Boxes
 from numpyro_nac.likelihood import Joint
+from numpyro_nac.margins.columns import Margins
 from numpyro_nac.sampling import arrivals, inversion
+
+_invert = Whole(inversion.draw, static=(4,))
 
 
 def sample(key: Array, joint: Joint, shape: tuple[int, ...]) -> Array:
@@ -42,9 +46,7 @@ def sample_within(
     skip = ~is_drawable[..., None]
     boxes = boxes._replace(observed=boxes.observed | skip, two_sided=boxes.two_sided & ~skip)
     boxes = Boxes(*(jnp.broadcast_to(x, (*shape, tree.dim)).reshape(-1, tree.dim) for x in boxes))
-    log_t = inversion.draw(
-        key, tree, lax.stop_gradient(joint.generators.as_rows(shape)), boxes, most
-    )
+    log_t = _invert(key, tree, lax.stop_gradient(joint.generators.as_rows(shape)), boxes, most)
 
     lower, upper = (jnp.asarray(end, float) for end in lax.stop_gradient(cells[:2]))
     draws = jnp.clip(_to_data(joint, log_t, shape), jnp.nextafter(lower, jnp.inf), upper)
@@ -65,8 +67,15 @@ def refuse_failed(draws: Any, sample_axes: int) -> Any:
 
 def _to_data(joint: Joint, log_t: Array, shape: tuple[int, ...]) -> Array:
     loglog_u = _levels(joint.tree, joint.generators, log_t.reshape(*shape, joint.tree.dim))
-    draws = joint.margins.quantile(loglog_u, joint.survival)
+    draws = _quantiles(
+        joint.margins, loglog_u, joint.survival, can_flatten=joint.margins.can_flatten
+    )
     return lax.stop_gradient(jnp.where(joint.is_valid()[..., None], draws, jnp.nan))
+
+
+@whole(2)
+def _quantiles(margins: Margins, loglog_u: Array, survival: bool) -> Array:
+    return margins.quantile(loglog_u, survival)
 
 
 @jax.jit
