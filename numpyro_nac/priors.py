@@ -15,9 +15,20 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import validate_sample
 
 from numpyro_nac.concrete import is_double
-from numpyro_nac.generators.clayton import BB1
-from numpyro_nac.transforms import Coordinate, Nested, less_parents, sum_from_root, tau_by_distance
+from numpyro_nac.eager import whole
+from numpyro_nac.generators.clayton import BB1, Clayton, Nelsen12
+from numpyro_nac.generators.gumbel import Gumbel
+from numpyro_nac.transforms import Coordinate, Nested, sum_from_root, tau_by_distance
 from numpyro_nac.tree import Tree, depths
+
+# For these parameters the height is exactly log1p(distance / scale).
+_SCALES = {
+    (Clayton, "theta"): 2.0,
+    (Gumbel, "theta"): 1.0,
+    (Nelsen12, "theta"): 1.0,
+    (BB1, "theta"): 2.0,
+    (BB1, "delta"): 1.0,
+}
 
 
 def nesting_prior(tree: Tree, family: Any) -> Distribution:
@@ -40,6 +51,15 @@ class _Height(NamedTuple):
 
     of: Callable[[Array], Array]
     inverse: Callable[[Array], Array]
+    scale: float | None = None
+    """If there is one, the slope is e^-height / scale."""
+
+    def with_log_slope(self, value: Array) -> tuple[Array, Array]:
+        if self.scale:
+            height = self.of(value)
+            return height, -height - math.log(self.scale)
+        height, slope = jax.jvp(self.of, (value,), (jnp.ones_like(value),))
+        return height, jnp.log(jnp.abs(slope))
 
 
 class _NestingPrior(Distribution):
@@ -56,26 +76,14 @@ class _NestingPrior(Distribution):
         return Nested(self.tree, self.family)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
-        nested, values = self.support, []
-        keys = jax.random.split(key, len(nested.coordinates))
-        for key, coordinate in zip(keys, nested.coordinates, strict=True):
-            rates = self._rates(coordinate)
-            steps = jax.random.exponential(key, (*sample_shape, len(rates))) / rates
-            limit = -math.log(jnp.finfo(steps.dtype).eps) / 2
-            heights = jnp.clip(sum_from_root(steps, self.tree), math.exp(-limit), limit)
-            values.append(self._height(coordinate).inverse(heights))
-        return nested.assemble(values)
+        cells = math.prod(sample_shape) * self.tree.num_nodes
+        return _sample(self, key, tuple(sample_shape), cells=cells)
 
     @validate_sample
     def log_prob(self, value: ArrayLike) -> Array:
-        nested, total = self.support, jnp.zeros(())
-        for coordinate, values in zip(nested.coordinates, nested.split(value), strict=True):
-            rates = self._rates(coordinate)
-            free = jnp.asarray(values[..., : len(rates)])
-            heights, slopes = jax.jvp(self._height(coordinate).of, (free,), (jnp.ones_like(free),))
-            steps = less_parents(heights, self.tree)
-            total += jnp.sum(np.log(rates) - rates * steps + jnp.log(jnp.abs(slopes)), axis=-1)
-        return jnp.where(nested(value) & jnp.isfinite(total), total, -jnp.inf)
+        nested = self.support
+        parts = nested.split(value)
+        return _log_prob(self, parts, nested(value), cells=parts[0].size)
 
     def _rates(self, coordinate: Coordinate) -> np.ndarray:
         """One more than the steps on the longest path through each node: depth adds no strength."""
@@ -88,19 +96,46 @@ class _NestingPrior(Distribution):
         return (steps + np.ones_like(levels))[: coordinate.size(self.tree)]
 
     def _height(self, coordinate: Coordinate) -> _Height:
-        family = self.family
-        if taus := getattr(family, "_tau_range", None):
+        family, exact = self.family, _SCALES.get((self.family, coordinate.name))
+        if not exact and (taus := getattr(family, "_tau_range", None)):
             low, span = max(taus.low, 0.0), taus.high - max(taus.low, 0.0)
             return _Height(
                 lambda theta: -jnp.log1p((low - family._tau_from_theta(theta)) / span),
                 lambda height: family._theta_from_tau(low - span * jnp.expm1(-height)),
             )
-        # This form is exact for BB1, and for any other family it is matched at half its tau.
-        scale = {"theta": 2.0, "delta": 1.0}[coordinate.name] if family is BB1 else _halfway(family)
+        scale = exact or _halfway(family)  # any other family is matched at half its tau
         return _Height(
             lambda value: jnp.log1p(coordinate.distance(value) / scale),
             lambda height: coordinate.value(scale * jnp.expm1(height)),
+            exact,
         )
+
+
+@whole(2)
+def _sample(prior: _NestingPrior, key: Array, sample_shape: tuple[int, ...]) -> Array:
+    nested, values = prior.support, []
+    keys = jax.random.split(key, len(nested.coordinates))
+    for key, coordinate in zip(keys, nested.coordinates, strict=True):
+        rates = prior._rates(coordinate)
+        steps = jax.random.exponential(key, (*sample_shape, len(rates))) / rates
+        limit = -math.log(jnp.finfo(steps.dtype).eps) / 2
+        heights = jnp.clip(sum_from_root(steps, prior.tree), math.exp(-limit), limit)
+        values.append(prior._height(coordinate).inverse(heights))
+    return nested.assemble(values)
+
+
+@whole()
+def _log_prob(prior: _NestingPrior, parts: list[Array], is_valid: Array) -> Array:
+    total = jnp.zeros(())
+    for coordinate, values in zip(prior.support.coordinates, parts, strict=True):
+        rates = prior._rates(coordinate)
+        free = jnp.asarray(values[..., : len(rates)])
+        heights, log_slopes = prior._height(coordinate).with_log_slope(free)
+        # A height counts for its own step, and against each of its children's.
+        parents = np.array(prior.tree.parents[1 : len(rates)], int)
+        weights = rates - np.bincount(parents, rates[1:], len(rates))
+        total += jnp.sum(np.log(rates) - weights * heights + log_slopes, axis=-1)
+    return jnp.where(is_valid & jnp.isfinite(total), total, -jnp.inf)
 
 
 def _halfway(family: Any) -> float:

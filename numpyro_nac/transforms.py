@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -16,9 +15,14 @@ from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.transforms import Transform
 
 from numpyro_nac.concrete import as_float_array, is_double, now
+from numpyro_nac.eager import held, whole
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.family import Range
+from numpyro_nac.logspace import once
 from numpyro_nac.tree import Tree, depths, require_tree
+
+# Up to this many nodes, a mask of each one's ancestors compiles to less than their indices do.
+_FEW_NODES = 16
 
 
 class Coordinate(NamedTuple):
@@ -59,6 +63,8 @@ class Coordinate(NamedTuple):
         low, high = self.allowed[:2]
         log_distance = jnp.log(distance)
         log_odds = -log_distance if self.order == "decreasing" else log_distance
+        if high == math.inf and low > -math.inf and self.order != "decreasing":
+            return jnp.zeros_like(distance)
         if high == math.inf:
             return -log_distance if low == -math.inf else log_odds - log_distance
         if low == -math.inf:
@@ -79,8 +85,10 @@ class Coordinate(NamedTuple):
         if not includes_high and math.isfinite(high):
             values = jnp.where(values >= high, high - eps * abs(high) - eps**4, values)
         values = jnp.where(values < low, low, values)
-        values = jnp.broadcast_to(values, (*values.shape[:-1], tree.num_nodes))
-        return _from_root(lambda p, own: jnp.where(self.is_ordered(p, own), own, p), values, tree)
+        if values.shape[-1] == 1:
+            return jnp.broadcast_to(values, (*values.shape[:-1], tree.num_nodes))
+        sign = 1 if self.order == "increasing" else -1
+        return sign * _most_from_root(tree, sign * values)
 
 
 class _OnTree:
@@ -129,6 +137,7 @@ class Nested(_OnTree, constraints.Constraint):
     def __call__(self, parameters: Any) -> Any:
         is_valid, parents = True, np.maximum(self.tree.parents, 0)
         for coordinate, values in zip(self.coordinates, self.split(parameters), strict=True):
+            values = held(values)
             is_ordered = coordinate.is_ordered(values[..., parents], values)
             is_valid &= (coordinate.allowed.contains(values) & is_ordered).all(axis=-1)
         return is_valid
@@ -161,18 +170,16 @@ class NestingTransform(_OnTree, Transform):
         return Nested(self.tree, self.family)
 
     def __call__(self, x: ArrayLike) -> Array:
-        return self.assemble([c.value(distances) for c, distances in self._distances(x)])
+        free = self._free(x)
+        return _constrain(self, free, cells=free.size)
 
     def _inverse(self, parameters: ArrayLike) -> Array:
-        steps = [
-            less_parents(c.distance(jnp.asarray(values[..., : c.size(self.tree)])), self.tree)
-            for c, values in zip(self.coordinates, self.split(parameters), strict=True)
-        ]
-        return jnp.log(jnp.concatenate(steps, axis=-1))
+        array = _with_shape(parameters, self.event_shape, self.tree)
+        return _unconstrain(self, array, cells=array.size)
 
     def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Array:
-        slopes = (c.log_slope(distances).sum(axis=-1) for c, distances in self._distances(x))
-        return sum(slopes, jnp.sum(x, axis=-1))
+        free = self._free(x)
+        return _log_jacobian(self, free, cells=free.size)
 
     def forward_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (*shape[:-1], *self.event_shape)
@@ -181,8 +188,11 @@ class NestingTransform(_OnTree, Transform):
         size = sum(coordinate.size(self.tree) for coordinate in self.coordinates)
         return (*shape[: -len(self.event_shape)], size)
 
+    def _free(self, x: ArrayLike) -> Any:
+        return _with_shape(x, self.inverse_shape(self.event_shape), self.tree)
+
     def _distances(self, x: ArrayLike) -> list[tuple[Coordinate, Array]]:
-        free = jnp.asarray(_with_shape(x, self.inverse_shape(self.event_shape), self.tree))
+        free = jnp.asarray(x)
         limit = math.log(jnp.finfo(free.dtype).max) / 4  # neither 0 nor inf is a valid step
         ends = np.cumsum([coordinate.size(self.tree) for coordinate in self.coordinates])
         steps = jnp.split(jnp.exp(jnp.clip(free, -limit, limit)), ends[:-1], axis=-1)
@@ -194,15 +204,57 @@ class NestingTransform(_OnTree, Transform):
 biject_to.register(Nested, lambda nested: NestingTransform(nested.tree, nested.family))
 
 
+@whole()
+def _constrain(transform: NestingTransform, x: Array) -> Array:
+    return transform.assemble([c.value(distances) for c, distances in transform._distances(x)])
+
+
+@whole()
+def _unconstrain(transform: NestingTransform, parameters: Array) -> Array:
+    tree = transform.tree
+    steps = [
+        _less_parents(c.distance(jnp.asarray(values[..., : c.size(tree)])), tree)
+        for c, values in zip(transform.coordinates, transform.split(parameters), strict=True)
+    ]
+    return jnp.log(jnp.concatenate(steps, axis=-1))
+
+
+@whole()
+def _log_jacobian(transform: NestingTransform, x: Array) -> Array:
+    slopes = (c.log_slope(distances).sum(axis=-1) for c, distances in transform._distances(x))
+    return sum(slopes, jnp.sum(x, axis=-1))
+
+
 def sum_from_root(steps: Array, tree: Tree) -> Array:
     """Each node's total along its path. A single step, shared by all nodes, stays as it is."""
-    return steps if steps.shape[-1] == 1 else _from_root(jnp.add, steps, tree)
+    return steps if steps.shape[-1] == 1 else _along_paths(steps, tree, 0.0).sum(axis=-2)
 
 
-def less_parents(totals: Array, tree: Tree) -> Array:
+def _less_parents(totals: Array, tree: Tree) -> Array:
     """The inverse of ``sum_from_root``."""
     parents = np.array(tree.parents[: totals.shape[-1]])
     return totals - jnp.where(parents < 0, 0.0, totals[..., parents])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _most_from_root(tree: Tree, values: Array) -> Array:
+    """The largest value on each node's path, where only rounding keeps that from being its own."""
+    return _along_paths(once(values), tree, -jnp.inf).max(axis=-2)
+
+
+_most_from_root.defjvp(lambda tree, values, changes: (_most_from_root(tree, *values), changes[0]))
+
+
+def _along_paths(values: Array, tree: Tree, filler: float) -> Array:
+    """Each node's value and its ancestors', among fillers, on a new axis before the nodes'."""
+    parents, nodes = np.array([*tree.parents, -1]), np.arange(tree.num_nodes)
+    above = [nodes]
+    for _ in range(depths(tree).max()):
+        above.append(parents[above[-1]])
+    paths = np.stack(above)
+    if tree.num_nodes > _FEW_NODES:
+        return jnp.where(paths >= 0, values[..., np.maximum(paths, 0)], filler)
+    return jnp.where((paths == nodes[:, None, None]).any(axis=1), values[..., None], filler)
 
 
 @functools.cache
@@ -267,11 +319,3 @@ def _with_shape(values: Any, shape: tuple[int, ...], tree: Tree) -> Any:
             f"node(s) it must end in {shape}."
         )
     return array
-
-
-def _from_root(combine: Callable[[Array, Array], Array], values: Array, tree: Tree) -> Array:
-    """Replace each value by ``combine(parent's, own)``, level by level."""
-    levels, parents = depths(tree), np.maximum(tree.parents, 0)
-    for level in range(1, levels.max() + 1):
-        values = jnp.where(levels == level, combine(values[..., parents], values), values)
-    return values
