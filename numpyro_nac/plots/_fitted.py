@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -18,6 +19,7 @@ from numpyro.infer import MCMC, SVI
 from numpyro_nac import copies
 from numpyro_nac.censoring import Censoring
 from numpyro_nac.distribution import NestedArchimedean
+from numpyro_nac.eager import jit_for
 from numpyro_nac.generators import nesting
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.tree import Tree
@@ -27,6 +29,7 @@ from numpyro_nac.workflow._replay import (
     Program,
     Site,
     by_row,
+    count_cells,
     layers,
     model_key,
     scan_step,
@@ -58,6 +61,7 @@ class Fitted:
     _name: str
     _value: Any
     _is_kept: np.ndarray
+    _cells: float
 
     def __init__(
         self,
@@ -82,7 +86,7 @@ class Fitted:
         self._draws = {name: values[kept] for name, values in draws.items()}
 
         trace = self._trace(self._draw(0))
-        self._name = _find_site(trace, site)
+        self._name, self._cells = _find_site(trace, site), count_cells(trace)
         self.joint, self._value = _joint_and_value(trace[self._name])
         self.tree = self.joint.tree
         self.censoring = jax.tree.map(partial(by_row, self.joint), self.joint._censoring)
@@ -127,11 +131,18 @@ class Fitted:
         return self.rows(self.censoring.mask(name))
 
     def each(
-        self, function: Callable[[NestedArchimedean, Array, Array], Any], count: int | None = None
+        self,
+        function: Callable[[NestedArchimedean, Array, Array], Any],
+        count: int | None = None,
+        passes: float = math.inf,
     ) -> Iterator[Any]:
-        """``function(joint, value, key)`` at each draw, going round again until ``count``."""
+        """``function(joint, value, key)`` at each draw, going round again until ``count``.
 
-        @jax.jit
+        ``passes`` is how many likelihoods of the data one call is worth, if that is known.
+        """
+        count = self.num_draws if count is None else count
+
+        @partial(jit_for, count * passes * self._cells)
         def run(draw: Arrays, index: int) -> Any:
             key = 0 if self._is_mle else model_key(self._key, index)  # fit_mle keeps to one
             joint, value = _joint_and_value(self._trace(draw, key)[self._name])
@@ -141,7 +152,7 @@ class Fitted:
             is_valid = nesting.is_valid(joint.tree, generators_by_row(joint)).all()
             return is_valid, function(joint, value, jax.random.fold_in(self._key, index))
 
-        for index in range(self.num_draws if count is None else count):
+        for index in range(count):
             is_valid, result = jax.device_get(run(self._draw(index % self.num_draws), index))
             if not is_valid:
                 raise ValueError(

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
 import scipy
-from jax import Array
+from jax import Array, lax
 
 from numpyro_nac import copies
 from numpyro_nac.distribution import NestedArchimedean
 from numpyro_nac.plots import _canvas
 from numpyro_nac.plots._fitted import Fitted, refuse_nan
-from numpyro_nac.residuals import rosenblatt
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -41,7 +41,8 @@ def residuals(
     _canvas.require_matplotlib(ax)
     fitted = Fitted(fit, model_args, model_kwargs, site, num_samples, rng_key)
     is_known = ~fitted.mask("missing")
-    low, high = map(fitted.rows, np.divide(sum(fitted.each(_ranges)), fitted.num_draws))
+    ranges = fitted.each(_ranges, passes=4 * fitted.tree.dim)
+    low, high = map(fitted.rows, np.divide(sum(ranges), fitted.num_draws))
     filled = low + (high - low) * fitted.rng.random(low.shape)
     refuse_nan(filled[is_known], "A residual")
 
@@ -79,16 +80,15 @@ def _ranges(joint: NestedArchimedean, value: Array, _: Array) -> Array:
 
 def _ends(joint: NestedArchimedean, value: Array) -> Array:
     censoring = joint._censoring
-    at_value = at_upper = joint.rosenblatt(value)
-    if censoring.upper is not None:
+    if censoring.upper is None:
+        at_value = at_upper = joint.rosenblatt(value)
+    else:
         # The earlier columns keep their intervals, while the column itself moves to its upper end.
-        cells, shape = censoring.cells(value), at_value.shape[:-1]
-        is_open = cells.upper == np.inf
-        floor, most = -np.inf, joint._most_two_sided
-        if censoring.entry is not None:
-            floor, most = censoring.floor(), most if joint.survival else joint._most_in_orthant
-        upper = jnp.where(is_open, value, cells.upper)
-        at_upper = jnp.where(is_open, 1, rosenblatt(joint._joint, cells, upper, floor, shape, most))
+        upper = censoring.cells(value).upper
+        is_open = upper == np.inf
+        ends = jnp.stack(jnp.broadcast_arrays(value, jnp.where(is_open, value, upper)))
+        at_value, at_upper = lax.map(partial(joint._rosenblatt, value), ends)
+        at_upper = jnp.where(is_open, 1, at_upper)
     low = jnp.where(censoring.mask("left_censored"), 0.0, at_value)
     return jnp.stack([low, jnp.where(censoring.mask("right_censored"), 1.0, at_upper)], axis=-1)
 

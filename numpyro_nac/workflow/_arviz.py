@@ -24,6 +24,7 @@ from numpyro_nac.workflow._replay import (
     Arrays,
     Program,
     Site,
+    count_cells,
     is_latent,
     map_draws,
     model_key,
@@ -126,7 +127,7 @@ def to_arviz(
     }
     sites = {name: site for name, site in trace.items() if name in shapes}
     point = {name: first[name] for name in sites if name in first and is_latent(sites[name])}
-    probe = Probe(partial(trace_at, model), point)
+    probe = Probe(partial(trace_at, model), point, count_cells(trace))
     axes = Axes(sites, shapes, observed, tree, coords or {}, dims or {}, probe)
     if note := axes.note(sites, "Pass dims={site: [axis, ...]}, or give"):
         warnings.warn(note, stacklevel=2)
@@ -201,7 +202,7 @@ def _replay(
         return result
 
     latent = {n: x for n, x in posterior.draws.items() if n in trace and is_latent(trace[n])}
-    return map_draws(evaluate, latent, math.prod(posterior.shape))
+    return map_draws(evaluate, latent, math.prod(posterior.shape), count_cells(trace))
 
 
 def _drop_masked(

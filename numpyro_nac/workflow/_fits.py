@@ -18,6 +18,7 @@ from numpyro.infer.svi import SVIRunResult
 from numpyro.infer.util import potential_energy
 from numpyro.primitives import Messenger
 
+from numpyro_nac.eager import jit_for
 from numpyro_nac.workflow._replay import Arrays, OneKey, Program, is_latent
 
 _STAT_NAMES = {
@@ -40,7 +41,7 @@ class Posterior:
 def model_of(fit: Any) -> Callable[..., Any]:
     """The model that was fitted. Anything but a finished fit is an error."""
     if isinstance(fit, MCMC):
-        steps = getattr(fit.last_state, "i", None)
+        steps = jax.device_get(getattr(fit.last_state, "i", None))
         if fit.last_state is None or (steps is not None and np.max(steps) <= fit.num_warmup):
             raise ValueError("This MCMC has no draws yet. Call mcmc.run(key, ...) first.")
         if getattr(fit.sampler, "model", None) is None:
@@ -155,11 +156,12 @@ def warn_of_other_data(
     """
     if not isinstance(mcmc.sampler, HMC):
         return
-    point, expected = mcmc.last_state.z, mcmc.last_state.potential_energy
+    point, expected = jax.device_get((mcmc.last_state.z, mcmc.last_state.potential_energy))
     if np.ndim(expected):
         point, expected = jax.tree.map(lambda chains: chains[0], (point, expected))
     rest = OneKey(handlers.seed(handlers.block(model.fn, hide=list(observed)), 0))
-    found = jax.jit(lambda z: potential_energy(rest, model.args, model.kwargs, z))(point)
+    cells = sum(map(np.size, jax.tree.leaves(point)))
+    found = jit_for(cells, lambda z: potential_energy(rest, model.args, model.kwargs, z))(point)
     found = float(found) - log_likelihood
     tolerance = np.sqrt(np.finfo(expected.dtype).eps)
     if not np.isclose(found, expected, rtol=tolerance, atol=tolerance):

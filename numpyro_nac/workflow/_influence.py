@@ -13,6 +13,7 @@ import numpy as np
 from numpyro_nac import copies
 from numpyro_nac.concrete import as_float_array
 from numpyro_nac.distribution import NestedArchimedean
+from numpyro_nac.eager import jit_for
 from numpyro_nac.margins.inspection import interior_point
 from numpyro_nac.tree import Tree
 from numpyro_nac.workflow._replay import Arrays, Site, layers
@@ -33,6 +34,8 @@ class Probe(NamedTuple):
 
     trace_at: Callable[[Arrays], Mapping[str, Site]]
     point: Arrays
+    cells: float
+    """The work in one trace."""
 
     def can_move(self, place: Place) -> bool:
         return place[0] in self.point and jnp.issubdtype(self.point[place[0]].dtype, jnp.floating)
@@ -58,7 +61,8 @@ class Influence:
             return found
 
         # Traced, a nudge out of a parameter's support raises nothing.
-        self._watch, self._point = jax.jit(watch), probe.point
+        self._watch = jit_for(probe.cells * _MOST_ENTRIES * len(probe.point), watch)
+        self._point = probe.point
         self._found: dict[Place, tuple[np.ndarray, dict[Place, np.ndarray]]] = {}
 
     def is_of_columns(self, place: Place) -> bool | None:

@@ -18,6 +18,7 @@ from numpyro.primitives import Messenger
 from numpyro_nac.concrete import as_float_array
 from numpyro_nac.containers import masked_cells
 from numpyro_nac.distribution import NestedArchimedean
+from numpyro_nac.eager import jit_for
 
 Site = dict[str, Any]
 Arrays = dict[str, np.ndarray]
@@ -151,12 +152,25 @@ def by_row(joint: NestedArchimedean, array: Any, trailing_dims: int = 1) -> Any:
     return array.reshape(array.shape[:stacked] + (1,) * lacking + array.shape[stacked:])
 
 
+def count_cells(trace: Mapping[str, Site]) -> float:
+    """The work in one run of a model: its sites' numbers, and a copula's by what each one costs."""
+    total = 0.0
+    for site in trace.values():
+        *_, joint = layers(site.get("fn"))
+        size = sum(map(np.size, jax.tree.leaves(site.get("value"))))
+        if isinstance(joint, NestedArchimedean):
+            size = max(size, math.prod(site["fn"].shape()))
+            size *= 2 ** (joint._most_two_sided or 0) * max(1, joint.tree.dim / 16)
+        total += size
+    return total
+
+
 def map_draws(
-    fn: Callable[[Arrays, jax.Array], dict[str, Any]], draws: Arrays, count: int
+    fn: Callable[[Arrays, jax.Array], dict[str, Any]], draws: Arrays, count: int, cells: float
 ) -> Arrays:
     """``fn(draw, position)`` for each draw, compiled once, with one chunk at a time on device."""
     size = math.ceil(count / math.ceil(count / _DRAWS_A_CHUNK))
-    run = jax.jit(lambda chunk, positions: jax.lax.map(lambda x: fn(*x), (chunk, positions)))
+    run = jit_for(count * cells, lambda *chunk: jax.lax.map(lambda x: fn(*x), chunk))
     results: Arrays = {}
     for start in range(0, count, size):
         positions = np.minimum(np.arange(start, start + size), count - 1)
@@ -202,4 +216,4 @@ def _all_rows(plate: Site) -> jax.Array:
     size = plate["args"][0]
     plate["args"] = (size, None)  # or the plate warns that it got more rows than it asked for
     with jax.ensure_compile_time_eval():  # concrete, so that it can index NumPy data
-        return jnp.arange(size)
+        return jax.device_put(np.arange(size))

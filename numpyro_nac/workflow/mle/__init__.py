@@ -14,7 +14,7 @@ import numpy as np
 from numpyro_nac.concrete import is_double
 from numpyro_nac.workflow._axes import Axes
 from numpyro_nac.workflow._influence import Probe
-from numpyro_nac.workflow._replay import Arrays
+from numpyro_nac.workflow._replay import Arrays, count_cells
 from numpyro_nac.workflow._sites import count_rows, is_derived, is_imputed, observed_sites
 from numpyro_nac.workflow.mle._errors import standard_errors
 from numpyro_nac.workflow.mle._likelihood import Likelihood
@@ -125,7 +125,8 @@ def _labels(likelihood: Likelihood, values: Arrays) -> tuple[dict[str, list[str]
     observed = observed_sites(likelihood.sites, warn=False)
     sites = {name: likelihood.sites[name] for name in [*values, *observed]}
     shapes = {name: np.shape(site["value"]) for name, site in sites.items()}
-    probe = Probe(likelihood.trace_with, {name: values[name] for name in likelihood.slices})
+    point = {name: values[name] for name in likelihood.slices}
+    probe = Probe(likelihood.trace_with, point, count_cells(likelihood.sites))
     axes = Axes(sites, shapes, observed, None, {}, {}, probe)
     labels = {
         name: [

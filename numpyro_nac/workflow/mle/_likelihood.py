@@ -14,10 +14,12 @@ from numpyro import handlers
 from numpyro.infer import init_to_feasible, init_to_median
 
 from numpyro_nac.concrete import as_float_array
+from numpyro_nac.eager import jit_for
 from numpyro_nac.workflow._replay import (
     Arrays,
     Program,
     Site,
+    count_cells,
     is_latent,
     layers,
     scan_step,
@@ -30,6 +32,8 @@ _PRIOR_DRAWS = 201
 # Up to this many observed numbers, compiling takes longer than the whole search.
 _FEW_CELLS = 50_000
 _TRIES = 20
+# About how often a search evaluates the likelihood.
+_RUNS, _RUNS_A_PARAMETER = 200, 30
 
 
 class _Start(NamedTuple):
@@ -76,7 +80,8 @@ class Likelihood:
 
         gradient = jax.value_and_grad(lambda x: -sum(self.terms(x).values(), jnp.zeros(())))
         self._gradient = jax.jit(gradient)
-        self._curvature = jax.jit(lambda x, step: jax.jvp(gradient, (x,), (step,)))
+        work = count_cells(self.sites) * (_RUNS + _RUNS_A_PARAMETER * len(self.guess))
+        self._curvature = jit_for(work, lambda x, step: jax.jvp(gradient, (x,), (step,)))
         cells = sum(np.size(site["value"]) for site in self.sites.values() if is_term(site))
         self._is_small = 0 < cells <= _FEW_CELLS
 
@@ -209,14 +214,13 @@ class Likelihood:
             site["intermediates"] = _Start(free, is_inside)
             return value
 
-        @jax.jit
         def run() -> list[Any]:
             sites = self._trace(first_value)
             _refuse_params_in_scan(sites)
             names.extend(n for n, site in sites.items() if _is_free(site))
             return [sites[name]["intermediates"] for name in names]
 
-        found = jax.device_get(run())
+        found = jax.device_get(jit_for(0, run)())
         for name, (_, is_inside) in zip(names, found, strict=True):
             if name in init_values and not is_inside.all():
                 raise ValueError(
