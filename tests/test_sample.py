@@ -46,11 +46,12 @@ CASES = {
     ),
     "InverseGaussian": lambda: (TREE, nac.InverseGaussian(INVERSE_GAUSSIAN)),
     "negative pair": lambda: (PAIR, nac.Frank(np.array([[-3.0], [-39], [-1e3], [100]]))),
-    "formula": lambda: (TREE, Formula(CLAYTON[:2])),
+    "formula": lambda: (TREE, Formula(CLAYTON[:3])),
+    "formula over Clayton": lambda: (SMALL, [Formula(CLAYTON[:2, 0]), nac.Clayton(CLAYTON[:2, 2])]),
+    "Nelsen17": lambda: (nac.Tree([0, 1, 2, 3]), nac.Nelsen17(np.array([[0.5], [30.0]]))),
     "neural": lambda: (TREE, uneven_neural(TREE)),
     "neural pair": lambda: (PAIR, uneven_neural(PAIR)),
 }
-INVERTED = {"InverseGaussian", "negative pair", "formula"}
 NAMES = [pytest.param(n, marks=[pytest.mark.quick] * (n == "Clayton")) for n in CASES]
 
 
@@ -65,10 +66,12 @@ def orthants(dim):
 def simulate(name):
     """The copula, and draws shaped (rows, strengths, columns)."""
     copula = nac.NestedArchimedean(*CASES[name]())
-    size = 1000 if name in INVERTED else 10_000
+    size = 1000 if name == "negative pair" else 10_000
     draws = np.asarray(jax.jit(lambda key: copula.sample(key, (size,)))(KEY))
     if name == "formula":  # its closed form is a check that shares none of its code
-        copula = nac.NestedArchimedean(TREE, nac.Clayton(CLAYTON[:2]))
+        copula = nac.NestedArchimedean(TREE, nac.Clayton(CLAYTON[:3]))
+    if name == "formula over Clayton":
+        copula = nac.NestedArchimedean(SMALL, nac.Clayton(CLAYTON[:2, [0, 2]]))
     return copula, draws
 
 
@@ -98,6 +101,41 @@ def test_rosenblatt_residuals_are_independent_and_uniform(name):
     residuals = jax.jit(nac.NestedArchimedean.rosenblatt)(copula, draws[:1000])
     assert uniformity(residuals) > LEVEL
     assert independence(residuals) > LEVEL
+
+
+def test_large_groups_of_a_formula_follow_its_closed_form():
+    tree, theta = nac.Tree([list(range(13)), [13, 14, 15, 16, 17, 18], 19]), CLAYTON[:2, :3]
+    draws = jax.jit(lambda key: nac.NestedArchimedean(tree, Formula(theta)).sample(key, (2000,)))
+    closed = nac.NestedArchimedean(tree, nac.Clayton(theta))
+    residuals = jax.jit(nac.NestedArchimedean.rosenblatt)(closed, draws(KEY))
+    assert uniformity(residuals) > LEVEL
+    assert independence(residuals) > LEVEL
+
+
+def test_a_formula_with_a_bounded_support():
+    class Bounded(Formula):
+        def psi(self, t):
+            return jnp.maximum(1 - t, 0.0) ** self.theta
+
+    power = np.array([2.0, 2.5, 6.0])  # at 2, the three t always add up to 1
+    copula = nac.NestedArchimedean(nac.Tree([0, 1, 2]), Bounded(power[:, None]))
+    draws = np.asarray(jax.jit(lambda key: copula.sample(key, (10_000,)))(KEY))
+    np.testing.assert_allclose(np.sqrt(draws[:, 0]).sum(axis=-1), 2.0, rtol=1e-9)
+    assert agreement((draws < 0.6).all(axis=-1), (3 * 0.6 ** (1 / power) - 2) ** power) > LEVEL
+
+
+def test_a_formula_that_has_lost_its_digits_is_not_drawn_from():
+    class Cancelling(Formula):
+        def psi(self, t):
+            return jnp.sum(jnp.stack([1 + self.theta, -self.theta]) / (1 + t))
+
+    @jax.jit
+    def draw(theta):
+        return nac.NestedArchimedean(nac.Tree([0, 1, 2]), Cancelling(theta)).sample(KEY, (200,))
+
+    is_refused = np.isnan(draw(np.array([[1.0], [1e12]]))).any(axis=-1)
+    assert not is_refused[:, 0].any()
+    assert is_refused[:, 1].mean() > 0.9
 
 
 def test_the_checks_notice_a_slightly_wrong_theta():

@@ -16,18 +16,23 @@ from numpyro_nac.generators import nesting
 from numpyro_nac.generators.corners import Boxes
 from numpyro_nac.likelihood import Joint
 from numpyro_nac.margins.columns import Margins
-from numpyro_nac.sampling import arrivals, inversion
+from numpyro_nac.sampling import arrivals, inversion, radii
 
 _invert = Whole(inversion.draw, static=(4,))
 
 
 def sample(key: Array, joint: Joint, shape: tuple[int, ...]) -> Array:
     """Complete rows."""
-    if not (math.prod(shape) and arrivals.can_draw(joint.tree, joint.generators)):
-        unknown = np.full(joint.tree.dim, np.inf)
+    tree, num_rows = joint.tree, math.prod(shape)
+    has_arrivals = arrivals.can_draw(tree, joint.generators)
+    if not (num_rows and (has_arrivals or radii.can_draw(tree))):
+        unknown = np.full(tree.dim, np.inf)
         return sample_within(key, joint, Cells(-unknown, unknown, np.False_), shape, 0)
     generators = lax.stop_gradient(joint.generators.as_rows(shape))
-    return _to_data(joint, arrivals.draw(key, joint.tree, generators, math.prod(shape)), shape)
+    if has_arrivals:
+        return _to_data(joint, arrivals.draw(key, tree, generators, num_rows), shape)
+    draws = _to_data(joint, radii.draw(key, tree, generators, num_rows), shape)
+    return jnp.where(nesting.has_right_signs(tree, joint.generators)[..., None], draws, jnp.nan)
 
 
 def sample_within(
