@@ -9,18 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_nac.generators import edges
-from numpyro_nac.generators.base import Generator
+from numpyro_nac.generators import climb, edges
+from numpyro_nac.generators.climb import Leaves
+from numpyro_nac.generators.design import Design, choose
 from numpyro_nac.generators.nodes import NodeGenerators
-from numpyro_nac.kernel.contraction import Node, log_mixed_derivative
-from numpyro_nac.kernel.layout import Segments, Stack, pick, plan
+from numpyro_nac.kernel import contraction, wiring
+from numpyro_nac.kernel.layout import Outline, Segments, pick
 from numpyro_nac.kernel.rows import as_rows, map_rows
+from numpyro_nac.kernel.wiring import Batch
 from numpyro_nac.logspace import Level
 from numpyro_nac.rounding import most_drift
 from numpyro_nac.tree import Tree
-
-# Blocks of under about 4,000 cells were much slower, and larger ones than this slightly so.
-_CELLS_A_BLOCK = 5500
 
 
 def log_copula_derivative(
@@ -74,41 +73,27 @@ def _log_derivative(
     shape = jnp.broadcast_shapes(generators.batch_shape, cells.shape[:-1], observed.shape[:-1])
     if math.prod(shape) == 0:
         return jnp.zeros(shape, cells.dtype)
-    root = plan(tree.parents, tree._column_nodes, generators.group_of)
+    design = choose(tree, generators, math.prod(shape))
     return map_rows(
-        partial(_block, tree, root, math.prod(generators.batch_shape) == 1, are_levels),
-        _block_size(root),
+        partial(_block, tree, design, math.prod(generators.batch_shape) == 1, are_levels),
+        design.block_size,
         jax.tree.map(lambda x: x.astype(cells.dtype), generators.as_rows(shape)),
         as_rows(cells, shape),
         as_rows(observed, shape),
     ).reshape(shape)
 
 
-def _block_size(root: Stack) -> int:
-    """Enough rows to fill vector loops, and few enough to stay in the cache and in memory."""
-    rows = np.clip(_CELLS_A_BLOCK // root.degree, 64, 256)
-    table_entries = sum(len(s.nodes) * (s.degree + 1) ** 2 for s in root.walk() if s is not root)
-    return int(np.clip(2**21 // (table_entries + root.degree**2 // 8 + 1), 1, rows))
-
-
-class _Leaves(NamedTuple):
-    """For each node of a group: the log of its leaves' total t, and how many are observed."""
-
-    log_t: Array
-    num_observed: Array
-
-
 class _Sums(NamedTuple):
     """All that a row's cells hand to the nodes."""
 
-    leaves: dict[int, _Leaves]
+    leaves: dict[int, Leaves]
     """By group."""
     log_jacobian: Array
 
 
 def _block(
     tree: Tree,
-    root: Stack,
+    design: Design,
     shared: bool,
     are_levels: bool,
     generators: NodeGenerators,
@@ -118,11 +103,11 @@ def _block(
     """Arrays come with their rows last."""
     generators = generators.by_node()
     sums, rough_sums = _sum_leaves(tree, are_levels, generators, cells, observed)
-    result, is_negative, log_cdf = _from_leaves(root, shared, generators, sums)
+    result, is_negative, log_cdf = _from_leaves(design, shared, generators, sums)
     is_kept = jnp.ones_like(is_negative)
     if may_cancel(tree, generators) and not generators.are_rough:
         rough = generators.roughened(), lax.stop_gradient(rough_sums)
-        again, is_negative_again, _ = _from_leaves(root, shared, *rough)
+        again, is_negative_again, _ = _from_leaves(design, shared, *rough)
         is_kept = jnp.abs(again - result) < most_drift(result) * jnp.maximum(jnp.abs(result), 1.0)
         is_kept = (is_kept | (again == result)) & (is_negative == is_negative_again)
     if are_levels:
@@ -151,7 +136,7 @@ def _sum_leaves(
         # The Jacobian must be in the units that the nodes work in.
         to_units = int(are_levels and generator._works_in_shares) - int(generators.work_in_shares)
         for run, (log_t, log_slopes) in enumerate(both):
-            leaves = _Leaves(log_t, count)
+            leaves = Leaves(log_t, count)
             log_slopes += to_units * _log_units(leaves) if to_units else 0.0
             sums[run] = _Sums(
                 sums[run].leaves | {group: leaves}, sums[run].log_jacobian + log_slopes
@@ -159,60 +144,37 @@ def _sum_leaves(
     return sums
 
 
-def _log_units(leaves: _Leaves) -> Array:
+def _log_units(leaves: Leaves) -> Array:
     """The log of the product, over the observed leaves, of their node's sum of t."""
     log_t, count = leaves
     return jnp.sum(count * jnp.where(count > 0, log_t, 0.0), axis=0)
 
 
 def _from_leaves(
-    root: Stack, shared: bool, generators: NodeGenerators, sums: _Sums
+    design: Design, shared: bool, generators: NodeGenerators, sums: _Sums
 ) -> tuple[Array, Array, Array]:
     """The log of the derivative's size, whether it is negative, and the log of the copula."""
-    leaves, in_shares = sums.leaves, generators.work_in_shares
-
-    def climb(stack: Stack, parent: Generator | None) -> tuple[Array, Node, Array | float]:
-        """The stack's log h, or log psi at the root; its node; and its leaves' shares."""
-        terms, owners, children, count = [], [], [], None
-        log_shares: Array | float = 0.0
-        if stack.most_leaves:
-            own, positions = (
-                leaves[generators.group_of[stack.nodes[0]]],
-                generators.locate(stack.nodes)[1],
-            )
-            log_t, count = (pick(values, positions) for values in own)
-            terms.append(log_t)
-            owners.append(np.arange(len(stack.nodes)))
-        for child in stack.children:
-            log_h, node, below = climb(child, generators.pick(stack.nodes[child.siblings.owners]))
-            terms.append(log_h)
-            owners.append(child.siblings.owners)
-            children.append(node)
-            log_shares += below
-
-        segments = Segments(np.concatenate(owners), len(stack.nodes))
-        log_t, shares = segments.log_shares(jnp.concatenate(terms))
-        if in_shares:
-            parts = jnp.split(shares, np.cumsum([len(term) for term in terms[:-1]]))
-            log_shares += 0.0 if count is None else jnp.sum(count * parts.pop(0), axis=0)
-            children = [_rescale(node, part) for node, part in zip(children, parts, strict=True)]
-        is_empty = log_t == -jnp.inf
-        log_t, order = jnp.where(is_empty, -3.0, log_t), stack.degree - 1
-        generator = generators.pick(stack.nodes)
-        if in_shares:
-            log_value, slopes = generator._expand_in_shares(parent, log_t, order)
-        elif parent is None:
-            log_value, slopes = generator._expand_root(log_t, order)
-        else:
-            log_value, slopes = edges.expand_edge(parent, generator, log_t, order)
-        log_value = jnp.where(is_empty, 0.0 if parent is None else -jnp.inf, log_value)
-        return log_value, Node(stack, count, slopes, tuple(children)), log_shares
-
-    log_psi, node, log_shares = climb(root, None)
-    result, is_negative = log_mixed_derivative(node, log_psi, shared)
+    if design.climbs_in_turn:
+        leaves = _for_every_node(design.outline, generators, sums.leaves)
+        log_psi, batches, log_shares = climb.in_turn(design.outline, generators, leaves)
+    else:
+        log_psi, node, log_shares = climb.by_stacks(design.root, generators, sums.leaves)
+        batches = [Batch(n.stack.nodes, n.stack.degree, n.slopes) for n in node.walk()]
+    if design.is_wired:
+        counts = _for_every_node(design.outline, generators, sums.leaves).num_observed
+        result, is_negative = wiring.log_mixed_derivative(design.outline, batches, counts, log_psi)
+    else:
+        result, is_negative = contraction.log_mixed_derivative(node, log_psi, shared)
     return result + log_shares + sums.log_jacobian, is_negative, log_psi[0]
 
 
-def _rescale(node: Node, log_share: Array) -> Node:
-    (slope,) = node.slopes
-    return node._replace(slopes=(slope._replace(log_value=slope.log_value + log_share),))
+def _for_every_node(
+    outline: Outline, generators: NodeGenerators, leaves: dict[int, Leaves]
+) -> Leaves:
+    """The groups' sums in node order."""
+    positions = np.zeros(len(outline.parents), int)
+    members = np.concatenate([generators.members(group) for group in leaves])
+    positions[members] = np.arange(len(members))
+    has_leaves = np.array(outline.leaves)[:, None] > 0
+    log_t, count = (pick(jnp.concatenate(a), positions) for a in zip(*leaves.values(), strict=True))
+    return Leaves(jnp.where(has_leaves, log_t, -jnp.inf), jnp.where(has_leaves, count, 0.0))

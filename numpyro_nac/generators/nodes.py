@@ -102,6 +102,11 @@ class NodeGenerators:
         return len(self.groups) == 1 and self.groups[0]._works_in_shares
 
     @property
+    def are_alike(self) -> bool:
+        """Whether one formula gives every edge. Neural groups differ only in their depth."""
+        return len(self.groups) == 1 or isinstance(self.groups[0], NeuralGenerator)
+
+    @property
     def are_rough(self) -> bool:
         return self.groups[0]._is_rough
 
@@ -138,6 +143,14 @@ class NodeGenerators:
         """``select`` for parameters that have the nodes on their first axis."""
         generator, positions = self.locate(nodes)
         return once(jax.tree.map(lambda x: pick(x, positions), generator))
+
+    def as_one_group(self) -> NodeGenerators:
+        """Groups that are alike as one, for parameters that have the nodes on their first axis."""
+        order = np.argsort(np.argsort(self.group_of, kind="stable"))
+        parameters = zip(*map(jax.tree.leaves, self.groups), strict=True)
+        joined = [pick(jnp.concatenate(parts), order) for parts in parameters]
+        group = jax.tree.unflatten(jax.tree.structure(self.groups[-1]), joined)
+        return NodeGenerators((group,), (0,) * len(order))
 
     def measure_nodes(self, measure: Callable[[Any], Any]) -> Array:
         """A measure of each node's generator, on the last axis."""

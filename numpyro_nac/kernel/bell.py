@@ -37,13 +37,30 @@ def child_log_rate(slope: Series | PowerSeries, parent_log_rate: Array, degree: 
     inherited = parent_log_rate + slope.log_value
     if degree == 1:
         return lax.stop_gradient(inherited)
+    return log_combined_rate(inherited, log_curvature(slope, degree))
+
+
+def log_curvature(slope: Series | PowerSeries, degree: int) -> Array:
+    """The rate at which an edge's derivatives grow, up to this degree. It is only a scale."""
+    slope = lax.stop_gradient(slope)
+    if degree == 1:
+        return jnp.full_like(slope.log_step, -jnp.inf)
+    if isinstance(slope, Series):
+        return log_growth(slope) - slope.log_step
+    # The rising factorial (b)_n is about b (n - 1)! for b <= 1.
+    return (jnp.log(slope.exponent) + math.lgamma(degree - 1)) / (degree - 1) - slope.log_step
+
+
+def root_log_rate(slope: Series | PowerSeries, degree: int) -> Array:
+    """The same for psi, whose exponent is at least 1 if it is a power."""
+    slope, order = lax.stop_gradient(slope), max(degree - 1, 1)
     if isinstance(slope, Series):
         growth = log_growth(slope)
-    else:  # the rising factorial (b)_n is about b (n - 1)! for b <= 1
-        growth = (jnp.log(lax.stop_gradient(slope.exponent)) + math.lgamma(degree - 1)) / (
-            degree - 1
-        )
-    return log_combined_rate(inherited, growth - slope.log_step)
+        return jnp.where(jnp.isneginf(growth), 0.0, growth) - slope.log_step
+    # The mean of log(exponent + k) over k < order, as an integral.
+    start = slope.exponent - 0.5
+    growth = jnp.log(start + order) - 1 + start / order * jnp.log1p(order / start)
+    return growth - slope.log_step
 
 
 def monomial(count: Array, degree: int) -> Array:
@@ -91,9 +108,9 @@ def cross_power(
         return lax.scan(add_diagonal, jnp.zeros_like(beta), steps)[0]
 
     # A term's weight is curvature^(j - k), so its derivative can ride on beta[j] and alpha[k].
-    log_curvature = _log_curvature_share(slope, log_rate, degree)
-    fixed = lax.stop_gradient(log_curvature)
-    nudge = log_curvature - fixed
+    log_bend = _log_curvature_share(slope, log_rate, degree)
+    fixed = lax.stop_gradient(log_bend)
+    nudge = log_bend - fixed
     beta *= jnp.exp(times(nudge, k))
     alpha = _tabulate(apply_table, slope.exponent, shared, beta, capped_exp(k * fixed))
     return alpha * jnp.exp(times(log_share, np.maximum(k - 1, 0)) - times(nudge, k))
@@ -117,8 +134,8 @@ def cross_power_monomial(
 
     k = degrees(degree + 1, log_share)
     gaps = jnp.maximum(lax.stop_gradient(count) - k, 0)
-    log_curvature = _log_curvature_share(slope, log_rate, degree)
-    weights = capped_exp(times(log_share, np.maximum(k - 1, 0)) + times(log_curvature, gaps))
+    log_bend = _log_curvature_share(slope, log_rate, degree)
+    weights = capped_exp(times(log_share, np.maximum(k - 1, 0)) + times(log_bend, gaps))
     return _tabulate(table_row, slope.exponent, shared, count) * weights
 
 

@@ -8,6 +8,7 @@ at most that and at least about exp(-dim / e) of it. Every other polynomial is s
 So whatever underflows is too small to matter, at any distance into the tails.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -36,6 +37,11 @@ class Node(NamedTuple):
     slopes: Slopes
     """Of the chain of functions that makes up the edge to the parent, or psi at the root."""
     children: tuple["Node", ...]
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
 
 
 def log_mixed_derivative(root: Node, log_psi: Array, shared: bool) -> tuple[Array, Array]:

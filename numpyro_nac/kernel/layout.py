@@ -77,6 +77,27 @@ class Segments(NamedTuple):
         return each(items, self.owners.astype(np.int32), self.num_nodes, mode="promise_in_bounds")
 
 
+class Outline(NamedTuple):
+    """A tree's shape, with its nodes in pre-order."""
+
+    parents: tuple[int, ...]
+    leaves: tuple[int, ...]
+    """How many hang directly from each node."""
+
+    @classmethod
+    def of(cls, parents: Sequence[int], column_nodes: Sequence[int]) -> "Outline":
+        leaves = np.bincount(column_nodes, minlength=len(parents))
+        return cls(tuple(parents), tuple(leaves.tolist()))
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """How many leaves each node has at or below it."""
+        sizes = np.array(self.leaves)
+        for node in range(len(sizes) - 1, 0, -1):
+            sizes[self.parents[node]] += sizes[node]
+        return sizes
+
+
 class Stack(NamedTuple):
     """Nodes that are computed as one array, the largest first."""
 
@@ -100,15 +121,14 @@ class Stack(NamedTuple):
             yield from child.walk()
 
 
-def plan(parents: Sequence[int], column_nodes: Sequence[int], kinds: Sequence[Hashable]) -> Stack:
+def plan(outline: Outline, kinds: Sequence[Hashable]) -> Stack:
     """The root's stack. Nodes share a stack if they match in kind and height, and about in size."""
+    parents, own, sizes = outline.parents, np.array(outline.leaves), outline.sizes
     children: list[list[int]] = [[] for _ in parents]
-    own = np.bincount(column_nodes, minlength=len(parents))
-    sizes, heights = own.copy(), [0] * len(parents)
+    heights = [0] * len(parents)
     for node in range(len(parents) - 1, 0, -1):
         parent = parents[node]
         children[parent].append(node)
-        sizes[parent] += sizes[node]
         heights[parent] = max(heights[parent], heights[node] + 1)
 
     def build(nodes: list[int], siblings: Segments) -> Stack:

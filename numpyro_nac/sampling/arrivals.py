@@ -20,7 +20,7 @@ from numpyro_nac.generators.geometric import GeometricFamily
 from numpyro_nac.generators.links import ChainFamily, Link
 from numpyro_nac.generators.neural import NeuralGenerator
 from numpyro_nac.generators.nodes import NodeGenerators
-from numpyro_nac.kernel.layout import Stack, plan
+from numpyro_nac.kernel.layout import Outline, Stack, plan
 from numpyro_nac.kernel.rows import in_blocks
 from numpyro_nac.logspace import Level, log1mexp, log_add, log_exprel, log_softplus
 from numpyro_nac.sampling import mixtures
@@ -79,7 +79,9 @@ class _Block:
         )
 
     def draw(self) -> Array:
-        root = plan(self.tree.parents, self.tree._column_nodes, self.generators.group_of)
+        root = plan(
+            Outline.of(self.tree.parents, self.tree._column_nodes), self.generators.group_of
+        )
         source = self._log_exponentials(root)
         if self.is_discrete:  # above the root is a single individual
             source = source.at[1:].set(jnp.inf)

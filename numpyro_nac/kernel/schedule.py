@@ -1,0 +1,181 @@
+"""Evaluate an arithmetic circuit by one short loop, a few gates a step.
+
+XLA's compile time follows the number of distinct array operations. Here the operations are data,
+tables that NumPy fills in, so the program is the same for every circuit.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from numpyro_nac.logspace import once
+
+# The first two wires hold these numbers. The inputs follow, and then the gates.
+ZERO, ONE = 0, 1
+# A step of the loop computes this many gates, and each adds up this many products.
+_GATES, _TERMS = 8, 4
+
+
+class Terms(NamedTuple):
+    """wire[gate] += weight * wire[left] * wire[right], at each position of these arrays."""
+
+    gate: np.ndarray
+    weight: np.ndarray
+    left: np.ndarray
+    right: np.ndarray
+
+    def take(self, index: np.ndarray) -> "Terms":
+        return Terms(*(field[index] for field in self))
+
+
+def join(layers: list[Terms]) -> Terms:
+    return Terms(*map(np.concatenate, zip(*layers, strict=True)))
+
+
+class Schedule(NamedTuple):
+    """A circuit's gates in steps. Its wires have become the slots of one buffer."""
+
+    weights: np.ndarray
+    """(steps, terms, gates)"""
+    sources: np.ndarray
+    """(steps, 2, terms, gates): the slots of both factors."""
+    is_reciprocal: np.ndarray
+    """(steps, gates): whether the gate gives one over its sum, as a constant."""
+    starts: np.ndarray
+    """The first of the slots that each step writes."""
+    num_slots: int
+    results: np.ndarray
+
+    def run(self, inputs: Array) -> Array:
+        """The wanted wires, given the inputs. Both are (wires, rows)."""
+        largest = jnp.finfo(inputs.dtype).max
+
+        def advance(buffer: Array, step: tuple[Array, ...]) -> tuple[Array, None]:
+            weights, (lefts, rights), is_reciprocal, start = step
+            first, *others = (
+                weights[j][:, None] * (_read(buffer, lefts[j]) * _read(buffer, rights[j]))
+                for j in range(_TERMS)
+            )
+            total = sum(others, first)
+            total = jnp.where(is_reciprocal[:, None], 1 / lax.stop_gradient(total), total)
+            # Saturated, so that a number beyond the floats gives 0 when it is multiplied by 0.
+            total = once(lax.clamp(-largest, total, largest))
+            return lax.dynamic_update_slice(buffer, total, (start, np.int32(0))), None
+
+        # Every slot but the first starts as 1, and all but the next are overwritten before use.
+        first = (np.arange(self.num_slots) > ZERO).astype(inputs.dtype)
+        buffer = once(jnp.broadcast_to(first[:, None], (self.num_slots, inputs.shape[1])))
+        buffer = lax.dynamic_update_slice_in_dim(buffer, inputs, ONE + 1, 0)
+        steps = self.weights.astype(inputs.dtype), self.sources, self.is_reciprocal, self.starts
+        return _read(lax.scan(advance, buffer, steps)[0], self.results)
+
+
+def _read(buffer: Array, slots: Any) -> Array:
+    return buffer.at[slots].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def schedule(
+    layers: list[Terms], num_inputs: int, num_wires: int, reciprocals: list[int], wanted: np.ndarray
+) -> Schedule:
+    """Each layer reads only the inputs and earlier layers. A wire that no term feeds is 0."""
+    short: list[Terms] = []
+    for layer in _prune(layers, wanted, num_wires):
+        parts, num_wires = _shorten(layer, num_wires)
+        short += parts
+    terms, (step_of, place_of) = join(short), _assign_steps(short, num_wires)
+    step, place, num_steps = step_of[terms.gate], place_of[terms.gate], step_of.max() + 1
+
+    last_read = np.full(num_steps + 1, -1)  # the last entry takes the inputs, whose step is -1
+    for source in (terms.left, terms.right):
+        np.maximum.at(last_read, step_of[source], step)
+    last_read[step_of[wanted]] = num_steps
+    starts, num_slots = _allocate(last_read[:-1], num_inputs)
+    slot_of = np.where(step_of >= 0, starts[step_of] + place_of, ZERO).astype(np.int32)
+    slot_of[:num_inputs] = np.arange(num_inputs)
+
+    rank, _ = _rank_in_gate(terms.gate)
+    weights = np.zeros((num_steps, _TERMS, _GATES))
+    sources = np.full((num_steps, 2, _TERMS, _GATES), ZERO, np.int32)
+    weights[step, rank, place] = terms.weight
+    sources[step, :, rank, place] = slot_of[np.stack([terms.left, terms.right], axis=1)]
+    is_reciprocal = np.zeros((num_steps, _GATES), bool)
+    is_reciprocal[step_of[reciprocals], place_of[reciprocals]] = True
+    return Schedule(weights, sources, is_reciprocal, starts, num_slots, slot_of[wanted])
+
+
+def _prune(layers: list[Terms], wanted: np.ndarray, num_wires: int) -> list[Terms]:
+    """Drop the gates on which no wanted wire depends."""
+    is_needed, kept = np.zeros(num_wires, bool), []
+    is_needed[wanted] = True
+    for layer in reversed(layers):
+        layer = layer.take(is_needed[layer.gate])
+        is_needed[layer.left] = is_needed[layer.right] = True
+        kept += [layer] if len(layer.gate) else []
+    return kept[::-1]
+
+
+def _rank_in_gate(gates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each term's position among its gate's, and their number. A gate's terms must be adjacent."""
+    starts = np.flatnonzero(np.diff(gates, prepend=-1))
+    counts = np.diff(starts, append=len(gates))
+    return np.arange(len(gates)) - starts.repeat(counts), counts.repeat(counts)
+
+
+def _shorten(layer: Terms, num_wires: int) -> tuple[list[Terms], int]:
+    """Split long sums into trees of partial sums, which take new wires."""
+    layers: list[Terms] = []
+    while True:
+        layer = layer.take(np.argsort(layer.gate, kind="stable"))
+        rank, count = _rank_in_gate(layer.gate)
+        # Each partial sum takes _TERMS terms away, and gives one back.
+        parts = np.minimum(-(-(count - _TERMS) // (_TERMS - 1)), count // _TERMS)
+        is_moved = rank < parts * _TERMS
+        if not is_moved.any():
+            return [*layers, layer], num_wires
+        moved = layer.take(is_moved)
+        sums = num_wires + np.arange(len(moved.gate) // _TERMS)
+        num_wires += len(sums)
+        layers.append(moved._replace(gate=sums.repeat(_TERMS)))
+        returned = Terms(moved.gate[::_TERMS], np.ones(len(sums)), sums, np.full_like(sums, ONE))
+        layer = join([layer.take(~is_moved), returned])
+
+
+def _assign_steps(layers: list[Terms], num_wires: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each gate's step, the first that follows its sources and has room, and its place there."""
+    step_of, place_of = np.full(num_wires, -1), np.zeros(num_wires, int)
+    filled: list[int] = []
+    skip_to: list[int] = []  # from a full step, a later one with only full steps in between
+    for layer in layers:
+        gates, starts = np.unique(layer.gate, return_index=True)
+        latest = np.maximum.reduceat(np.maximum(step_of[layer.left], step_of[layer.right]), starts)
+        steps, places = [], []
+        for earliest in (latest + 1).tolist():
+            step = earliest
+            while step < len(filled) and filled[step] == _GATES:
+                step = skip_to[step]
+            if step == len(filled):
+                filled.append(0)
+                skip_to.append(step + 1)
+            if step > earliest:
+                skip_to[earliest] = step
+            steps.append(step)
+            places.append(filled[step])
+            filled[step] += 1
+        step_of[gates], place_of[gates] = steps, places
+    return step_of, place_of
+
+
+def _allocate(last_read: np.ndarray, num_slots: int) -> tuple[np.ndarray, int]:
+    """Each step's first slot. Slots that nothing will read again are reused, to stay in cache."""
+    starts: list[int] = []
+    free: list[int] = []
+    released: dict[int, list[int]] = {}
+    for step, end in enumerate(last_read.tolist()):
+        free += released.pop(step, [])
+        if not free:
+            free, num_slots = [num_slots], num_slots + _GATES
+        starts.append(free.pop())
+        released.setdefault(max(end, step + 1), []).append(starts[-1])
+    return np.array(starts, np.int32), num_slots

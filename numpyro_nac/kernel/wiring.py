@@ -1,0 +1,203 @@
+"""The contraction of a whole tree as one circuit, so that its program is the same for any tree.
+
+The mathematics is that of ``contraction`` and ``bell``. A *link* is one function in the chain that
+makes up an edge, and psi is the root's last link. Each link hands the circuit its own numbers (an
+exponent, or a series), its ``share``, and its ``bend``, which is 1 / (step * rate).
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from numpyro_nac.kernel import bell
+from numpyro_nac.kernel.circuit import Circuit, Function
+from numpyro_nac.kernel.layout import Outline, pick
+from numpyro_nac.kernel.schedule import ONE, ZERO
+from numpyro_nac.kernel.series import PowerSeries, Series, Slopes, log_combined_rate, reach
+from numpyro_nac.logspace import capped_exp
+
+
+class Batch(NamedTuple):
+    """Nodes whose slopes were expanded together; arrays are (nodes, rows)."""
+
+    nodes: np.ndarray
+    degree: int
+    """The most leaves that one of them has at or below it."""
+    slopes: Slopes
+
+
+# For each batch: its nodes, and for each link the length of its series, or 0 for a power.
+_Layout = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
+
+
+class _Wiring(NamedTuple):
+    function: Function
+    """Its readings are each edge link's scale, and then each link's flag for 'none observed'."""
+    above: np.ndarray
+    """For each link, the next one towards psi, which is link 0."""
+    descent: np.ndarray
+    """The other links, each after the one above it."""
+    entry: np.ndarray
+    """For each node, the first link that its sum of t goes through."""
+
+
+def count_terms(outline: Outline, are_powers: bool) -> int:
+    """About how many products the circuit takes for the value."""
+    sizes = outline.sizes[1:].astype(float)
+    return int(outline.sizes[0] ** 2 / 2 + np.sum(2 * sizes**2 if are_powers else sizes**3 / 6))
+
+
+def log_mixed_derivative(
+    outline: Outline, batches: Sequence[Batch], counts: Array, log_psi: Array
+) -> tuple[Array, Array]:
+    """As in ``contraction``, given each node's count. The root's batch comes first."""
+    layout = tuple(
+        (tuple(b.nodes.tolist()), tuple(_length(s) for s in b.slopes[::-1])) for b in batches
+    )
+    wiring, shape = _wire(outline, layout), counts.shape[1:]
+    (psi, _), *edges = links = [(s, b.degree) for b in batches for s in b.slopes[::-1]]
+    slopes = [slope for slope, _ in links]
+
+    log_values = jnp.concatenate([slope.log_value for slope in slopes])
+    log_steps = jnp.concatenate([slope.log_step for slope in slopes])
+    own_rates = [bell.root_log_rate(psi, links[0][1]), *(bell.log_curvature(*e) for e in edges)]
+    log_rates = _descend(wiring, *lax.stop_gradient((log_values, jnp.concatenate(own_rates))))
+    is_edge = (np.arange(len(log_rates)) > 0)[:, None]
+    log_shares = jnp.where(is_edge, pick(log_rates, wiring.above), 0.0) + log_values - log_rates
+
+    numbers = [s.exponent if isinstance(s, PowerSeries) else s.coefficients[1:] for s in slopes]
+    variables = [capped_exp(jnp.concatenate([log_shares, -log_steps - log_rates]))]
+    variables += [array.reshape(array.size // counts[0].size, *shape) for array in numbers]
+    owners, powers = np.array(
+        [(n, k) for n, m in enumerate(outline.leaves) if m for k in range(m + 1)]
+    ).T
+    monomials = (pick(counts, owners) == powers[:, None]).astype(counts.dtype)
+    log_sum, wires = wiring.function(jnp.concatenate(variables), monomials)
+
+    result, scales, is_blank = jnp.split(lax.stop_gradient(wires), [1, len(log_rates) + 1])
+    log_scale = jnp.where(is_blank == 0, log_shares, 0.0) - jnp.log(jnp.abs(scales))
+    log_scale = jnp.concatenate([log_scale, counts * pick(log_rates, wiring.entry)]).sum(axis=0)
+    is_observed = is_blank[0] == 0
+    return jnp.where(is_observed, log_sum + log_scale, log_psi[0]), is_observed & (result[0] < 0)
+
+
+def _length(slope: Series | PowerSeries) -> int:
+    return len(slope.coefficients) if isinstance(slope, Series) else 0
+
+
+def _descend(wiring: _Wiring, log_values: Array, log_curvatures: Array) -> Array:
+    """Each link's rate: that of the link above, seen through this one, and its own curvature."""
+
+    def advance(rates: Array, step: Array) -> tuple[Array, None]:
+        link, above = step
+        rate = log_combined_rate(rates[above] + log_values[link], rates[link])
+        return lax.dynamic_update_index_in_dim(rates, lax.optimization_barrier(rate), link, 0), None
+
+    if not wiring.above.any():
+        others = log_combined_rate(log_curvatures[:1] + log_values[1:], log_curvatures[1:])
+        return jnp.concatenate([log_curvatures[:1], others])
+    steps = np.stack([wiring.descent, wiring.above[wiring.descent]], axis=1).astype(np.uint32)
+    return lax.scan(advance, log_curvatures, steps)[0]
+
+
+@functools.lru_cache(maxsize=16)  # a fit traces its likelihood several times
+def _wire(outline: Outline, layout: _Layout) -> _Wiring:
+    """Links and their variables are numbered batch by batch, from each chain's outer end."""
+    num_links = sum(len(nodes) * len(lengths) for nodes, lengths in layout)
+    chains: list[list[tuple[int, np.ndarray, bool]]] = [[] for _ in outline.parents]
+    link, num_variables = 0, 2 * num_links
+    for nodes, lengths in layout:
+        for length in lengths:
+            count = length - 1 if length else 1
+            positions = num_variables + np.arange(count * len(nodes)).reshape(count, len(nodes))
+            for index, node in enumerate(nodes):
+                chains[node].append((link + index, positions[:, index], not length))
+            link, num_variables = link + len(nodes), num_variables + positions.size
+
+    above, entry, descent = np.zeros(num_links, int), np.zeros(len(chains), int), []
+    for node, chain in enumerate(chains):
+        entry[node] = entry[max(outline.parents[node], 0)]
+        for link, *_ in chain:
+            above[link], entry[node] = entry[node], link
+            descent.append(link)
+
+    widths = [count + 1 if count else 0 for count in outline.leaves]
+    circuit = Circuit(num_variables, sum(widths))
+    shares, bends = circuit.variables[: 2 * num_links].reshape(2, -1)
+    factors = [[own] if len(own) else [] for own in np.split(circuit.constants, np.cumsum(widths))]
+    scales, is_blank = np.full(num_links, ONE), np.zeros(num_links, int)
+    for node in reversed(range(len(chains))):
+        beta = _product(circuit, factors[node])
+        for link, positions, is_power in reversed(chains[node]):
+            own, is_blank[link] = circuit.variables[positions], beta[0]
+            if not link:
+                (result,) = circuit.add(
+                    0, 1.0, beta[1:], _moments(circuit, own, is_power, bends[0], len(beta) - 1)
+                )
+                break
+            cross = _cross_power if is_power else _cross_series
+            alpha = np.append(beta[0], cross(circuit, beta, own, shares[link], bends[link]))
+            scales[link] = circuit.scale_of(alpha)
+            beta = circuit.multiply(alpha, scales[link])
+        factors[outline.parents[node]].append(beta)
+    function = Function(circuit, result, np.append(scales, is_blank))
+    return _Wiring(function, above, np.array(descent[1:], int), entry)
+
+
+def _product(circuit: Circuit, factors: list[np.ndarray]) -> np.ndarray:
+    """Short factors first, so that many gates can share a step."""
+    while len(factors) > 1:
+        first, second, *others = sorted(factors, key=len)
+        factors = [*others, circuit.convolve(first, second)]
+    return factors[0]
+
+
+def _moments(
+    circuit: Circuit, own: np.ndarray, is_power: bool, bend: int, count: int
+) -> np.ndarray:
+    """The first ``count`` derivatives of psi, over the first of them and powers of its rate."""
+    if not is_power:
+        return circuit.multiply(
+            np.append(ONE, own)[:count], circuit.running_product(bend, np.arange(1, count))
+        )
+    moments, factors = [ONE], np.append(circuit.multiply(own, bend), bend)
+    for k in range(count - 1):  # the rising factorial of the exponent
+        moments.append(circuit.add(0, [1, k], moments[-1], factors)[0])
+    return np.array(moments)
+
+
+def _cross_power(
+    circuit: Circuit, beta: np.ndarray, exponent: np.ndarray, share: int, bend: int
+) -> np.ndarray:
+    """alpha[1:], by s[j + 1, k] = share s[j, k - 1] + (j - k + exponent k) bend s[j, k]."""
+    degree = len(beta) - 1
+    table, factors = (
+        np.full((degree + 1, degree + 1), ZERO),
+        [share, bend, *circuit.multiply(exponent, bend)],
+    )
+    table[1, 1] = ONE
+    for j in range(1, degree):
+        k = np.arange(1, j + 2)
+        weights, entries = [np.ones_like(k), j - k, k], table[j, [k - 1, k, k]]
+        table[j + 1, k] = circuit.add(k - 1, weights, entries, np.array(factors)[:, None])
+    return circuit.add(np.arange(degree), 1.0, beta[:, None], table[:, 1:])
+
+
+def _cross_series(
+    circuit: Circuit, beta: np.ndarray, coefficients: np.ndarray, share: int, bend: int
+) -> np.ndarray:
+    """alpha[1:], as the constant terms of beta's residues against the powers of h's increment."""
+    degree = len(beta) - 1
+    unit, k = reach(degree), np.arange(1, degree + 1)
+    powers = circuit.running_product(bend, np.full(degree - 1, unit))
+    increments = circuit.multiply(np.append(ONE, coefficients)[:degree], powers, 1 / k)
+    residue = circuit.correlate(increments, beta[1:], unit * np.cumprod(k / unit))
+    alpha, increments = [residue[0]], circuit.multiply(increments, share)
+    for order in range(2, degree + 1):
+        residue = circuit.correlate(increments, residue[1:], unit / order)
+        alpha.append(residue[0])
+    return np.array(alpha)
