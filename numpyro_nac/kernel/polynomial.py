@@ -4,6 +4,7 @@ Differentiating the loops instead would store every iteration and run several ti
 """
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import jax
@@ -78,7 +79,12 @@ def _correlate_loop(a: Array, c: Array) -> Array:
     def add_up(a: Array, c: Array, start: Any, count: int) -> Array:
         a = lax.dynamic_slice_in_dim(a, start, count)
         c = lax.dynamic_slice_in_dim(c, start, count + size - 1)
-        return sum((a[j] * c[j : j + size] for j in range(1, count)), a[0] * c[:size])
+        # Written in lax, since jax.numpy's indexing would double the time to lower this.
+        terms = (
+            lax.mul(lax.slice_in_dim(a, j, j + 1), lax.slice_in_dim(c, j, j + size))
+            for j in range(count)
+        )
+        return reduce(lax.add, terms)
 
     if len(a) <= MOST_UNROLLED:
         # Without the barriers, XLA repeats whatever it fuses in for each term or for each use.

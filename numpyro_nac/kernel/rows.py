@@ -36,9 +36,9 @@ def map_rows(function: Callable[..., Array], block_size: int, *arguments: Any) -
     ``function`` gets blocks with the rows moved to the last axis.
     """
     arrays, structure = jax.tree.flatten(arguments)
-    run = partial(
-        _map_rows, lambda *block: function(*jax.tree.unflatten(structure, block)), block_size
-    )
+    # Under jit, the function is traced once for its value and its gradient.
+    flat = jax.jit(lambda *block: function(*jax.tree.unflatten(structure, block)))
+    run = partial(_map_rows, flat, block_size)
     mesh, num_rows = jax.sharding.get_abstract_mesh(), max(map(len, arrays))
     if MESH_AXIS not in mesh.auto_axes or num_rows < 2 * mesh.shape[MESH_AXIS]:
         return run(*arrays)
