@@ -105,7 +105,7 @@ def _sum_upwards(outline: Outline, in_shares: bool, own: Array, ends: _Ends) -> 
     """Each node's log t, where t is its own leaves' sum plus its children's h(t)."""
 
     def add_edge(above: Array, log_t: Array, ends: _Ends) -> Array:
-        return jnp.logaddexp(above, _expand(*ends, log_t, 0, in_shares)[0])
+        return jnp.logaddexp(above, _log_edge(in_shares, log_t, ends))
 
     return _children_first(outline, add_edge, own, ends)
 
@@ -117,7 +117,7 @@ def _sum_upwards_jvp(
     # Every edge is differentiated at once, which leaves only products and sums for the loop.
     (own, ends), (d_own, d_ends) = primals, tangents
     log_t = _sum_upwards(outline, in_shares, own, ends)
-    log_h, pull_back = jax.vjp(lambda t, e: _expand(*e, t, 0, in_shares)[0], log_t[1:], ends)
+    log_h, pull_back = jax.vjp(partial(_log_edge, in_shares), log_t[1:], ends)
     elasticity, slopes = pull_back(jnp.ones_like(log_h))
     moves = jax.tree.map(lambda a, b: jnp.sum(a * b, axis=range(2, a.ndim)), slopes, d_ends)
     own_shares, shares = (
@@ -130,6 +130,10 @@ def _sum_upwards_jvp(
     sources = own_shares * d_own + _siblings(outline).sum(direct)
     gains = shares * elasticity
     return log_t, _children_first(outline, lambda above, d, gain: above + gain * d, sources, gains)
+
+
+def _log_edge(in_shares: bool, log_t: Array, ends: _Ends) -> Array:
+    return _expand(*ends, log_t, 0, in_shares)[0]
 
 
 def _children_first(
@@ -168,7 +172,7 @@ def _log_shares(outline: Outline, own: Array, log_h: Array, log_t: Array) -> tup
 
 
 def _expand(
-    parent: Generator | None, generator: Generator, log_t: Array, order: int, in_shares: bool
+    parent: Generator | None, generator: Any, log_t: Array, order: int, in_shares: bool
 ) -> Expansion:
     """The edge from ``parent``, or psi if there is none."""
     is_empty = log_t == -jnp.inf  # all the node's cells are left out

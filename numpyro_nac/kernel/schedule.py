@@ -52,7 +52,7 @@ class Schedule(NamedTuple):
         """The wanted wires, given the inputs. Both are (wires, rows)."""
         largest = jnp.finfo(inputs.dtype).max
 
-        def advance(buffer: Array, step: tuple[Array, ...]) -> tuple[Array, None]:
+        def advance(buffer: Array, step: tuple[Any, ...]) -> tuple[Array, None]:
             weights, (lefts, rights), is_reciprocal, start = step
             first, *others = (
                 weights[j][:, None] * (_read(buffer, lefts[j]) * _read(buffer, rights[j]))

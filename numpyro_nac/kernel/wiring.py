@@ -18,7 +18,7 @@ from numpyro_nac.kernel.circuit import Circuit, Function
 from numpyro_nac.kernel.layout import Outline, pick
 from numpyro_nac.kernel.schedule import ONE, ZERO
 from numpyro_nac.kernel.series import PowerSeries, Series, Slopes, log_combined_rate, reach
-from numpyro_nac.logspace import capped_exp
+from numpyro_nac.logspace import capped_exp, once
 
 
 class Batch(NamedTuple):
@@ -95,13 +95,13 @@ def _descend(wiring: _Wiring, log_values: Array, log_curvatures: Array) -> Array
     def advance(rates: Array, step: Array) -> tuple[Array, None]:
         link, above = step
         rate = log_combined_rate(rates[above] + log_values[link], rates[link])
-        return lax.dynamic_update_index_in_dim(rates, lax.optimization_barrier(rate), link, 0), None
+        return lax.dynamic_update_index_in_dim(rates, once(rate), link, 0), None
 
     if not wiring.above.any():
         others = log_combined_rate(log_curvatures[:1] + log_values[1:], log_curvatures[1:])
         return jnp.concatenate([log_curvatures[:1], others])
     steps = np.stack([wiring.descent, wiring.above[wiring.descent]], axis=1).astype(np.uint32)
-    return lax.scan(advance, log_curvatures, steps)[0]
+    return lax.scan(advance, log_curvatures, jnp.asarray(steps))[0]
 
 
 @functools.lru_cache(maxsize=16)  # a fit traces its likelihood several times
