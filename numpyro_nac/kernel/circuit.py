@@ -56,7 +56,7 @@ class Circuit:
         return np.array(products)
 
     def scale_of(self, wires: np.ndarray) -> int:
-        """One over the sum of these wires, as a constant."""
+        """One over the absolute sum of these wires, as a constant."""
         (scale,) = self.add(0, 1.0, wires, ONE)
         self.reciprocals.append(scale)
         return scale

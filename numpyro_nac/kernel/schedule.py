@@ -42,7 +42,7 @@ class Schedule(NamedTuple):
     sources: np.ndarray
     """(steps, 2, terms, gates): the slots of both factors."""
     is_reciprocal: np.ndarray
-    """(steps, gates): whether the gate gives one over its sum, as a constant."""
+    """(steps, gates): whether the gate gives one over its absolute sum, as a constant."""
     starts: np.ndarray
     """The first of the slots that each step writes."""
     num_slots: int
@@ -59,7 +59,7 @@ class Schedule(NamedTuple):
                 for j in range(_TERMS)
             )
             total = sum(others, first)
-            total = jnp.where(is_reciprocal[:, None], 1 / lax.stop_gradient(total), total)
+            total = jnp.where(is_reciprocal[:, None], 1 / abs(lax.stop_gradient(total)), total)
             # Saturated, so that a number beyond the floats gives 0 when it is multiplied by 0.
             total = once(lax.clamp(-largest, total, largest))
             return lax.dynamic_update_slice(buffer, total, (start, np.int32(0))), None

@@ -79,7 +79,7 @@ def log_mixed_derivative(
     log_sum, wires = wiring.function(jnp.concatenate(variables), monomials)
 
     result, scales, is_blank = jnp.split(lax.stop_gradient(wires), [1, len(log_rates) + 1])
-    log_scale = jnp.where(is_blank == 0, log_shares, 0.0) - jnp.log(jnp.abs(scales))
+    log_scale = jnp.where(is_blank == 0, log_shares, 0.0) - jnp.log(scales)
     log_scale = jnp.concatenate([log_scale, counts * pick(log_rates, wiring.entry)]).sum(axis=0)
     is_observed = is_blank[0] == 0
     return jnp.where(is_observed, log_sum + log_scale, log_psi[0]), is_observed & (result[0] < 0)
