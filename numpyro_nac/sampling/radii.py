@@ -23,7 +23,7 @@ from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel import series
 from numpyro_nac.kernel.composition import compose
 from numpyro_nac.kernel.contraction import MOST_DEGREE
-from numpyro_nac.kernel.layout import Segments, Stack, plan
+from numpyro_nac.kernel.layout import Outline, Segments, Stack, plan
 from numpyro_nac.kernel.polynomial import degrees, pad
 from numpyro_nac.kernel.rows import in_blocks
 from numpyro_nac.kernel.series import Slopes
@@ -41,7 +41,7 @@ def can_draw(tree: Tree) -> bool:
 @partial(jax.jit, static_argnums=3)
 def draw(key: Array, tree: Tree, generators: NodeGenerators, num_rows: int) -> Array:
     """log t, as (rows, columns); NaN where digits were lost. ``generators`` has one batch axis."""
-    root = plan(tree.parents, tree._column_nodes, generators.group_of)
+    root = plan(Outline.of(tree.parents, tree._column_nodes), generators.group_of)
     parameters, structure = jax.tree.flatten(generators)
 
     def block(noise: Array, *parameters: Array) -> Array:
