@@ -38,6 +38,11 @@ class Joint:
     margins: Margins
     survival: bool = field(metadata={"static": True})
 
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        shapes = self.margins.batch_shapes(self.tree).values()
+        return np.broadcast_shapes(self.generators.batch_shape, *shapes)
+
     def run(self, step: Whole[T], shape: tuple[int, ...], *args: Any) -> T:
         """``step(self, *args)``, for rows of this shape."""
         cells = math.prod(shape) * self.tree.dim
@@ -45,21 +50,21 @@ class Joint:
 
     def is_valid(self) -> Array:
         """For each batch element, whether the parameters make a distribution."""
-        shapes = self.margins.batch_shapes(self.tree).values()
-        return self.run(_is_valid, np.broadcast_shapes(self.generators.batch_shape, *shapes))
+        return self.run(_validity, self.batch_shape)[0]
 
-    def guarded(self) -> "Joint":
+    def guarded(self, nests: Array) -> "Joint":
         """The same, but so that invalid parameters send no NaN into any gradient."""
-        is_valid, generators = nesting.is_valid(self.tree, self.generators), self.generators
-        if all(group.batch_shape[:-1] == is_valid.shape for group in generators.groups):
-            generators = jax.tree.map(lambda x: hold_unless(is_valid, x), generators)
+        generators = self.generators
+        if all(group.batch_shape[:-1] == nests.shape for group in generators.groups):
+            generators = jax.tree.map(lambda x: hold_unless(nests, x), generators)
         return replace(self, generators=generators, margins=self.margins.guarded(self.tree.dim))
 
 
 @whole()
-def _is_valid(joint: Joint) -> Array:
-    margins_are_valid = joint.margins.are_valid(joint.tree.dim).all(axis=-1)
-    return nesting.is_valid(joint.tree, joint.generators) & margins_are_valid
+def _validity(joint: Joint) -> tuple[Array, Array]:
+    """Whether all the parameters are valid, and whether the generators' are."""
+    nests = nesting.is_valid(joint.tree, joint.generators)
+    return nests & joint.margins.are_valid(joint.tree.dim).all(axis=-1), nests
 
 
 class Side(NamedTuple):
@@ -120,9 +125,9 @@ def log_mass_and_lost(
 
     ``counts`` bounds each row's two-sided cells, in place of counting them.
     """
-    is_valid = keep_concrete(joint.is_valid())
-    needs_guard = not (is_concrete(is_valid) and is_valid.all())
-    joint = joint.guarded() if needs_guard else joint
+    is_valid, nests = joint.run(_validity, joint.batch_shape)
+    needs_guard = not (is_concrete(is_valid) and np.asarray(is_valid).all())
+    joint = joint.guarded(nests) if needs_guard else joint
     view = view_from_copula(joint, cells)
     rows = view.loglog_u.shape[:-1]
     shape = np.broadcast_shapes(is_valid.shape, rows, view.observed.shape[:-1])
@@ -196,8 +201,7 @@ def count_two_sided(joint: Joint, two_sided: Any, most: int | None) -> np.ndarra
 
 
 def _rows(joint: Joint, array: Any) -> tuple[int, ...]:
-    shapes = joint.margins.batch_shapes(joint.tree).values()
-    return np.broadcast_shapes(array.shape[:-1], joint.generators.batch_shape, *shapes)
+    return np.broadcast_shapes(array.shape[:-1], joint.batch_shape)
 
 
 def _side(joint: Joint, bound: Any) -> Side:
