@@ -19,7 +19,7 @@ T = TypeVar("T")
 # These halve the time to compile, and make a program run two to five times as long.
 _UNOPTIMISED = {"xla_backend_optimization_level": 0}
 # Up to this many cells, that is less than it takes to dispatch the operations one by one.
-_FEW_CELLS = 2000
+_FEW_CELLS, _FEW_CELLS_UNDER_GRAD = 2000, 10_000
 # Up to this many cells over all of a program's runs, it is less than they save.
 _FEW_CELLS_IN_ALL = 500_000
 
@@ -40,10 +40,9 @@ class Whole(Generic[T]):
         if not can_flatten or is_staged():
             return self.function(*args)
         traced = [x for x in jax.tree.leaves(args) if isinstance(x, jax.core.Tracer)]
-        # Under vmap there is no telling how much work there is.
-        is_brief = cells <= _FEW_CELLS and (
-            not traced or (_options_survive_grad() and is_concrete(lax.stop_gradient(traced)))
-        )
+        is_brief = cells <= (_FEW_CELLS_UNDER_GRAD if traced else _FEW_CELLS)
+        if is_brief and traced:  # under vmap there is no telling how much work there is
+            is_brief = _options_survive_grad() and is_concrete(lax.stop_gradient(traced))
         return (self._brief if is_brief else self._optimised)(*args)
 
 
