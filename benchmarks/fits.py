@@ -60,9 +60,7 @@ def run_nuts(model: Any, arguments: tuple, chains: int, draws: int, **options: A
 def compare(name: str, model: Any, arguments: tuple, svi_arguments: tuple, steps: int) -> None:
     mcmc, seconds = run_nuts(model, arguments, 4, 1000, dense_mass=True, max_tree_depth=(6, 10))
     nuts = nac.to_arviz(mcmc, *arguments, log_likelihood=False)
-    svi = nac.to_arviz(
-        fit_svi(model, svi_arguments, steps, False), *arguments, log_likelihood=False
-    )
+    svi = nac.to_arviz(fit_svi(model, svi_arguments, steps), *arguments, log_likelihood=False)
     exact, approximate = (az.summary(fit, round_to=6) for fit in (nuts, svi))
     gap = (approximate["mean"] - exact["mean"]).abs() / exact["sd"]
     print(

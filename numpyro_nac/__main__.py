@@ -39,19 +39,20 @@ def model(tree: nac.Tree, time: Any, event: Any, batch_size: int | None = None) 
         numpyro.sample("time", joint, obs=numpyro.subsample(time, event_dim=1))
 
 
-def fit_svi(model: Any, arguments: Sequence[Any], steps: int, progress: bool = True) -> Any:
+def fit_svi(model: Any, arguments: Sequence[Any], steps: int) -> Any:
     """A full-rank normal guide, with a step size that falls to average out the minibatch noise."""
     guide = autoguide.AutoMultivariateNormal(model, init_loc_fn=init_to_median, init_scale=0.03)
     optimiser = numpyro.optim.Adam(lambda step: 0.03 * 0.01 ** (step / steps))
     svi = SVI(model, guide, optimiser, Trace_ELBO())
-    return svi, svi.run(jax.random.key(0), steps, *arguments, progress_bar=progress)
+    # With a progress bar, NumPyro would take longer to stack the losses than to fit.
+    return svi, svi.run(jax.random.key(0), steps, *arguments, progress_bar=False)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m numpyro_nac", description=__doc__)
-    parser.add_argument("--rows", type=_count, default=1500, help="people for NUTS (%(default)s)")
-    parser.add_argument("--draws", type=_count, default=500, help="draws a chain (%(default)s)")
-    parser.add_argument("--steps", type=_count, default=3000, help="SVI steps (%(default)s)")
+    parser.add_argument("--rows", type=_count, default=500, help="people for NUTS (%(default)s)")
+    parser.add_argument("--draws", type=_count, default=300, help="draws a chain (%(default)s)")
+    parser.add_argument("--steps", type=_count, default=2000, help="SVI steps (%(default)s)")
     options = parser.parse_args(argv)
     numpyro.set_host_device_count(2)
     numpyro.enable_x64()
@@ -62,8 +63,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"NAFLD cohort (Allen et al. 2018): {people:,} people free of all eight conditions")
     print(f"at entry, with {1 - data.event.mean():.0%} of their times censored.")
 
-    print("\nSVI on everyone, in minibatches of 512. Each fit first compiles.", flush=True)
-    everyone = (tree, data.time, data.event, 512)
+    print("\nSVI on everyone, in minibatches of 500. Each fit first compiles.", flush=True)
+    everyone = (tree, data.time, data.event, 500)
     svi, result = fit_svi(model, everyone, options.steps)
     _print_tree(tree, nac.to_arviz((svi, result), *everyone, log_likelihood=False))
 
@@ -72,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     subset = (tree, data.time[rows], data.event[rows])
     start = init_to_value(values=svi.guide.median(result.params))
     kernel = NUTS(model, dense_mass=True, init_strategy=start, max_tree_depth=(6, 10))
-    mcmc = MCMC(kernel, num_warmup=min(300, options.draws), num_samples=options.draws, num_chains=2)
+    mcmc = MCMC(kernel, num_warmup=min(200, options.draws), num_samples=options.draws, num_chains=2)
     mcmc.run(jax.random.key(1), *subset)
     posterior = nac.to_arviz(mcmc, *subset)
     _print_tree(tree, posterior)
