@@ -5,12 +5,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from numpyro_nac.logspace import once
 
 _MOST_STEPS = 200
+# After this many of Halley's steps in a bracket, every other step is a bisection.
+_FREE_STEPS = 8
 
 
 class Search(NamedTuple):
@@ -99,7 +102,7 @@ def halley_slope(value: Array, slope: Array, bend: Array) -> Array:
 
 
 def find_zero(
-    value_and_slope: Callable[[Array], tuple[Array, Array]],
+    value_and_slope: Callable[[Array], tuple[Array, ...]],
     start: Array,
     low: ArrayLike = -jnp.inf,
     high: ArrayLike = jnp.inf,
@@ -111,15 +114,57 @@ def find_zero(
     It takes Newton steps while they stay in the bracket and shrink. Otherwise it bisects, or
     doubles its stride if the bracket is still open. A value within ``noise`` counts as zero. The
     loop is bounded, and an element that does not converge is NaN.
+
+    If the function also gives its bend, f'' / f', the steps are Halley's. Their error is cubed
+    and not squared, so the search ends sooner.
     """
     eps = float(jnp.finfo(start.dtype).eps)
 
     def improve(state: tuple[Search, Array]) -> tuple[Search, Array]:
         search, was_done = state
+        value, slope, *bend = once(value_and_slope(search.x))
         last_newton = jnp.clip(jnp.abs(search.x), min(unit, 1.0), 1.0) * eps**0.5 / 8
-        value, slope = once(value_and_slope(search.x))
+        if bend:
+            slope = halley_slope(value, slope, *bend)
+            last_newton = _last_halley(*bend)
         moved, is_done = search.advance(value, slope, noise, last_newton, unit)
         return moved._replace(x=jnp.where(was_done, search.x, moved.x)), was_done | is_done
 
     first = Search.begin(start, low, high), jnp.zeros(start.shape, bool)
     return lax.while_loop(lambda state: ~state[1].all(), improve, first)[0].x
+
+
+def find_smooth_zero(
+    value_slope_and_bend: Callable[[Array], tuple[Array, Array, Array]],
+    start: Array,
+    low: Array,
+    high: Array,
+    noise: ArrayLike = 0.0,
+) -> Array:
+    """``find_zero`` by Halley's method, for a function that is smooth all over a finite bracket.
+
+    It keeps less than half the state, and so is quicker to run and to compile.
+    """
+    eps = float(jnp.finfo(start.dtype).eps)
+
+    def improve(state: tuple) -> tuple:
+        x, low, high, _, steps = state
+        value, slope, bend = once(value_slope_and_bend(x))
+        step = once(value / halley_slope(value, slope, bend))
+        is_open = jnp.abs(step) > jnp.maximum(_last_halley(bend), 4 * eps * jnp.abs(x))
+        is_open &= jnp.abs(value) > noise
+        low, high = jnp.where(value > 0, low, x), jnp.where(value > 0, x, high)
+        is_good = (low < x - step) & (x - step < high) & ((steps < _FREE_STEPS) | (steps % 2 == 0))
+        x = jnp.where(is_open & ~is_good, (low + high) / 2, x - step)
+        return x, low, high, is_open, steps + 1
+
+    first = start, low, high, jnp.ones(start.shape, bool), jnp.zeros((), np.int32)
+    x, _, _, is_open, _ = lax.while_loop(
+        lambda s: s[3].any() & (s[4] < _MOST_STEPS), improve, first
+    )
+    return jnp.where(is_open, jnp.nan, x)
+
+
+def _last_halley(bend: Array) -> Array:
+    """A step that ends the search. It leaves an error of about bend^2 step^3 / 12."""
+    return float(jnp.finfo(bend.dtype).eps) ** 0.28 / jnp.maximum(jnp.abs(bend), 1.0)

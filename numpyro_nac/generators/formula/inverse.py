@@ -10,7 +10,7 @@ from jax import Array, lax
 from numpyro_nac.generators.formula.evaluation import evaluate, hazard_near
 from numpyro_nac.logspace import Level
 from numpyro_nac.rounding import most_drift
-from numpyro_nac.solve import find_zero, halley_slope
+from numpyro_nac.solve import find_zero
 
 # A user's inverse that misses log u by more than this is wrong, and not just rounded.
 MOST_MISS = 1e-4
@@ -74,10 +74,10 @@ def _solve_jvp(primals: tuple[Any, Array], tangents: tuple[Any, Array]) -> tuple
 def _search(generator: Any, target: Array) -> Array:
     """log t by Halley's method on log(-log psi), from the user's inverse if there is one."""
 
-    def value_and_slope(log_t: Array) -> tuple[Array, Array]:
+    def value_and_slope(log_t: Array) -> tuple[Array, Array, Array]:
         hazard, fall, bend = hazard_near(generator, log_t, 2)
         miss, elasticity = jnp.log(jnp.where(hazard < 0, 0.0, hazard)) - target, -fall / hazard
-        return miss, halley_slope(miss, elasticity, 1 - 2 * bend / fall - elasticity)
+        return miss, elasticity, 1 - 2 * bend / fall - elasticity
 
     if not generator._has_inverse:
         return find_zero(value_and_slope, target)
