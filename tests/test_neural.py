@@ -107,6 +107,32 @@ def test_huge_weights_still_give_a_copula(size):
     assert_allclose(evaluate(weights, u, "mmml")[0], np.log(u[:, 3]), rtol=1e-8)
 
 
+@pytest.mark.parametrize("size", [1.0, 3.0, 1e3])
+@pytest.mark.parametrize("reach", [1.0, 40.0], ids=["middle", "tails"])
+def test_rows_that_share_their_weights_get_what_each_would_get_alone(size, reach):
+    """Shared weights start from a table of the inverse, and one other row turns that off."""
+    rng = np.random.default_rng(9)
+    u = rng.uniform(0.001, 0.999, (ROWS, 4))
+    u[::7] **= reach
+    is_other = np.arange(ROWS) % 50 == 0
+    for weights in rng.normal(0, size, (10, 1, FAMILY.num_weights)):
+        shared = evaluate(np.repeat(weights, ROWS, axis=0), u, "oloo")
+        alone = evaluate(np.where(is_other[:, None], 0.0, weights), u, "oloo")
+        tolerance = 1e-10 if size < 10 else 1e-4  # the largest weights cancel logs of 1e11
+        assert_allclose(shared[0][~is_other], alone[0][~is_other], rtol=tolerance, atol=tolerance)
+
+
+def test_second_derivatives_in_the_weights_match_differences():
+    rng = np.random.default_rng(10)
+    tree = nac.Tree([[0, 1, 2], 3])
+    family, u = nac.NeuralFamily(tree, width=2), rng.uniform(0.01, 0.99, (80, 4))
+    weights, direction = rng.normal(size=(2, family.num_weights))
+    gradient = jax.grad(lambda w: nac.NestedArchimedean(tree, family(w)).log_prob(u).sum())
+    along = jax.jit(lambda w: jax.jvp(gradient, (w,), (direction,)))
+    ahead, behind = (along(weights + step * direction)[0] for step in (1e-5, -1e-5))
+    assert_allclose(along(weights)[1], (ahead - behind) / 2e-5, rtol=1e-6, atol=1e-6)
+
+
 def test_traced_weights_that_are_not_finite_give_minus_infinity():
     weights = np.zeros((3, FAMILY.num_weights))
     weights[:, 13] = np.nan, np.inf, 0.0

@@ -1,163 +1,331 @@
-"""The neural family's two kinds of network: their values, series and inverses.
+"""The neural family's networks: their values, series and inverses.
 
-Each acts on w = t^alpha. Its vectors have the units on their first axis.
+Each acts on w = t^alpha, and is the sum F(w) = sum_k weight_k ((1 + w / scale_k)^a_k - 1). On an
+edge, 0 < a < 1 and F is h. At the root, a and the weights are negative and F is 1 - psi. One
+formula serves both, so that it is compiled once for all the networks on a path.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from functools import reduce
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from numpyro_nac.generators.base import Expansion
-from numpyro_nac.generators.links import Power, Shifted
-from numpyro_nac.kernel.series import PowerSeries, mix_powers
-from numpyro_nac.logspace import Level, once
-from numpyro_nac.solve import find_zero, halley_slope
+from numpyro_nac.generators.links import Power
+from numpyro_nac.kernel.layout import Segments, pick
+from numpyro_nac.kernel.polynomial import degrees, times
+from numpyro_nac.kernel.series import Series, constant, reach
+from numpyro_nac.logspace import Level, once, softplus
+from numpyro_nac.solve import find_smooth_zero
+
+# A table of the inverse has this many knots, and each guess comes from the nearest few.
+_KNOTS, _NEAREST = 48, 6
+
+_Arrays = TypeVar("_Arrays")
 
 
 class Point(NamedTuple):
-    """A network's log value, and its derivatives in log w."""
+    """The log of an edge's h or of the root's hazard -log psi, and its derivatives in log w."""
 
     log_value: Array
     elasticity: Array
     bend: Array
-    """The value's second derivative over its first."""
+    """The elasticity's slope over itself."""
 
 
-class Root(NamedTuple):
-    """psi = sum_k mix_k (1 + w / scale_k)^-shape_k"""
-
-    power: Power
-    mix: Array
-    shapes: Array
-    log_scales: Array
-
-    @classmethod
-    def unpack(cls, numbers: Array, ndim: int) -> "Root":
-        power, (log_mix, log_shapes, log_scales) = _unpack(numbers, 3, ndim)
-        return cls(power, jnp.exp(log_mix), jnp.exp(log_shapes), log_scales)
-
-    def evaluate(self, log_w: Array) -> Point:
-        """The hazard -log psi."""
-        log_bases, rises, log_excess = _log_bases(log_w, self.log_scales)
-        hazards, rates = self.shapes * log_bases, self.shapes * rises
-        least = _over_units(jnp.minimum, lax.stop_gradient(hazards))
-        terms = once(self.mix * jnp.exp(least - hazards))
-        fall, mean = _total(self.mix * once(jnp.expm1(least - hazards))), _total(terms)
-        is_near = fall > -0.5
-        log_mean = jnp.where(is_near, jnp.log1p(jnp.where(is_near, fall, 0.0)), jnp.log(mean))
-        hazard, slope = once(least - log_mean), _total(terms * rates)
-        bend = _total(terms * rates * (1 - rises - rates)) / slope + slope / mean
-        return Point(jnp.log(hazard) + log_excess, slope / mean / hazard, bend)
-
-    def invert_units(self, log_value: Array) -> Array:
-        raised, log_excess = _raise_to_floor(log_value)
-        return self.log_scales + _log_expm1(once(jnp.exp(raised)) / self.shapes) + log_excess
-
-    def expand(self, log_t: Array, order: int) -> Expansion:
-        log_w, inner = self.power.expand(log_t)
-        units = Shifted(jnp.log(self.shapes), log_scale=self.log_scales)
-        log_hazards, (log_rates, log_steps, _) = units.expand(log_w)
-        log_slopes = jnp.log(self.mix) + log_rates - jnp.exp(log_hazards)
-        exponents = jnp.broadcast_to(self.shapes + 1, log_slopes.shape)
-        slope = mix_powers(PowerSeries(log_slopes, log_steps, exponents), order)
-        return -jnp.exp(self.evaluate(log_w).log_value), (inner, slope)
-
-
-class Edge(NamedTuple):
-    """h = sum_k mix_k scale_k ((1 + w / scale_k)^a_k - 1) / a_k"""
+class Network(NamedTuple):
+    """Its vectors have the units on their first axis."""
 
     power: Power
     mix: Array
     log_scales: Array
     a: Array
     b: Array
+    """1 - a"""
     weights: Array
-    """mix * scale / a"""
+    """mix * scale / a on an edge, and -mix at the root."""
 
     @classmethod
-    def unpack(cls, numbers: Array, ndim: int) -> "Edge":
+    def root(cls, numbers: Array, ndim: int) -> "Network":
+        power, (log_mix, log_shapes, log_scales) = _unpack(numbers, 3, ndim)
+        mix, shapes = jnp.exp(log_mix), jnp.exp(log_shapes)
+        return cls(power, mix, log_scales, -shapes, 1 + shapes, -mix)
+
+    @classmethod
+    def edge(cls, numbers: Array, ndim: int) -> "Network":
         power, (log_mix, log_scales, a, b) = _unpack(numbers, 4, ndim)
         return cls(power, jnp.exp(log_mix), log_scales, a, b, jnp.exp(log_mix + log_scales) / a)
 
-    def evaluate(self, log_w: Array) -> Point:
-        log_bases, rises, log_excess = _log_bases(log_w, self.log_scales)
-        growth, rates = self.a * log_bases, self.a * rises
-        top = _over_units(jnp.maximum, lax.stop_gradient(growth))
-        terms = once(self.weights * jnp.exp(growth - top))
-        total, slope = -_total(terms * once(jnp.expm1(-growth))), _total(terms * rates)
-        bend = _total(terms * rates * (1 - rises + rates)) / slope
-        return Point(top + jnp.log(total) + log_excess, slope / total, bend)
-
-    def unit_slopes(self, log_w: Array) -> Array:
-        """Each unit's part of h', up to a common factor."""
-        log_bases, rises, _ = _log_bases(log_w, self.log_scales)
-        growth = self.a * log_bases
-        return self.weights * jnp.exp(growth - _over_units(jnp.maximum, growth)) * self.a * rises
-
-    def invert_units(self, log_value: Array) -> Array:
-        growth, _, log_excess = _log_bases(log_value, self.log_scales - jnp.log(self.a))
-        return self.log_scales + _log_expm1(growth / self.a) + log_excess
+    def units(self) -> "Units":
+        rates = jnp.exp(-lax.stop_gradient(self.log_scales))
+        return Units(self.weights, self.a, self.log_scales, rates)
 
     def expand(self, log_t: Array, order: int) -> Expansion:
+        """log h, or log psi at the root."""
         log_w, inner = self.power.expand(log_t)
-        _, slopes = Shifted(self.log_scales, self.a, self.b, self.log_scales).expand(log_w)
-        slope = mix_powers(slopes._replace(log_value=jnp.log(self.mix) + slopes.log_value), order)
-        return self.evaluate(log_w).log_value, (inner, slope)
+        units = self.units()
+        log_value, (log_bases, *_) = units.evaluate(log_w).log_value, units.bases(log_w)
+        log_slopes = jnp.log(self.weights * self.a) - self.log_scales - self.b * log_bases
+        slope = _mix_powers(log_slopes, self.log_scales + log_bases, self.b, order)
+        is_root = self.a[0] < 0
+        log_psi = -jnp.exp(jnp.where(is_root, log_value, 0.0))
+        return jnp.where(is_root, log_psi, log_value), (inner, slope)
+
+    def unit_slopes(self, log_w: Array) -> Array:
+        """Each unit's part of F', up to a common factor."""
+        log_bases, rises, _ = self.units().bases(log_w)
+        return self.weights * self.a * rises * _grow(self.a, log_bases)[1]
+
+    def search(self, log_value: Array) -> Array:
+        """The log w at which ``Point.log_value`` is this."""
+        return self.units().search(log_value, *self.bracket(log_value))
+
+    def bracket(self, log_value: Array) -> tuple[Array, Array, Array]:
+        """A start and two bounds for the search. Its result lies among the single units'."""
+        raised, log_excess = _raise_to_floor(log_value)
+        on_edge = softplus(raised + jnp.log(jnp.abs(self.a)) - self.log_scales)
+        log_bases = once(jnp.where(self.a < 0, -jnp.exp(raised), on_edge) / self.a)
+        each = once(self.log_scales + log_bases + jnp.log(-jnp.expm1(-log_bases)) + log_excess)
+        low, high = _over_units(jnp.minimum, each), _over_units(jnp.maximum, each)
+        margin = 64 * jnp.finfo(low.dtype).eps * (1 + jnp.abs(low) + jnp.abs(high))
+        return _total(self.mix * each), low - margin, high + margin
 
 
-def invert(networks: Sequence[Root | Edge], level: Level) -> tuple[Array, Array]:
-    """log t and log |dt/du|, through the root and then each edge on the way down."""
-    log_t, log_slope = level.loglog, -level.log
-    for network in networks:
-        log_w, elasticity = _solve(network, log_t)
-        log_slope += log_w - log_t - jnp.log(elasticity)
-        log_t, log_power_slope = network.power.invert(log_w)
-        log_slope += log_power_slope
-    return log_t, log_slope
+class Units(NamedTuple):
+    """What a network's value takes, which is all that is spread from a node to its cells."""
+
+    weights: Array
+    a: Array
+    log_scales: Array
+    rates: Array
+    """1 / scale, as a constant: derivatives go through ``log_scales``."""
+
+    def bases(self, log_w: Array) -> tuple[Array, Array, Array]:
+        """log(1 + w / scale) and its slope in log w, at the raised w; and what is left of it."""
+        raised, log_excess = _raise_to_floor(log_w)
+        log_bases, rises = _log_bases(raised, self.log_scales, self.rates)
+        return log_bases, rises, log_excess
+
+    @jax.jit
+    def evaluate(self, log_w: Array) -> Point:
+        is_root, (log_bases, rises, log_excess) = self.a[0] < 0, self.bases(log_w)
+        top, powers, changes = _grow(self.a, log_bases)
+        slopes = self.weights * powers * self.a * rises
+        total, slope = _total(self.weights * changes), _total(slopes)
+        # At the root, psi is e^top times this mean, and 1 - total is the same.
+        fall = jnp.where(is_root, total, 0.0)
+        mean = jnp.where(fall < 0.5, 1 - fall, -_total(self.weights * powers))
+        rounded_away = lax.stop_gradient(jnp.where(fall < 0.5, ((1 - mean) - fall) / mean, 0.0))
+        value = jnp.where(is_root, -top - jnp.log(mean) - rounded_away, total)
+        elasticity = slope / (mean * value)
+        bend = _total(slopes * (1 - rises + self.a * rises)) / slope
+        bend += elasticity * (jnp.where(is_root, value, 0.0) - 1)
+        return Point(jnp.log(value) + jnp.where(is_root, 0.0, top) + log_excess, elasticity, bend)
+
+    def search(self, log_value: Array, start: Array, low: Array, high: Array) -> Array:
+        def miss(log_w: Array) -> tuple[Array, Array, Array]:
+            found, elasticity, bend = self.evaluate(log_w)
+            return found - log_value, elasticity, bend
+
+        noise = 16 * jnp.finfo(start.dtype).eps * (1 + jnp.abs(log_value))
+        return find_smooth_zero(miss, start, low, high, noise)
 
 
-@jax.custom_jvp
-def _solve(network: Root | Edge, log_value: Array) -> tuple[Array, Array]:
-    """The log w at which a network has this value, and its elasticity there."""
-    log_w = search(network, log_value)
-    return log_w, network.evaluate(log_w).elasticity
+def invert(networks: list[Network], level: Level, leaves: Segments | None) -> tuple[Array, Array]:
+    """log t and log |dt/du|, through the root and then each edge on the way down.
+
+    With ``leaves``, the networks are (nodes, rows) and the levels are (leaves, rows).
+    """
+    path = jax.tree.map(lambda *layers: jnp.stack(layers), *networks)
+    log_w, elasticities = _solve(leaves, path, level.loglog)
+    powers = _spread(leaves, path.power.a)
+    log_t = log_w[-1] / powers[-1]
+    return log_t, (log_t - level.loglog) - level.log - _total(jnp.log(elasticities * powers))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _solve(leaves: Segments | None, path: Network, loglog_u: Array) -> tuple[Array, Array]:
+    """Each layer's log w, and its elasticity there. The layers are on the first axis."""
+
+    def descend(log_value: Array, network: Network) -> tuple[Array, Array]:
+        units = _spread(leaves, network.units())
+        log_w = units.search(log_value, *_bracket_cells(leaves, network, log_value))
+        return log_w / _spread(leaves, network.power.a), log_w
+
+    shape = jnp.broadcast_shapes(loglog_u.shape, _spread(leaves, path.power.a).shape[1:])
+    start = jnp.broadcast_to(loglog_u, shape).astype(jnp.result_type(loglog_u, path.a))
+    log_w = lax.scan(descend, start, path)[1]
+    return log_w, _evaluate_path(leaves, path, log_w).elasticity
 
 
 @_solve.defjvp
-def _solve_jvp(primals: tuple[Any, Array], tangents: tuple[Any, Array]) -> tuple[Any, Any]:
-    # Both implicit derivatives come from one evaluation of the network.
-    (network, log_value), (d_network, d_log_value) = primals, tangents
-    log_w, _ = _solve(network, log_value)
-    (_, elasticity, bend), change = jax.jvp(lambda n: n.evaluate(log_w), (network,), (d_network,))
-    d_log_w = (d_log_value - change.log_value) / elasticity
-    d_elasticity = change.elasticity + elasticity * (bend - elasticity) * d_log_w
-    return (log_w, elasticity), (d_log_w, d_elasticity)
+def _solve_jvp(
+    leaves: Segments | None, primals: tuple[Network, Array], tangents: tuple[Network, Array]
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    # All the implicit derivatives come from one evaluation of the networks.
+    (path, loglog_u), (d_path, d_log_value) = primals, tangents
+    log_w, _ = _solve(leaves, path, loglog_u)
+    (_, elasticity, bend), change = jax.jvp(
+        lambda path: _evaluate_path(leaves, path, log_w), (path,), (d_path,)
+    )
+    powers, d_powers = _spread(leaves, (path.power.a, d_path.power.a))
+    moves = []
+    layers = 1 / elasticity, change.log_value, 1 / powers, log_w / powers * d_powers
+    for gain, direct, stretch, by_power in zip(*map(jnp.unstack, layers), strict=True):
+        moves.append((d_log_value - direct) * gain)
+        d_log_value = (moves[-1] - by_power) * stretch
+    d_log_w = jnp.stack(moves)
+    return (log_w, elasticity), (d_log_w, change.elasticity + elasticity * bend * d_log_w)
 
 
-def search(network: Root | Edge, log_value: Array) -> Array:
-    """The log w at which a network has this value, by Halley's method. It lies among the units'."""
+def _evaluate_path(leaves: Segments | None, path: Network, log_w: Array) -> Point:
+    units = jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), path.units())
+    return _spread(leaves, units).evaluate(log_w)
 
-    def value_and_slope(log_w: Array) -> tuple[Array, Array]:
-        found, elasticity, bend = network.evaluate(log_w)
-        miss = found - log_value
-        return miss, halley_slope(miss, elasticity, bend - elasticity)
 
-    each = once(network.invert_units(log_value))
-    low, high = _over_units(jnp.minimum, each), _over_units(jnp.maximum, each)
-    margin = 64 * jnp.finfo(low.dtype).eps * (1 + jnp.abs(low) + jnp.abs(high))
-    start = _total(network.mix * each)
-    return find_zero(value_and_slope, start, low - margin, high + margin)
+def _spread(leaves: Segments | None, values: _Arrays) -> _Arrays:
+    if leaves is None:
+        return values
+
+    def spread(x: Array) -> Array:
+        # A gather along the first axis needs no transposes.
+        flat = x.reshape(-1, x.shape[-1])
+        index = np.arange(len(flat)).reshape(x.shape[:-1])[..., leaves.owners]
+        return once(pick(once(flat), index))
+
+    return jax.tree.map(spread, values)
+
+
+def _bracket_cells(
+    leaves: Segments | None, network: Network, log_value: Array
+) -> tuple[Array, Array, Array]:
+    """``bracket``; or, if the rows share their weights, a start that one step will finish."""
+
+    def by_units() -> tuple[Array, Array, Array]:
+        return _spread(leaves, network).bracket(log_value)
+
+    if leaves is None or log_value.size < 4 * _KNOTS * leaves.num_nodes:
+        return by_units()
+    first, least = jax.tree.map(lambda x: x[..., :1], network), log_value.min()
+    spacing = (log_value.max() - least + 0.01) / (_KNOTS - _NEAREST)
+
+    def by_table() -> tuple[Array, Array, Array]:
+        offsets = np.arange(_KNOTS, dtype=least.dtype) - (_NEAREST // 2 - 1)
+        table = first.search(least + spacing * offsets)
+        start = _interpolate(table, leaves.owners, (log_value - least) / spacing)
+        low, high = (leaves.spread(end) + 0 * start for end in (table[:, :1], table[:, -1:]))
+        return start, low, high
+
+    numbers = jnp.concatenate([network.weights, network.a, network.log_scales])
+    return lax.cond((numbers == numbers[..., :1]).all() & (spacing < 1), by_table, by_units)
+
+
+def _interpolate(table: Array, owners: np.ndarray, position: Array) -> Array:
+    """Lagrange's polynomial through the knots from floor(position) on, at their middle interval."""
+    cell = jnp.floor(position)
+    x, knots = position - cell + (_NEAREST // 2 - 1), range(_NEAREST)
+    index = cell.astype(np.int32) + _KNOTS * owners[:, None].astype(np.int32)
+    terms = (
+        table.ravel().at[index + k].get(mode="clip", wrap_negative_indices=False)
+        * math.prod((x - j) * (1 / (k - j)) for j in knots if j != k)
+        for k in knots
+    )
+    return reduce(jnp.add, terms)
+
+
+@jax.custom_jvp
+@jax.jit
+def _log_bases(log_w: Array, log_scales: Array, rates: Array) -> tuple[Array, Array]:
+    """One exponential serves all units. Above its ceiling, each log is linear in log w."""
+    capped = jnp.minimum(log_w, math.log(jnp.finfo(log_w.dtype).max) / 2)
+    ratios = once(jnp.exp(capped)) * rates
+    return once((jnp.log1p(ratios) + (log_w - capped), ratios / (1 + ratios)))
+
+
+@_log_bases.defjvp
+def _log_bases_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[tuple, tuple]:
+    _, rises = values = _log_bases(*primals)
+    change = rises * (tangents[0] - tangents[1])
+    return values, (change, (1 - rises) * change)
+
+
+@jax.custom_jvp
+@jax.jit
+def _grow(a: Array, log_bases: Array) -> tuple[Array, Array, Array]:
+    """For g = a log(base): the largest, as a constant top; e^(g - top); and that less a floor.
+
+    The floor is e^-top on an edge, and 1 at the root. The difference keeps its digits.
+    """
+    growth = a * log_bases
+    top = _over_units(jnp.maximum, growth)
+    origin = jnp.minimum(top, 0.0)
+    powers, floor = once((jnp.exp(growth - top), jnp.exp(origin - top)))
+    # expm1 without a second exponential, by the Pade approximant e^x = (even + odd) / (even - odd)
+    x = growth - origin
+    even, odd = 1 + x**2 * (1 / 9 + x**2 / 1008), x * (1 / 2 + x**2 * (1 / 72 + x**2 / 30240))
+    near = 2 * odd / (even - odd)
+    return top, powers, once(jnp.where(jnp.abs(x) < 0.2, near * floor, powers - floor))
+
+
+@_grow.defjvp
+def _grow_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[tuple, tuple]:
+    (a, log_bases), (d_a, d_log_bases) = primals, tangents
+    top, powers, _ = values = _grow(a, log_bases)
+    change = powers * (d_a * log_bases + a * d_log_bases)
+    return values, (jnp.zeros_like(top), change, change)
+
+
+def _mix_powers(log_values: Array, log_steps: Array, exponents: Array, order: int) -> Series:
+    """The sum over the units of value * (1 - x)^-exponent, each x in its own step."""
+    top = _over_units(jnp.maximum, lax.stop_gradient(log_values))
+    log_value = top + jnp.log(_total(jnp.exp(log_values - top)))
+    if order == 0:
+        return constant(log_value)
+    # A unit's derivatives grow at about the rate (exponent + reach) / step.
+    exponents = jnp.broadcast_to(exponents, log_values.shape)
+    log_shares, damping = log_values - log_value, 1 + lax.stop_gradient(exponents) / reach(order)
+    log_rates = jnp.log(damping) - log_steps
+    log_step = -_over_units(jnp.maximum, lax.stop_gradient(log_shares / order + log_rates))
+    terms = _binomial_terms(order, log_shares, log_rates + log_step, exponents, 1 / damping)
+    return Series(log_value, log_step, _total(jnp.swapaxes(terms, 0, 1)))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _binomial_terms(
+    order: int, log_share: Array, log_ratio: Array, exponent: Array, step: Array
+) -> Array:
+    """The coefficients of share * (1 - ratio * step * x)^-exponent, for a constant step.
+
+    The share may underflow where the last terms do not, so it enters as ``order`` equal factors.
+    """
+    root, ratio = jnp.exp(log_share / order), step * jnp.exp(log_ratio + log_share / order)
+
+    def advance(products: Array, k: Array) -> tuple[Array, Array]:
+        return products * jnp.stack([ratio * (exponent + k) * (1 / (k + 1)), root]), products
+
+    ones = jnp.ones((2, *step.shape), step.dtype)
+    products = lax.scan(advance, ones, jnp.arange(order + 1, dtype=step.dtype))[1]
+    return products[:, 0] * products[::-1, 1]
+
+
+@_binomial_terms.defjvp
+def _binomial_terms_jvp(order: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    terms, exponent = _binomial_terms(order, *primals), primals[2]
+    orders = np.arange(order + 1, dtype=terms.dtype)
+    sums = lax.scan(lambda s, k: (s + 1 / (exponent + k), s), jnp.zeros_like(exponent), orders)[1]
+    slopes = terms, degrees(order + 1, exponent) * terms, sums * terms
+    return terms, reduce(jnp.add, map(times, tangents, slopes))
 
 
 def _unpack(numbers: Array, count: int, ndim: int) -> tuple[Power, list[Array]]:
     """A network's power and its ``count`` vectors, to broadcast with arrays of ``ndim`` axes."""
     numbers = jnp.expand_dims(numbers, range(max(ndim + 1 - numbers.ndim, 0)))
-    numbers = jnp.moveaxis(numbers, -1, 0)
+    numbers = once(jnp.moveaxis(numbers, -1, 0))
     return Power(numbers[0], numbers[1]), jnp.split(numbers[2:], count)
 
 
@@ -168,23 +336,15 @@ def _raise_to_floor(log_x: Array) -> tuple[Array, Array]:
     return jnp.where(is_linear, floor, log_x), jnp.where(is_linear, log_x - floor, 0.0)
 
 
-def _log_bases(log_w: Array, log_scales: Array) -> tuple[Array, Array, Array]:
-    """log(1 + w / scale) and its derivative in log w, at the raised w; and what is left of it."""
-    raised, log_excess = _raise_to_floor(log_w)
-    x = raised - log_scales
-    small = once(jnp.exp(jnp.where(x > 0, -x, x)))
-    log_bases = once(jnp.where(x > 0, x, 0.0) + jnp.log1p(small))
-    return log_bases, jnp.where(x > 0, 1.0, small) / (1 + small), log_excess
-
-
-def _log_expm1(x: Array) -> Array:
-    return x + jnp.log(-once(jnp.expm1(-x)))
-
-
 def _over_units(combine: Callable[[Array, Array], Array], values: Array) -> Array:
     """A reduction over so short an axis is faster when written out."""
     return reduce(combine, jnp.unstack(values))
 
 
+@jax.custom_jvp
 def _total(values: Array) -> Array:
     return _over_units(jnp.add, values)
+
+
+# In reverse this is a broadcast, where the written sum would be a copy.
+_total.defjvps(lambda tangent, *_: tangent.sum(axis=0))

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +22,9 @@ from numpyro.distributions import constraints
 from numpyro_nac.concrete import as_float_array, first_index, is_concrete
 from numpyro_nac.generators.base import Expansion
 from numpyro_nac.generators.family import ExactFamily
-from numpyro_nac.generators.networks import Edge, Root, invert
+from numpyro_nac.generators.networks import Network, invert
 from numpyro_nac.kernel.layout import Segments
-from numpyro_nac.logspace import Level, once
+from numpyro_nac.logspace import Level
 from numpyro_nac.tree import Tree, depths, require_tree
 
 # Weights act as _WEIGHT_LIMIT * tanh(weight / _WEIGHT_LIMIT), which keeps any of them in range.
@@ -126,7 +126,7 @@ class NeuralGenerator(ExactFamily):
 
     def tail_dependence(self) -> tuple[Array, Array]:
         root, *edges = self._networks()
-        at_zero, at_infinity = root.power.a, root.power.a * root.shapes.min(axis=0)
+        at_zero, at_infinity = root.power.a, -root.power.a * root.a.max(axis=0)
         for edge in edges:
             at_zero *= edge.power.a
             at_infinity *= edge.power.a * edge.a.max(axis=0)
@@ -140,21 +140,19 @@ class NeuralGenerator(ExactFamily):
         fixed = (("_parents", self._parents), ("_depth", depth))
         return self._unflatten(fixed, (self.root, self.path))
 
-    def _networks(self, ndim: int = 0) -> list[Any]:
+    def _networks(self, ndim: int = 0) -> list[Network]:
         """From the root down, ready to broadcast with arrays that have this many axes."""
         edges = (self.path[..., level, :] for level in range(-self._depth, 0))
-        return [Root.unpack(self.root, ndim), *(Edge.unpack(edge, ndim) for edge in edges)]
+        return [Network.root(self.root, ndim), *(Network.edge(edge, ndim) for edge in edges)]
 
     def _invert(self, level: Level) -> tuple[Array, Array]:
-        return invert(self._networks(level.log.ndim), level)
+        return invert(self._networks(level.log.ndim), level, None)
 
     def _invert_leaves(self, leaves: Segments, level: Level) -> tuple[Array, Array]:
-        # Unpacked first, so that each leaf's numbers come with the rows last.
-        networks = jax.tree.map(lambda x: once(leaves.spread(x, x.ndim - 2)), self._networks())
-        return invert(networks, level)
+        return invert(self._networks(), level, leaves)
 
     def _expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
-        return Edge.unpack(self.path[..., -1, :], log_t.ndim).expand(log_t, order)
+        return Network.edge(self.path[..., -1, :], log_t.ndim).expand(log_t, order)
 
     def _expand_root(self, log_t: Array, order: int) -> Expansion:
         slopes: tuple = ()

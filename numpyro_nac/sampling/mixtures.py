@@ -9,21 +9,19 @@ import jax.numpy as jnp
 from jax import Array, lax, nn
 
 from numpyro_nac.generators.links import Shifted
-from numpyro_nac.generators.networks import Edge, Root, search
+from numpyro_nac.generators.networks import Network
 from numpyro_nac.logspace import log_add, log_exprel, once, softplus
 
 
-def pick_component(key: Array, root: Root, shape: tuple[int, ...]) -> Shifted:
+def pick_component(key: Array, root: Network, shape: tuple[int, ...]) -> Shifted:
     """The hazard in w of one of the root's units, for each element of ``shape``."""
     unit = _choose(root.mix, jax.random.uniform(key, shape))
     is_chosen = _one_hot(unit, len(root.mix))
-    shapes, log_scale = (
-        jnp.where(is_chosen, x, 0.0).sum(0) for x in (root.shapes, root.log_scales)
-    )
+    shapes, log_scale = (jnp.where(is_chosen, x, 0.0).sum(0) for x in (-root.a, root.log_scales))
     return Shifted(jnp.log(shapes), log_scale=log_scale)
 
 
-def waiting_times(key: Array, parent_gaps: Array, edge: Edge, noise: Array) -> Array:
+def waiting_times(key: Array, parent_gaps: Array, edge: Network, noise: Array) -> Array:
     """Waiting times in w at the child's frailty, from those at the parent's; all in logs.
 
     Each step is a race from the time T. A new cluster comes when h(T + wait) - h(T) is the parent's
@@ -37,7 +35,7 @@ def waiting_times(key: Array, parent_gaps: Array, edge: Edge, noise: Array) -> A
         (log_time, rates), (parent_gap, log_e, uniform) = state, step
         # Waits are in units of 1 + T, which keeps the scales in range however large T is.
         ahead, log_slope = _seen_from(edge, log_time)
-        by_new = search(ahead, parent_gap - log_slope)
+        by_new = ahead.search(parent_gap - log_slope)
         log_growth = log_e - jnp.log(jnp.where(rates > 0, rates, 1.0))
         by_units = ahead.log_scales + log_growth + log_exprel(once(jnp.exp(log_growth)))
         by_units = once(jnp.where(rates > 0, by_units, jnp.inf))
@@ -53,7 +51,7 @@ def waiting_times(key: Array, parent_gaps: Array, edge: Edge, noise: Array) -> A
     return lax.scan(advance, start, (parent_gaps, noise, uniforms))[1]
 
 
-def _seen_from(edge: Edge, log_time: Array) -> tuple[Edge, Array]:
+def _seen_from(edge: Network, log_time: Array) -> tuple[Network, Array]:
     """x -> h(T + x (1 + T)) - h(T), as an edge of slope 1 at 0; and the log of its true slope."""
     x = log_time - edge.log_scales
     # log((scale + T) / (1 + T)), in which a large log T cancels before it can round anything.
