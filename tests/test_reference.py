@@ -19,6 +19,10 @@ FILES += ["custom_groups", "mixed_groups"]
 TOLERANCES = {"custom": (1e-7, 1e-5), "two_sided": (1e-5, 1e-3), "others": (1e-9, 1e-6)}
 TOLERANCES |= dict.fromkeys(["custom_groups", "mixed_groups"], (1e-6, 1e-4))
 QUICK = {"classical: Frank pair extreme", "survival: Gumbel Weibull survival=True"}
+# conftest.py turns XLA's optimiser off. These tests turn it on again, as users have it.
+AS_USERS_COMPILE = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+if jax.__version__.startswith("0.10."):
+    AS_USERS_COMPILE["xla_cpu_use_fusion_emitters"] = True
 
 
 def structures():
@@ -86,7 +90,8 @@ def test_certified_values_and_gradients(file, cases):
         ).log_prob(inputs["value"])
         return jnp.sum(rows * weights), rows
 
-    run = jax.jit(jax.grad(total, has_aux=True) if wants_gradient else total)
+    function = jax.grad(total, has_aux=True) if wants_gradient else total
+    run = jax.jit(function, compiler_options=AS_USERS_COMPILE)
     for case in cases:
         gradient, rows = jax.tree.map(np.asarray, run(*as_arrays(case, length)))
         truth = np.array(case["log_prob"])
