@@ -1,13 +1,12 @@
-"""Read one column as numbers, as labels or as a covariate."""
-
-from __future__ import annotations
+"""Read one column as a factor, as numbers or as a covariate."""
 
 import datetime
 import re
 import unicodedata
+from collections.abc import Callable, Hashable, Iterable
 from decimal import Decimal
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import narwhals as nw
 import numpy as np
@@ -31,17 +30,35 @@ _NO_VALUE = {"na", "n/a", "#n/a", "<na>", "nan", "null"}
 _NUMBER_WITH_COMMA = re.compile(r"[-+]?[\d.]*,\d[\d.,]*(e[-+]?\d+)?")
 _SUMMARIES = {"total", "total:", "totals", "grandtotal", "subtotal", "average"}
 _SPREADSHEET_ERRORS = {"#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#SPILL!", "#VALUE!"}
-_LARGEST_EXACT = 2**53
 _DURATION = datetime.timedelta | np.timedelta64
 
 
-class Labels(NamedTuple):
-    """A column's distinct entries, and each row's place among them, which is -1 if it is blank."""
+class Factor:
+    """A column as in R: its sorted distinct ``levels``, and ``codes`` into them, -1 where blank."""
 
-    levels: list[Any]
-    codes: np.ndarray
+    def __init__(self, table: Table, name: str) -> None:
+        self.table, self.name = table, name
+        is_filled, filled = ~table[name].is_null().to_numpy().astype(bool), table[name].drop_nulls()
+        dtype = filled.dtype
+        if dtype.is_float() or (dtype.is_integer() and dtype not in (nw.Int128, nw.UInt128)):
+            distinct, inverse = np.unique(filled.to_numpy(), return_inverse=True)  # for speed
+            items = distinct.tolist()
+        else:
+            items, inverse = filled.to_list(), np.arange(len(filled))
+        if not set(map(type, items)) <= {str, bool, int, float}:
+            items = list(map(_plain, items))  # first, since NumPy takes 3 days to equal 3
+            is_container = np.array([not is_hashable(item) for item in items])[inverse]
+            cause = f"Column {name!r} holds lists or other containers"
+            rows = np.flatnonzero(is_filled)[is_container]
+            table.refuse(rows, [name], cause, "Give each cell one value.")
+        level_of = {item: None if is_null(item) else _plain(item) for item in dict.fromkeys(items)}
+        self.levels = _sorted(set(level_of.values()) - {None})
+        position = {level: code for code, level in enumerate(self.levels)}
+        code_of = {item: position.get(level, -1) for item, level in level_of.items()}
+        self.codes = np.full(table.num_rows, -1)
+        self.codes[is_filled] = np.fromiter(map(code_of.get, items), int)[inverse]
 
-    def spread(self, by_level: Any, blank: Any) -> np.ndarray:
+    def by_row(self, by_level: Iterable[object], blank: object) -> np.ndarray:
         """One item a row, from one a level."""
         items = [*by_level, blank]
         return (np.fromiter(items, object) if blank is None else np.array(items))[self.codes]
@@ -54,75 +71,44 @@ class Labels(NamedTuple):
                 return array
         return np.fromiter(self.levels, object)
 
-    def rows_where(self, by_level: Any) -> np.ndarray:
-        return self.spread(map(bool, by_level), False)
+    def refuse(self, is_bad: Callable[[Any], object], contents: str, fix: str) -> None:
+        """Raise if any level is bad, saying that the column holds ``contents``."""
+        rows = self.by_row(map(bool, map(is_bad, self.levels)), False)
+        self.table.refuse(rows, [self.name], f"Column {self.name!r} holds {contents}", fix)
 
 
-def labels(table: Table, name: str) -> Labels:
-    """A column's labels, in order."""
-    series = table[name]
-    is_filled, filled = ~series.is_null().to_numpy().astype(bool), series.drop_nulls()
-    is_in_numpy = series.dtype not in (nw.Int128, nw.UInt128)
-    if is_in_numpy and (series.dtype.is_integer() or series.dtype.is_float()):
-        distinct, places = np.unique(filled.to_numpy(), return_inverse=True)
-        found = distinct.tolist()
-    else:
-        items = filled.to_list()
-        if not set(map(type, items)) <= {str, bool}:
-            items = list(map(_plain, items))  # first, since NumPy takes 3 days to equal 3
-            is_several = np.zeros(table.num_rows, bool)
-            is_several[is_filled] = [not is_hashable(item) for item in items]
-            cause = f"Column {name!r} holds lists or other containers"
-            table.refuse(is_several, [name], cause, "Give each cell one value.")
-        seen: dict[Any, int] = {}
-        places = np.array([seen.setdefault(item, len(seen)) for item in items], int)
-        found = list(seen)
-    found = [None if is_null(item) else _plain(item) for item in found]
-    levels = _in_order(set(found) - {None})
-    order = {level: place for place, level in enumerate(levels)}
-    codes = np.full(table.num_rows, -1)
-    codes[is_filled] = np.array([order.get(item, -1) for item in found], int)[places]
-    return Labels(levels, codes)
-
-
-def distinct_labels(table: Table, name: str) -> Labels:
-    """``labels``, none of which is a spreadsheet's error, or could be another's misspelling."""
-    column = labels(table, name)
+def categories(table: Table, name: str) -> Factor:
+    """A factor with no level that is a spreadsheet's error, or could be another's misspelling."""
+    column = Factor(table, name)
     if any(isinstance(level, str) for level in column.levels):
-        table.refuse(
-            column.rows_where(level in _SPREADSHEET_ERRORS for level in column.levels),
-            [name],
-            f"Column {name!r} holds a spreadsheet's error",
-            "Correct the formula that gave it.",
-        )
+        fix = "Correct the formula that gave it."
+        column.refuse(lambda level: level in _SPREADSHEET_ERRORS, "a spreadsheet's error", fix)
         first: dict[str, int] = {}
-        for place, level in enumerate(column.levels):
-            if (other := first.setdefault(fold(level), place)) != place:
-                rows = [int(np.argmax(column.codes == code)) for code in (other, place)]
-                raise ValueError(
+        for code, level in enumerate(column.levels):
+            if (other := first.setdefault(fold(level), code)) != code:
+                table.refuse(
+                    np.argmax([column.codes == other, column.codes == code], axis=1),
+                    [name],
                     f"The labels {listed([column.levels[other], level])} in column {name!r} "
-                    "differ only in case, spaces or stray characters: "
-                    f"{table.describe(rows, [name])}. Give them one spelling if they are the same, "
-                    "or distinct ones if not."
+                    "differ only in case, spaces or stray characters",
+                    "Give them one spelling if they are the same, or distinct ones if not.",
                 )
     return column
 
 
-def identifiers(table: Table, name: str) -> Labels:
-    """``distinct_labels`` that have kept all their digits, and include no spreadsheet's total."""
-    column = distinct_labels(table, name)
-    table.refuse(
-        column.rows_where(isinstance(x, str) and fold(x) in _SUMMARIES for x in column.levels),
-        [name],
-        "A row seems to sum up the others",
+def identifiers(table: Table, name: str) -> Factor:
+    """``categories`` that have kept all their digits, and include no spreadsheet's total."""
+    column, dtype = categories(table, name), table[name].dtype
+    column.refuse(
+        lambda level: isinstance(level, str) and fold(level) in _SUMMARIES,
+        "a row that seems to sum up the others",
         "Drop it, or rename it if it is real.",
     )
-    if table[name].dtype.is_float():
-        largest = 2**24 if table[name].dtype == nw.Float32 else _LARGEST_EXACT
-        table.refuse(
-            column.rows_where(abs(level) >= largest for level in column.levels),
-            [name],
-            f"Column {name!r} holds floats too large to keep their last digits",
+    if dtype.is_float():
+        significand_bits = 24 if dtype == nw.Float32 else 53
+        column.refuse(
+            lambda level: abs(level) >= 2**significand_bits,
+            "floats too large to keep their last digits",
             "Different ids may have merged. Read the column as text.",
         )
     return column
@@ -142,12 +128,12 @@ def numbers(table: Table, name: str, unit: str | None) -> np.ndarray:
             durations = durations.astype("m8[us]")
         found[is_duration] = durations / np.timedelta64(1, "s")
     else:
-        column = labels(table, name)
-        found = _parse(table, name, column)
-        is_duration = column.rows_where(isinstance(x, _DURATION) for x in column.levels)
+        column = Factor(table, name)
+        found = _parse(column)
+        is_duration = column.by_row((isinstance(x, _DURATION) for x in column.levels), False)
     if unit is None:
-        mend = f"Say which unit you want, as in unit='days'. The choices are {listed([*SECONDS])}."
-        table.refuse(is_duration, [name], f"Column {name!r} holds durations", mend)
+        fix = f"Say which unit you want, as in unit='days'. The choices are {listed([*SECONDS])}."
+        table.refuse(is_duration, [name], f"Column {name!r} holds durations", fix)
         return found
     table.refuse(
         ~is_duration & np.isfinite(found) & (found != 0),
@@ -162,13 +148,13 @@ def covariate(table: Table, name: str) -> np.ndarray:
     """Floats with NaN where blank, or else the column's labels with None where blank."""
     if table[name].dtype.is_numeric():
         return numbers(table, name, None)
-    column = distinct_labels(table, name)
-    _refuse_ambiguous(table, name, column)
+    column = categories(table, name)
+    _refuse_ambiguous(column)
     parsed = [float(x) if isinstance(x, bool) else as_number(x) for x in column.levels]
-    return column.spread(column.levels, None) if None in parsed else column.spread(parsed, np.nan)
+    return column.by_row(column.levels, None) if None in parsed else column.by_row(parsed, np.nan)
 
 
-def as_number(item: Any) -> float | None:
+def as_number(item: object) -> float | None:
     """What an entry says as a number: NaN for a word such as NA, and None if it is no number."""
     if isinstance(item, str):
         if fold(item) in _NO_VALUE:
@@ -185,13 +171,13 @@ def as_number(item: Any) -> float | None:
         return None
 
 
-def composed(label: Any) -> str:
+def composed(label: object) -> str:
     """A label as text, with one encoding for each accented letter."""
     return unicodedata.normalize("NFC", str(label))
 
 
-def _plain(item: Any) -> Any:
-    """None for blank text, and an integer for a float that only a blank made one."""
+def _plain(item: Hashable) -> Hashable:
+    """A Python value: None for blank text; an int for 7.0, since a blank turns ints to floats."""
     if item is np.ma.masked:
         return None
     if isinstance(item, np.timedelta64):  # a np.number, whose item() may be a count of nanoseconds
@@ -206,14 +192,14 @@ def _plain(item: Any) -> Any:
     return item
 
 
-def _in_order(levels: set[Any]) -> list[Any]:
+def _sorted(levels: set[Hashable]) -> list[Hashable]:
     try:
         return sorted(levels, key=lambda level: (isinstance(level, str), level))
     except (TypeError, ValueError, OverflowError):  # as for dates beside numbers
         return sorted(levels, key=repr)
 
 
-def _seconds(duration: Any) -> float | None:
+def _seconds(duration: datetime.timedelta | np.timedelta64) -> float | None:
     """None for NumPy's months, years and bare counts, which have no fixed length."""
     if isinstance(duration, datetime.timedelta):
         return duration / datetime.timedelta(seconds=1)
@@ -222,40 +208,34 @@ def _seconds(duration: Any) -> float | None:
     return float(duration / np.timedelta64(1, "s"))
 
 
-def _parse(table: Table, name: str, column: Labels) -> np.ndarray:
+def _parse(column: Factor) -> np.ndarray:
     """A column of text or objects as numbers, with durations in seconds."""
-    _refuse_ambiguous(table, name, column)
-    table.refuse(
-        column.rows_where(isinstance(x, datetime.date | np.datetime64) for x in column.levels),
-        [name],
-        f"Column {name!r} holds dates, not times since an origin",
+    _refuse_ambiguous(column)
+    column.refuse(
+        lambda level: isinstance(level, datetime.date | np.datetime64),
+        "dates, not times since an origin",
         "Subtract the date on which each row's clock starts, and pass unit.",
     )
     parsed = [_seconds(x) if isinstance(x, _DURATION) else as_number(x) for x in column.levels]
-    table.refuse(
-        column.rows_where(number is None for number in parsed),
-        [name],
-        f"Column {name!r} should hold numbers, but some entries are not",
+    column.table.refuse(
+        column.by_row((number is None for number in parsed), False),
+        [column.name],
+        f"Column {column.name!r} should hold numbers, but some entries are not",
         "Correct them, or leave them blank if they are unknown. For a bound such as '<5', pass "
         "the columns of an interval, with upper.",
     )
-    return column.spread(parsed, np.nan)
+    return column.by_row(parsed, np.nan)
 
 
-def _refuse_ambiguous(table: Table, name: str, column: Labels) -> None:
-    table.refuse(
-        column.rows_where(isinstance(x, _DURATION) and _seconds(x) is None for x in column.levels),
-        [name],
-        f"Column {name!r} holds durations of no fixed length",
+def _refuse_ambiguous(column: Factor) -> None:
+    column.refuse(
+        lambda level: isinstance(level, _DURATION) and _seconds(level) is None,
+        "durations of no fixed length",
         "Give them in days, or give plain numbers and no unit.",
     )
-    table.refuse(
-        column.rows_where(
-            isinstance(level, str) and _NUMBER_WITH_COMMA.fullmatch(fold(level))
-            for level in column.levels
-        ),
-        [name],
-        f"Column {name!r} holds numbers as text, with a comma that may mark decimals or thousands",
+    column.refuse(
+        lambda level: isinstance(level, str) and _NUMBER_WITH_COMMA.fullmatch(fold(level)),
+        "numbers as text, with a comma that may mark decimals or thousands",
         "Read the file again with decimal=',' or thousands=',' in pandas, or decimal_comma=True "
         "in Polars.",
     )

@@ -1,7 +1,5 @@
 """Covariates, with one entry an id or one a cell."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
@@ -48,7 +46,7 @@ def _is_blank(cells: np.ndarray) -> np.ndarray:
 
 
 def _cells(layout: Layout, source: str) -> np.ndarray:
-    cells = layout.gather(source, lambda name: covariate(layout.table, name), np.nan)
+    cells = layout.gather(source, lambda name: covariate(layout.table, name))
     if cells.dtype == object:
         cells[cells != cells] = None
     return cells
@@ -67,10 +65,10 @@ def _by_id(layout: Layout, name: str) -> np.ndarray:
     if varies.any():
         one = varies.argmax()
         other = np.argmax(is_filled[one] & (cells[one] != first[one]))
-        rows = layout.rows[one, [is_filled[one].argmax(), other]]
-        raise ValueError(
-            f"The covariate {name!r} varies within {varies.sum():,} of the ids, as in "
-            f"{layout.table.describe(rows, [*layout.keys, name])}. Correct it, or pass it in "
-            "outcome_covariates if each outcome has its own."
+        layout.table.refuse(
+            layout.rows[one, [is_filled[one].argmax(), other]],
+            [*layout.keys, name],
+            f"The covariate {name!r} varies within {varies.sum():,} of the ids",
+            "Correct it, or pass it in outcome_covariates if each outcome has its own.",
         )
     return first

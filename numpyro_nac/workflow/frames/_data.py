@@ -1,4 +1,4 @@
-"""What ``from_frame`` returns."""
+"""What ``from_frame`` returns. Pickles name this module, so its classes and ``named`` stay here."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_nac.workflow.frames import _cells
+from numpyro_nac.workflow.frames._censoring import Masks, is_observed
+from numpyro_nac.workflow.frames._layout import Outcomes
 from numpyro_nac.workflow.frames._table import listed
 
 
@@ -28,12 +29,12 @@ class FrameData:
     """
 
     value: np.ndarray
-    masks: dict[str, np.ndarray]
-    columns: tuple[Any, ...]
+    masks: Masks
+    columns: Outcomes
     id: np.ndarray
     covariates: dict[str, np.ndarray]
 
-    def __getitem__(self, rows: Any) -> FrameData:
+    def __getitem__(self, rows: int | slice | list[int] | np.ndarray) -> FrameData:
         if isinstance(rows, str | tuple):
             raise TypeError(
                 f"data[{rows!r}] does not select rows. Pass a slice, positions or a boolean mask; "
@@ -48,7 +49,7 @@ class FrameData:
             covariates={name: values[kept] for name, values in self.covariates.items()},
         )
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         for array in self.value, *self.masks.values():
             # Older pickles hold their arrays without the names.
@@ -56,7 +57,7 @@ class FrameData:
                 array.columns = self.columns
 
     def __repr__(self) -> str:
-        kinds = {"observed": _cells.exact_cells(self.masks)} | self.masks
+        kinds = {"observed": is_observed(self.masks)} | self.masks
         shares = [
             f"{mask.mean():.1%} {name.replace('_', '-')}"
             for name, mask in kinds.items()
@@ -79,7 +80,7 @@ class NamedArray(np.ndarray):
     it may move the columns.
     """
 
-    columns: tuple[Any, ...] | None = None
+    columns: Outcomes | None = None
 
     def __getitem__(self, key: Any) -> Any:
         part = np.asarray(self)[key]
@@ -94,7 +95,7 @@ class NamedArray(np.ndarray):
     def __copy__(self) -> Any:
         return self.copy("K")
 
-    def __deepcopy__(self, memo: Any) -> Any:
+    def __deepcopy__(self, memo: object) -> Any:
         return self.copy("K")
 
     def __reduce__(self) -> Any:
@@ -117,7 +118,7 @@ def _selects_rows(key: Any) -> bool:
     return all(is_whole) and np.ndim(rows) < 2
 
 
-def named(array: np.ndarray, columns: tuple[Any, ...] | None) -> NamedArray:
+def named(array: np.ndarray, columns: Outcomes | None) -> NamedArray:
     view = array.view(NamedArray)
     view.columns = columns
     return view

@@ -1,32 +1,32 @@
 """``from_frame`` and its arguments."""
 
-from __future__ import annotations
-
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from narwhals.typing import IntoDataFrame
 
 from numpyro_nac.tree import Tree, is_hashable, is_ordered
-from numpyro_nac.workflow.frames import _cells
+from numpyro_nac.workflow.frames import _censoring
 from numpyro_nac.workflow.frames._columns import SECONDS
 from numpyro_nac.workflow.frames._covariates import read_covariates
 from numpyro_nac.workflow.frames._data import FrameData, named
-from numpyro_nac.workflow.frames._layout import Source, long_layout, wide_layout, wide_outcomes
+from numpyro_nac.workflow.frames._layout import Outcomes, Source, long_layout, wide_layout
 from numpyro_nac.workflow.frames._table import Table, fold, listed
+from numpyro_nac.workflow.frames._ties import warn_of_ties
 
 
 def from_frame(
-    frame: Any,
-    columns: Tree | Iterable[Any] | None = None,
+    frame: IntoDataFrame,
+    columns: Tree | Iterable[Hashable] | None = None,
     *,
     id: str | None = None,
     outcome: str | None = None,
     time: Source | None = None,
     value: Source | None = None,
     event: Source | None = None,
-    event_label: Any = None,
+    event_label: Hashable | Mapping[Any, bool | None] = None,
     upper: Source | None = None,
     entry: Source | None = None,
     unit: str | None = None,
@@ -71,51 +71,6 @@ def from_frame(
     >>> data.value.tolist(), data.masks["right_censored"].tolist()
     ([[4.0, 6.0], [nan, 2.0]], [[False, True], [False, False]])
     """
-    _refuse_conflicts(id, outcome, time, value, event, event_label, upper, unit)
-    is_time = value is None and any(x is not None for x in (time, event, upper, entry, unit))
-    main = next(source for source in (time, value, "{}") if source is not None)
-    others = [source for source in (event, upper, entry) if source is not None]
-    by_id, by_outcome = _names(covariates), _names(outcome_covariates)
-    table, outcomes = Table(frame), _outcomes(columns)
-    id = None if id is None else str(id)
-    if id is not None and outcome is not None:
-        layout = long_layout(table, id, str(outcome), outcomes, [main, *others])
-    else:
-        outcomes = outcomes or wide_outcomes(table, id, [main, *others], [*by_id, *by_outcome])
-        layout = wide_layout(table, id, outcomes, [main, *others])
-
-    values = _cells.read_numbers(layout, main, unit, is_time)
-    if upper is None:
-        masks = _cells.with_events(layout, values, main, event, event_label)
-    else:
-        ends = _cells.read_numbers(layout, upper, unit, is_time)
-        values, masks = _cells.with_bounds(layout, values, ends, [main, upper], is_time)
-    values = np.where(masks["missing"], np.nan, values)
-    exact = np.where(_cells.exact_cells(masks), values, np.nan)
-    layout.refuse(
-        is_time & (exact == 0),
-        [main],
-        "An event is at time 0, where a continuous time has no density",
-        "Give it an interval from 0, with upper, or leave it blank, or drop the row.",
-    )
-    if entry is not None:
-        starts = _cells.read_numbers(layout, entry, unit, is_time)
-        masks["entry"] = _cells.checked_entry(layout, starts, values, masks, [main, *others])
-    found = read_covariates(layout, by_id, by_outcome)
-    _cells.warn_of_empty_outcomes(layout, masks["missing"])
-    _cells.warn_of_ties(layout, exact)
-    return FrameData(
-        value=named(values, layout.outcomes),
-        masks={name: named(mask, layout.outcomes) for name, mask in masks.items()},
-        columns=layout.outcomes,
-        id=layout.id,
-        covariates=found,
-    )
-
-
-def _refuse_conflicts(
-    id: Any, outcome: Any, time: Any, value: Any, event: Any, label: Any, upper: Any, unit: Any
-) -> None:
     if time is not None and value is not None:
         raise ValueError("Pass time for times or value for other measurements, but not both.")
     if outcome is not None and (id is None or (time is None and value is None)):
@@ -125,26 +80,64 @@ def _refuse_conflicts(
             "Pass event or upper, but not both. The bounds already say which cells are censored: "
             "a right-censored one has a blank or infinite upper bound."
         )
-    if label is not None and event is None:
+    if event_label is not None and event is None:
         raise ValueError("event_label was given without event, the column that holds it.")
-    if isinstance(label, list | tuple | set):
+    if isinstance(event_label, list | tuple | set):
         raise TypeError(
-            f"event_label is {label!r:.80}. For several codes, pass a mapping from each to True "
-            "(an event), False (censored) or None (missing)."
+            f"event_label is {event_label!r:.80}. For several codes, pass a mapping from each to "
+            "True (an event), False (censored) or None (missing)."
         )
     if unit is not None and not (isinstance(unit, str) and unit in SECONDS):
         raise ValueError(f"unit is {unit!r}. The choices are {listed([*SECONDS])}.")
+
+    is_time = value is None and any(x is not None for x in (time, event, upper, entry, unit))
+    main = next(source for source in (time, value, "{}") if source is not None)
+    sources = [main, *(source for source in (event, upper, entry) if source is not None)]
+    by_id, by_outcome = _names(covariates), _names(outcome_covariates)
+    table, outcomes = Table(frame), _outcomes(columns)
+    id = None if id is None else str(id)
+    if id is not None and outcome is not None:
+        layout = long_layout(table, id, str(outcome), outcomes, sources)
+    else:
+        layout = wide_layout(table, id, outcomes, sources, [*by_id, *by_outcome])
+
+    values = _censoring.read_numbers(layout, main, unit, is_time)
+    if upper is None:
+        masks = _censoring.masks_from_events(layout, values, main, event, event_label)
+    else:
+        ends = _censoring.read_numbers(layout, upper, unit, is_time)
+        values, masks = _censoring.masks_from_bounds(layout, values, ends, [main, upper], is_time)
+    values = np.where(masks["missing"], np.nan, values)
+    exact = np.where(_censoring.is_observed(masks), values, np.nan)
+    layout.refuse(
+        is_time & (exact == 0),
+        [main],
+        "An event is at time 0, where a continuous time has no density",
+        "Give it an interval from 0, with upper, or leave it blank, or drop the row.",
+    )
+    if entry is not None:
+        starts = _censoring.read_numbers(layout, entry, unit, is_time)
+        masks["entry"] = _censoring.checked_entry(layout, starts, values, masks, sources)
+    found = read_covariates(layout, by_id, by_outcome)
+    _censoring.warn_of_empty_outcomes(layout, masks["missing"])
+    warn_of_ties(layout, exact)
+    return FrameData(
+        value=named(values, layout.outcomes),
+        masks={name: named(mask, layout.outcomes) for name, mask in masks.items()},
+        columns=layout.outcomes,
+        id=layout.id,
+        covariates=found,
+    )
 
 
 def _names(names: Sequence[str] | None) -> list[str]:
     if names is None:
         return []
-    return (
-        list(map(str, names)) if np.iterable(names) and not isinstance(names, str) else [str(names)]
-    )
+    is_several = np.iterable(names) and not isinstance(names, str)
+    return list(map(str, names)) if is_several else [str(names)]
 
 
-def _outcomes(columns: Tree | Iterable[Any] | None) -> tuple[Any, ...] | None:
+def _outcomes(columns: Tree | Iterable[Hashable] | None) -> Outcomes | None:
     if columns is None:
         return None
     given = columns.columns if isinstance(columns, Tree) else columns

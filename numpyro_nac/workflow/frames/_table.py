@@ -7,10 +7,10 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import narwhals as nw
 import numpy as np
+from narwhals.typing import IntoDataFrame, IntoSeries
 
 _ROWS_SHOWN, _NAMES_SHOWN = 3, 8
 
@@ -18,7 +18,7 @@ _ROWS_SHOWN, _NAMES_SHOWN = 3, 8
 class Table:
     """A pandas or Polars frame, whose columns go by their names as text."""
 
-    def __init__(self, frame: Any) -> None:
+    def __init__(self, frame: IntoDataFrame) -> None:
         try:
             self._frame = nw.from_native(frame, eager_only=True)
         except TypeError:
@@ -33,30 +33,44 @@ class Table:
             ) from None
         self.names = {str(name): name for name in self._frame.columns}
         self.num_rows = len(self._frame)
-        self._found: dict[str, nw.Series[Any]] = {}
         if not self.num_rows:
             raise ValueError("The table has no rows.")
+        self._spellings: dict[str, list[str]] = {}
+        for name in self._frame.columns:
+            self._spellings.setdefault(fold(name), []).append(name)
 
-    def __getitem__(self, name: str) -> nw.Series[Any]:
-        if name not in self._found:
-            self._refuse_unclear(name)
-            self._found[name] = self._frame.get_column(self.names[name])
-        return self._found[name]
+    def __getitem__(self, name: str) -> nw.Series[IntoSeries]:
+        """The column of this name, if no other could be meant."""
+        alike = self._spellings.get(fold(name), [])
+        if name not in self.names:
+            raise ValueError(f"The table has no column {name!r}. {self._hint(name, alike)}")
+        if len(alike) > 1:
+            raise ValueError(
+                f"The table's columns {listed(alike)} differ only in case or spaces, or read the "
+                "same, so either could be meant. Drop or rename one."
+            )
+        # These are the names that pandas and Polars give to a header's second appearance.
+        for copy in f"{name}.1", f"{name}_duplicated_0":
+            if copy in self.names:
+                raise ValueError(
+                    f"The table has the columns {name!r} and {copy!r}, as when a file repeats a "
+                    "header, so either could be meant. Drop or rename one."
+                )
+        return self._frame.get_column(self.names[name])
 
-    def describe(self, rows: Iterable[int], names: Iterable[str]) -> str:
+    def describe(self, rows: np.ndarray, names: Iterable[str]) -> str:
         """The first of some rows, by position, with what they hold in the named columns."""
-        rows, names = np.asarray(rows), list(dict.fromkeys(names))
+        names = list(dict.fromkeys(names))
         shown = [
-            f"row {row} ({', '.join(f'{name}={self._show(name, int(row))}' for name in names)})"
-            for row in rows[:_ROWS_SHOWN]
+            f"row {row} ({', '.join(f'{name}={self._show(name, row)}' for name in names)})"
+            for row in rows[:_ROWS_SHOWN].tolist()
         ]
-        more = f" and {len(rows) - _ROWS_SHOWN:,} more" if len(rows) > _ROWS_SHOWN else ""
-        return ", ".join(shown) + more
+        return _joined(shown, len(rows))
 
-    def refuse(self, is_bad: np.ndarray, names: Iterable[str], cause: str, mend: str) -> None:
-        """Raise if any row is bad."""
-        if is_bad.any():
-            raise ValueError(f"{cause}: {self.describe(np.flatnonzero(is_bad), names)}. {mend}")
+    def refuse(self, rows: np.ndarray, names: Iterable[str], cause: str, fix: str) -> None:
+        """Raise if ``rows``, a boolean mask or positions, selects any row."""
+        if (rows := np.arange(self.num_rows)[rows]).size:
+            raise ValueError(f"{cause}: {self.describe(rows, names)}. {fix}")
 
     def contents(self) -> str:
         """The columns, and what they suggest went wrong in reading the file."""
@@ -74,40 +88,16 @@ class Table:
         (item,) = cell.to_list()
         return f"{item!r:.40}" if isinstance(item, str) else f"{item!s:.40}"
 
-    def _refuse_unclear(self, name: str) -> None:
-        twins = [other for other in self.names if other != name and fold(other) == fold(name)]
-        if name not in self.names:
-            raise ValueError(f"The table has no column {name!r}. {self._hint(name, twins)}")
-        if len(self.names) < self._frame.shape[1]:
-            alike = [other for other in self._frame.columns if str(other) == name]
-            if len(alike) > 1:
-                raise ValueError(
-                    f"The table's columns {listed(alike)} read the same, so either could be meant. "
-                    "Drop or rename one."
-                )
-        if twins:
-            raise ValueError(
-                f"The table's columns {listed([name, *twins])} differ only in case or spaces, so "
-                "either could be meant. Drop or rename one."
-            )
-        # These are the names that pandas and Polars give to a header's second appearance.
-        for copy in f"{name}.1", f"{name}_duplicated_0":
-            if copy in self.names:
-                raise ValueError(
-                    f"The table has the columns {name!r} and {copy!r}, as when a file repeats a "
-                    "header, so either could be meant. Drop or rename one."
-                )
-
-    def _hint(self, name: str, twins: list[str]) -> str:
-        if twins:
-            return f"It has {twins[0]!r}, which differs only in case or spaces. Use one spelling."
+    def _hint(self, name: str, alike: list[str]) -> str:
+        if alike:
+            return f"It has {alike[0]!r}, which differs only in case or spaces. Use one spelling."
         if name in getattr(nw.maybe_get_index(self._frame), "names", ()):
             return "That is its index, so pass frame.reset_index()."
         close = difflib.get_close_matches(name, self.names, n=1)
         return f"Did you mean {close[0]!r}? {self.contents()}" if close else self.contents()
 
 
-def fold(label: Any) -> str:
+def fold(label: object) -> str:
     """A name without its case, its spaces, its invisible characters or a final full stop."""
     text = unicodedata.normalize("NFKC", str(label)).casefold()
     return "".join(c for c in text if c.isprintable() and not c.isspace()).rstrip(".")
@@ -118,9 +108,12 @@ def is_unnamed(name: str) -> bool:
     return bool(re.fullmatch(r"\s*|Unnamed: \d+|_duplicated_\d+", name))
 
 
-def listed(labels: Sequence[Any]) -> str:
-    more = f" and {len(labels) - _NAMES_SHOWN:,} more" if len(labels) > _NAMES_SHOWN else ""
-    return ", ".join(f"{label!r:.60}" for label in labels[:_NAMES_SHOWN]) + more
+def listed(labels: Sequence[object]) -> str:
+    return _joined([f"{label!r:.60}" for label in labels[:_NAMES_SHOWN]], len(labels))
+
+
+def _joined(shown: list[str], total: int) -> str:
+    return ", ".join(shown) + (f" and {total - len(shown):,} more" if total > len(shown) else "")
 
 
 def warn(message: str) -> None:
