@@ -102,7 +102,8 @@ def _block(
 ) -> Array:
     """Arrays come with their rows last."""
     generators = generators.by_node()
-    sums, rough_sums = _sum_leaves(tree, are_levels, generators, cells, observed)
+    at_leaves = generators.as_one_group() if design.climbs_in_turn else generators
+    sums, rough_sums = _sum_leaves(tree, are_levels, at_leaves, cells, observed)
     result, is_negative, log_cdf = _from_leaves(design, shared, generators, sums)
     is_kept = jnp.ones_like(is_negative)
     if may_cancel(tree, generators) and not generators.are_rough:
@@ -155,13 +156,14 @@ def _from_leaves(
 ) -> tuple[Array, Array, Array]:
     """The log of the derivative's size, whether it is negative, and the log of the copula."""
     if design.climbs_in_turn:
-        leaves = _for_every_node(design.outline, generators, sums.leaves)
+        leaves = sums.leaves[0]  # one group, with every node
         log_psi, batches, log_shares = climb.in_turn(design.outline, generators, leaves)
     else:
         log_psi, node, log_shares = climb.by_stacks(design.root, generators, sums.leaves)
         batches = [Batch(n.stack.nodes, n.stack.degree, n.slopes) for n in node.walk()]
+        leaves = _for_every_node(design.outline, generators, sums.leaves)
     if design.is_wired:
-        counts = _for_every_node(design.outline, generators, sums.leaves).num_observed
+        counts = leaves.num_observed
         result, is_negative = wiring.log_mixed_derivative(design.outline, batches, counts, log_psi)
     else:
         result, is_negative = contraction.log_mixed_derivative(node, log_psi, shared)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_nac.kernel.polynomial import convolve, correlate, degrees, pad, resize, times
-from numpyro_nac.logspace import capped_exp, once
+from numpyro_nac.logspace import once
 
 # Up to this length, splitting a triangular loop saves less than it adds in compiling.
 _SHORT = 20
@@ -140,20 +140,6 @@ def as_series(series: Series | PowerSeries, order: int) -> Series:
     step = lax.stop_gradient(1 / (1 + series.exponent / reach(order)))
     coefficients = binomial_coefficients(series.exponent, order, step)
     return Series(series.log_value, series.log_step + jnp.log(step), coefficients)
-
-
-def mix_powers(powers: PowerSeries, order: int) -> Series:
-    """The sum of the powers along their first axis."""
-    log_value = jax.nn.logsumexp(powers.log_value, axis=0)
-    if order == 0:
-        return constant(log_value)
-    parts, log_shares = as_series(powers, order), powers.log_value - log_value
-    log_last = log_shares + order * (log_growth(parts) - parts.log_step)
-    log_rate = jax.nn.logsumexp(lax.stop_gradient(log_last), axis=0) / order
-    log_step = math.log(reach(order)) - log_rate
-    scales = times(log_step - parts.log_step, degrees(order + 1, log_shares)) + log_shares
-    terms = parts.coefficients * capped_exp(scales)
-    return Series(log_value, log_step, sum(jnp.unstack(terms, axis=1), jnp.zeros(())))
 
 
 def from_log_derivative(log_value: Array, decay: Series) -> Series:
