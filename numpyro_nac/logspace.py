@@ -5,10 +5,12 @@ Their derivatives are stated, which is both safer and shorter than differentiati
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import reduce
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -79,6 +81,15 @@ def log_exprel(x: Array) -> Array:
     size = jnp.abs(x)
     series = x / 2 + x**2 * (1 / 24 - x**2 * (1 / 2880 - x**2 / 181440))
     return jnp.where(size < 0.02, series, jnp.maximum(x, 0.0) + jnp.log(-expm1(-size) / size))
+
+
+def polynomial(coefficients: Any, x: Array) -> Array:
+    """``jnp.polyval`` for fixed coefficients. It and each derivative compile to a single loop."""
+
+    def horner(x: Array) -> Array:
+        return reduce(lambda total, c: total * x + float(c), coefficients, jnp.zeros_like(x))
+
+    return _with_slope(lambda x, _: polynomial(np.polyder(coefficients), x))(horner)(x)
 
 
 def mean_decay(x: Array) -> Array:

@@ -4,6 +4,7 @@ import math
 from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
 
@@ -12,7 +13,15 @@ from numpyro_nac.generators.family import Range
 from numpyro_nac.generators.geometric import GeometricFamily, expand_odds
 from numpyro_nac.kernel.polynomial import degrees
 from numpyro_nac.kernel.series import Series, constant
-from numpyro_nac.logspace import Level, log_exprel, log_softplus, mean_decay, once, softplus
+from numpyro_nac.logspace import (
+    Level,
+    log_exprel,
+    log_softplus,
+    mean_decay,
+    once,
+    polynomial,
+    softplus,
+)
 from numpyro_nac.solve import solve_increasing
 
 
@@ -32,9 +41,9 @@ class AMH(GeometricFamily):
     _tau_range = Range((5 - 8 * math.log(2)) / 3 - 1e-15, 1 / 3, includes_low=True)
 
     def kendall_tau(self) -> Array:
-        theta, k = jnp.asarray(self.theta), jnp.arange(30.0, 0.0, -1.0)
+        theta, k = jnp.asarray(self.theta), np.arange(30.0, 0.0, -1.0)
         is_small = jnp.abs(theta) < 0.3
-        near = theta * jnp.polyval(4 / (3 * k * (k + 1) * (k + 2)), theta)
+        near = theta * polynomial(4 / (3 * k * (k + 1) * (k + 2)), theta)
         far = jnp.where(is_small, 0.5, theta)
         closed_form = 1 - 2 * (far + (1 - far) ** 2 * jnp.log1p(-far)) / (3 * far**2)
         return jnp.where(is_small, near, closed_form)

@@ -4,9 +4,10 @@ import math
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.scipy.special import zeta
 from numpyro.distributions import constraints
+from scipy.special import zeta
 
 from numpyro_nac.generators.base import Expansion
 from numpyro_nac.generators.family import Range, ratio
@@ -21,6 +22,7 @@ from numpyro_nac.logspace import (
     log_softplus,
     mean_decay,
     once,
+    polynomial,
     softplus,
 )
 from numpyro_nac.solve import solve_increasing
@@ -53,14 +55,15 @@ class Frank(GeometricFamily):
 
     def kendall_tau(self) -> Array:
         # 1 - 4 (1 - D(theta)) / theta, with the Debye function D as a series in theta or e^-theta.
-        theta, k = jnp.asarray(self.theta), jnp.arange(1.0, 21.0)
+        theta, k = jnp.asarray(self.theta), np.arange(1.0, 21.0)
         is_small = jnp.abs(theta) < 2
         small = jnp.where(is_small, theta, 0.0)
         terms = 2 * zeta(2 * k, 1.0) / (2 * k + 1) / math.pi**2
-        near = small * jnp.polyval(terms[::-1], -((small / (2 * math.pi)) ** 2))
+        near = small * polynomial(terms[::-1], -((small / (2 * math.pi)) ** 2))
         size = jnp.where(is_small, 2.0, jnp.abs(theta))
-        remainder = jnp.exp(-k * size[..., None]) * (size[..., None] / k + 1 / k**2)
-        debye = (math.pi**2 / 6 - remainder.sum(axis=-1)) / size
+        decay = jnp.exp(-size)
+        first, second = (decay * polynomial(k[::-1] ** -power, decay) for power in (1, 2))
+        debye = (math.pi**2 / 6 - second) / size - first
         return jnp.where(is_small, near, jnp.sign(theta) * (1 - 4 * (1 - debye) / size))
 
     @classmethod

@@ -4,9 +4,10 @@ import math
 from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.scipy.special import zeta
 from numpyro.distributions import constraints
+from scipy.special import zeta
 
 from numpyro_nac.generators.base import Expansion
 from numpyro_nac.generators.family import Range, ratio
@@ -15,7 +16,7 @@ from numpyro_nac.generators.geometric import (
     expand_decaying_slope,
     expand_sibuya_edge,
 )
-from numpyro_nac.logspace import LINEAR, Level, expm1, log1mexp, once
+from numpyro_nac.logspace import LINEAR, Level, expm1, log1mexp, once, polynomial
 from numpyro_nac.solve import solve_increasing
 
 
@@ -34,7 +35,7 @@ class Joe(GeometricFamily):
     def kendall_tau(self) -> Array:
         # 1 - x (digamma(1 + x) - digamma(2)) / (x - 1) at x = 2 / theta, as a series about x = 1.
         x = jnp.divide(2, self.theta)
-        tau = 1 - x * jnp.polyval(zeta(jnp.arange(64.0, 1.0, -1.0), 2.0), 1 - x)
+        tau = 1 - x * polynomial(zeta(np.arange(64.0, 1.0, -1.0), 2.0), 1 - x)
         return tau - lax.stop_gradient(jnp.where(self.theta == 1, tau, 0.0))
 
     def tail_dependence(self) -> tuple[Array, Array]:
