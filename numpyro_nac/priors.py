@@ -97,11 +97,11 @@ class _NestingPrior(Distribution):
 
     def _height(self, coordinate: Coordinate) -> _Height:
         family, exact = self.family, _SCALES.get((self.family, coordinate.name))
-        if not exact and (taus := getattr(family, "_tau_range", None)):
+        if not exact and (taus := getattr(family, "tau_range", None)):
             low, span = max(taus.low, 0.0), taus.high - max(taus.low, 0.0)
             return _Height(
-                lambda theta: -jnp.log1p((low - family._tau_from_theta(theta)) / span),
-                lambda height: family._theta_from_tau(low - span * jnp.expm1(-height)),
+                lambda theta: -jnp.log1p((low - family.tau_from_theta(theta)) / span),
+                lambda height: family.theta_from_tau(low - span * jnp.expm1(-height)),
             )
         scale = exact or _halfway(family)  # any other family is matched at half its tau
         return _Height(
@@ -146,4 +146,4 @@ def _halfway(family: Any) -> float:
     low = max(taus.min(), 0.0) if taus.max() > 0.01 else taus.min()
     order = np.argsort(taus)
     halfway = np.exp(np.interp((low + taus.max()) / 2, taus[order], np.log(distances[order])))
-    return float(halfway if taus[-1] > taus[0] or not family._nests else 1 / halfway)
+    return float(halfway if taus[-1] > taus[0] or not family.can_nest else 1 / halfway)

@@ -287,11 +287,11 @@ def _coordinates(tree: Tree, family: Any) -> tuple[Coordinate, ...]:
         raise TypeError(
             f"{name} does not have scalar parameters to order. Give it a prior yourself."
         )
-    if tree.dim > family._most_columns or (tree.num_nodes > 1 and not family._nests):
-        needs = "flat pair" if family._most_columns == 2 else "flat tree"
+    if tree.dim > family.most_valid_columns or (tree.num_nodes > 1 and not family.can_nest):
+        needs = "flat pair" if family.most_valid_columns == 2 else "flat tree"
         raise ValueError(f"{name} does not nest, so it needs a {needs}. Use another family.")
     orders = family.nesting_order or dict.fromkeys(given, "increasing")
-    if not family.nesting_order and family._nests:
+    if not family.nesting_order and family.can_nest:
         if len(given) == 1:  # a child's tau is at least its parent's
             _, taus = tau_by_distance(cast(Any, family), is_double())
             orders = dict.fromkeys(given, "increasing" if taus[-1] > taus[0] else "decreasing")
@@ -304,8 +304,8 @@ def _coordinates(tree: Tree, family: Any) -> tuple[Coordinate, ...]:
 
 
 def _range(family: Any, constraint: Any) -> Range:
-    if hasattr(family, "_range"):
-        return family._range
+    if hasattr(family, "theta_range"):
+        return family.theta_range
     low = float(getattr(constraint, "lower_bound", -math.inf))
     high = float(getattr(constraint, "upper_bound", math.inf))
     return Range(low, high, includes_low=math.isfinite(low) and bool(constraint(low)))

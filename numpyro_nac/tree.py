@@ -99,6 +99,11 @@ class Tree:
         return cls(groups, columns)
 
     @property
+    def column_nodes(self) -> tuple[int, ...]:
+        """The position of the node that each column hangs from."""
+        return self._column_nodes
+
+    @property
     def dim(self) -> int:
         """The number of columns."""
         return len(self.columns)
@@ -130,7 +135,7 @@ def depths(tree: Tree) -> np.ndarray:
 
 def sizes(tree: Tree) -> np.ndarray:
     """How many columns lie at or below each node."""
-    found = np.bincount(tree._column_nodes, minlength=tree.num_nodes)
+    found = np.bincount(tree.column_nodes, minlength=tree.num_nodes)
     for node in range(tree.num_nodes - 1, 0, -1):
         found[tree.parents[node]] += found[node]
     return found
@@ -138,7 +143,7 @@ def sizes(tree: Tree) -> np.ndarray:
 
 def common_nodes(tree: Tree) -> np.ndarray:
     """For each pair of columns, the lowest node that holds both."""
-    first, second = np.meshgrid(tree._column_nodes, tree._column_nodes)
+    first, second = np.meshgrid(tree.column_nodes, tree.column_nodes)
     while (first != second).any():  # in pre-order, the later of two nodes is never the ancestor
         first, second = np.minimum(first, second), np.maximum(first, second)
         second = np.where(first == second, second, np.take(tree.parents, second))
@@ -149,7 +154,7 @@ def outline(tree: Tree) -> Iterator[tuple[str, str, list[Column]]]:
     """For each node in pre-order: the branch lines that lead to it, its name and its leaves."""
     last_child = {parent: node for node, parent in enumerate(tree.parents)}
     leaves: list[list[Column]] = [[] for _ in tree.parents]
-    for column, node in zip(tree.columns, tree._column_nodes, strict=True):
+    for column, node in zip(tree.columns, tree.column_nodes, strict=True):
         leaves[node].append(column)
     indents = [""]
     yield "", tree.node_names[0], leaves[0]
@@ -175,7 +180,7 @@ def one_each(
         if name not in known:
             raise ValueError(
                 f"{argument} has an entry for {name!r}, which is not a {kind} of the tree. "
-                f"{_suggest(name, names)}"
+                f"{suggest_name(name, names)}"
             )
     absent = [name for name in names if name not in given]
     if absent:
@@ -303,7 +308,7 @@ def _place(
     for leaf, node in leaves:
         if leaf not in positions:
             raise ValueError(
-                f"Leaf {leaf!r} of node {names[node]!r} is not a column. {_suggest(leaf, columns)}"
+                f"Leaf {leaf!r} of node {names[node]!r} is not a column. {suggest_name(leaf, columns)}"
             )
         index = positions[leaf]
         if index in nodes:
@@ -315,7 +320,7 @@ def _place(
     return tuple(nodes.get(index, 0) for index in range(len(columns)))
 
 
-def _suggest(name: Any, names: Sequence[Column]) -> str:
+def suggest_name(name: Any, names: Sequence[Column]) -> str:
     close = difflib.get_close_matches(str(name), [n for n in names if isinstance(n, str)], n=1)
     return f"Did you mean {close[0]!r}?" if close else f"Use one of {_shorten(names)}."
 

@@ -36,9 +36,9 @@ class AMH(GeometricFamily):
 
     arg_constraints = {"theta": constraints.interval(-1.0, 1.0)}
     nesting_order = {"theta": "increasing"}
-    _range = Range(0.0, 1.0, includes_low=True)
-    _pair_range = Range(-1.0, 1.0, includes_low=True)
-    _tau_range = Range((5 - 8 * math.log(2)) / 3 - 1e-15, 1 / 3, includes_low=True)
+    theta_range = Range(0.0, 1.0, includes_low=True)
+    pair_range = Range(-1.0, 1.0, includes_low=True)
+    tau_range = Range((5 - 8 * math.log(2)) / 3 - 1e-15, 1 / 3, includes_low=True)
 
     def kendall_tau(self) -> Array:
         theta, k = jnp.asarray(self.theta), np.arange(30.0, 0.0, -1.0)
@@ -49,13 +49,13 @@ class AMH(GeometricFamily):
         return jnp.where(is_small, near, closed_form)
 
     @classmethod
-    def _theta_from_tau(cls, tau: Array) -> Array:
+    def theta_from_tau(cls, tau: Array) -> Array:
         # theta / tau falls from 5.51 to 3 over the range.
         low, high = jnp.minimum(3 * tau, 5.6 * tau), jnp.maximum(3 * tau, 5.6 * tau)
         low, high = jnp.maximum(low, -1.0), jnp.minimum(high, 1 - jnp.finfo(tau.dtype).epsneg)
-        return solve_increasing(lambda x: cls._tau_from_theta(x) - tau, low, low, high, 0.0)
+        return solve_increasing(lambda x: cls.tau_from_theta(x) - tau, low, low, high, 0.0)
 
-    def _log_odds(self, level: Level) -> tuple[Array, Array]:
+    def log_odds(self, level: Level) -> tuple[Array, Array]:
         # e^t - 1 = (1 - theta) (1 - u) / u
         log_gap, log_complement = (
             jnp.log1p(-self.theta),
@@ -64,7 +64,7 @@ class AMH(GeometricFamily):
         log_mix = jnp.log(1 - self.theta + self.theta * once(jnp.exp(level.log)))
         return log_gap + log_complement - level.log, log_gap - level.log - log_mix
 
-    def _expand_root(self, log_t: Array, order: int) -> Expansion:
+    def expand_root(self, log_t: Array, order: int) -> Expansion:
         # psi is a multiple of w, at z = theta e^-t.
         t = jnp.exp(log_t)
         log_complement = jnp.log(1 - self.theta - self.theta * jnp.expm1(-t))
@@ -76,11 +76,11 @@ class AMH(GeometricFamily):
             coefficients = coefficients.at[1].set(bend)
         return log_psi, (Series(log_psi - log_complement, odds.log_step, coefficients),)
 
-    def _expand_hazard(self, log_t: Array, order: int) -> Expansion:
+    def expand_hazard(self, log_t: Array, order: int) -> Expansion:
         independent = type(self)(jnp.zeros_like(self.theta), validate_args=False)
-        return self._expand_edge(independent, log_t, order)
+        return self.expand_edge(independent, log_t, order)
 
-    def _expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
+    def expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
         # e^h - 1 = (e^t - 1) / (1 - kappa), so h' = 1 + w, at z = kappa e^-t.
         kappa = (self.theta - parent.theta) / (1 - parent.theta)
         gap, t = (1 - self.theta) / (1 - parent.theta), jnp.exp(log_t)
@@ -92,7 +92,7 @@ class AMH(GeometricFamily):
         odds = expand_odds(z, log_complement, order)
         return log_h, (Series(-log_complement, odds.log_step, odds.coefficients(z)),)
 
-    def _litter(self, parent: Self | None) -> tuple[Any, Any, Any]:
+    def offspring_law(self, parent: Self | None) -> tuple[Any, Any, Any]:
         above = 0.0 if parent is None else parent.theta
         log_room = jnp.log1p(-above)
         return jnp.log(self.theta - above) - log_room, jnp.log1p(-self.theta) - log_room, 2.0

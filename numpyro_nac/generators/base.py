@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from numpyro_nac.compatibility import adopt_release_hooks
 from numpyro_nac.concrete import array_module, as_float_array, first_index, is_concrete, now
 from numpyro_nac.eager import whole
 from numpyro_nac.generators import formula, measures
@@ -62,20 +63,21 @@ class Generator:
     arg_constraints: ClassVar[Mapping[str, Any]] = {}
     nesting_order: ClassVar[Mapping[str, str]] = {}
 
-    _is_exact: ClassVar[bool] = False
+    is_exact: ClassVar[bool] = False
     """Whether the expansions are closed forms in logs, and not taken from the formula."""
-    _labels: Mapping[str, Labels] = {}
+    parameter_labels: Mapping[str, Labels] = {}
     """By parameter, its table's labels. They are no part of the pytree."""
-    _is_rough: bool = False
+    is_rough: bool = False
     """Whether whatever may cancel is computed with added noise; see ``rounding``."""
-    _works_in_shares: ClassVar[bool] = False
+    works_in_shares: ClassVar[bool] = False
     """Whether each t can be taken as a share of its node's sum. Then a huge log t never cancels."""
-    _most_columns: ClassVar[float] = np.inf
-    _nests: ClassVar[bool] = True
+    most_valid_columns: ClassVar[float] = np.inf
+    can_nest: ClassVar[bool] = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
+        adopt_release_hooks(cls)
+        jax.tree_util.register_pytree_node(cls, cls.tree_flatten, cls.tree_unflatten)
         order = cls.nesting_order
         if order and not (
             isinstance(order, Mapping)
@@ -96,7 +98,9 @@ class Generator:
             raise TypeError(f"Call it as {family}{signature}: {error}.") from None
         for name, value in given.items():
             setattr(self, name, as_float_array(value, f"{family}'s {name}"))
-        self._labels = {f"{family}'s {name}": read_labels(value) for name, value in given.items()}
+        self.parameter_labels = {
+            f"{family}'s {name}": read_labels(value) for name, value in given.items()
+        }
         if validate_args is not False:
             self._validate()
 
@@ -113,7 +117,7 @@ class Generator:
         """The t at which psi(t) = u; NaN if it cannot be found."""
         u = jnp.asarray(u, float)
         is_inside = (u > 0) & (u < 1)
-        log_t, _ = self._invert(Level.from_log(jnp.log(jnp.where(is_inside, u, 0.5))))
+        log_t, _ = self.invert_level(Level.from_log(jnp.log(jnp.where(is_inside, u, 0.5))))
         return jnp.select([is_inside, u == 1, u == 0], [jnp.exp(log_t), 0.0, jnp.inf], jnp.nan)
 
     def kendall_tau(self) -> Array:
@@ -137,7 +141,7 @@ class Generator:
         if is_concrete(parameter) and (index := first_index(np.isnan(parameter))) is not None:
             raise ValueError(
                 f"No {cls.__name__} copula has tau = {np.asarray(value)[index]}. Choose a tau "
-                f"{getattr(cls, '_tau_range', None) or 'that it reaches'}, or another family."
+                f"{getattr(cls, 'tau_range', None) or 'that it reaches'}, or another family."
             )
         return cls(parameter)
 
@@ -149,33 +153,33 @@ class Generator:
     # What the likelihood calls. Parameters broadcast against the arguments, and t comes as its log.
 
     @property
-    def _has_inverse(self) -> bool:
+    def has_inverse(self) -> bool:
         return type(self).psi_inverse is not Generator.psi_inverse
 
-    def _invert(self, level: Level) -> tuple[Array, Array]:
+    def invert_level(self, level: Level) -> tuple[Array, Array]:
         """log t and log |dt/du|, for t = psi^-1(u)."""
-        return formula.invert(self, level, formula.least_loglog(self._roughened(False)))
+        return formula.invert(self, level, formula.least_loglog(self.roughened(False)))
 
-    def _expand_root(self, log_t: Array, order: int) -> Expansion:
+    def expand_root(self, log_t: Array, order: int) -> Expansion:
         """psi at t, with slopes to the given order."""
         log_psi, slope = formula.expand_root(self, log_t, order)
         return log_psi, (slope,)
 
-    def _expand_hazard(self, log_t: Array, order: int) -> Expansion:
+    def expand_hazard(self, log_t: Array, order: int) -> Expansion:
         """-log psi at t: the edge from an independent parent."""
         log_hazard, slope = formula.expand_hazard(self, log_t, order)
         return log_hazard, (slope,)
 
-    def _loglog_psi(self, log_t: Array) -> Array:
+    def loglog_psi(self, log_t: Array) -> Array:
         """log(-log psi) at t."""
-        return self._expand_hazard(log_t, 0)[0]
+        return self.expand_hazard(log_t, 0)[0]
 
-    def _roughened(self, is_rough: bool = True) -> Self:
-        values, fixed = self._flatten()
-        fixed = tuple(item for item in fixed if item[0] != "_is_rough")
-        return self._unflatten(fixed + (("_is_rough", True),) * is_rough, values)
+    def roughened(self, is_rough: bool = True) -> Self:
+        values, fixed = self.tree_flatten()
+        fixed = tuple(item for item in fixed if item[0] != "is_rough")
+        return self.tree_unflatten(fixed + (("is_rough", True),) * is_rough, values)
 
-    def _sum_leaves_twice(
+    def sum_leaves_twice(
         self, leaves: Segments, loglog_u: Array, observed: Array, count: Array
     ) -> list[tuple[Array, Array]]:
         """The log of each node's sum of t over its leaves, and the observed ones' log |dt/du|.
@@ -190,10 +194,10 @@ class Generator:
         return [sum_inverted(leaves, loglog_u, observed, *inverted) for inverted in both]
 
     @classmethod
-    def _parameter_from_tau(cls, tau: Array) -> Array:
+    def parameter_from_tau(cls, tau: Array) -> Array:
         return measures.parameter_from_tau(cls, jnp.asarray(tau))
 
-    def _requirements(self, is_pair: bool) -> list[Requirement]:
+    def requirements(self, is_pair: bool) -> list[Requirement]:
         """The parameters' ranges, which may be wider for a flat pair than in any other tree."""
         requirements = []
         for name, constraint in self.arg_constraints.items():
@@ -201,13 +205,13 @@ class Generator:
             is_finite = jnp.isfinite(value).all(axis=tuple(range(-constraint.event_dim, 0)))
             text = f"{name} must be finite and meet the constraint {constraint}"
             requirements.append(Requirement(constraint(value) & is_finite, text))
-        if not self._is_exact:
+        if not self.is_exact:
             starts_at_one, ends_at_zero = formula.has_right_ends(self)
             requirements.append(Requirement(starts_at_one, "psi(0) must be 1"))
             requirements.append(Requirement(ends_at_zero, "psi(t) must fall to 0 as t grows"))
         return requirements
 
-    def _order_requirements(self, parent: Self) -> list[Requirement]:
+    def order_requirements(self, parent: Self) -> list[Requirement]:
         """The family's declared order, on the edge from ``parent`` down to this generator."""
         requirements = []
         for name, order in self.nesting_order.items():
@@ -227,19 +231,19 @@ class Generator:
             raise ValueError(
                 f"{family}'s parameters have the shapes {shapes}. Make them broadcast together."
             ) from None
-        if not self._is_exact:
+        if not self.is_exact:
             formula.refuse_unsupported(self)
         if not is_concrete(self):
             return
-        requirements = now(self._requirements, True)
-        if self._has_inverse:
+        requirements = now(self.requirements, True)
+        if self.has_inverse:
             text = "psi_inverse must be the inverse of psi. Mend it, or leave it out"
             requirements.append(Requirement(now(formula.has_right_inverse, self), text))
         for holds, text in requirements:
             index = first_index(~np.broadcast_to(holds, self.batch_shape))
             if index is not None:
                 where = f" at index {list(index)} (node {index[-1]})" if index else ""
-                raise ValueError(f"{self._at(index)}{where} is not valid: {text}.")
+                raise ValueError(f"{self.member(index)}{where} is not valid: {text}.")
 
     def _batch_shapes(self) -> dict[str, tuple[int, ...]]:
         shapes = {name: np.shape(getattr(self, name)) for name in self.arg_constraints}
@@ -248,36 +252,39 @@ class Generator:
             for name, shape in shapes.items()
         }
 
-    def _map(self, function: Callable[[Any, int], Any]) -> Self:
+    def map_parameters(self, function: Callable[[Any, int], Any]) -> Self:
         """A copy with ``function(parameter, event_dim)`` for each parameter."""
-        values, fixed = self._flatten()
+        values, fixed = self.tree_flatten()
         dims = [constraint.event_dim for constraint in self.arg_constraints.values()]
-        return self._unflatten(fixed, list(map(function, values, dims)))
+        return self.tree_unflatten(fixed, list(map(function, values, dims)))
 
-    def _broadcast(self, shape: tuple[int, ...]) -> Self:
-        return self._map(
+    def broadcast_to(self, shape: tuple[int, ...]) -> Self:
+        return self.map_parameters(
             lambda x, dim: array_module(x).broadcast_to(x, shape + np.shape(x)[np.ndim(x) - dim :])
         )
 
-    def _at(self, index: tuple[int, ...]) -> Self:
+    def member(self, index: tuple[int, ...]) -> Self:
         """One member of a concrete batch."""
-        return self._broadcast(self.batch_shape)._map(lambda x, _: x[index])
+        return self.broadcast_to(self.batch_shape).map_parameters(lambda x, _: x[index])
 
-    def _flatten(self) -> tuple[list[Any], tuple[tuple[str, Any], ...]]:
-        others = {*self.arg_constraints, "_labels"}
+    def tree_flatten(self) -> tuple[list[Any], tuple[tuple[str, Any], ...]]:
+        others = {*self.arg_constraints, "parameter_labels"}
         fixed = [item for item in vars(self).items() if item[0] not in others]
         return [getattr(self, name) for name in self.arg_constraints], tuple(fixed)
 
     @classmethod
-    def _unflatten(cls, fixed: tuple[tuple[str, Any], ...], values: Any) -> Self:
+    def tree_unflatten(cls, fixed: tuple[tuple[str, Any], ...], values: Any) -> Self:
         generator = object.__new__(cls)
         vars(generator).update(zip(cls.arg_constraints, values, strict=True), **dict(fixed))
         return generator
 
 
+adopt_release_hooks(Generator)
+
+
 @whole(0)
 def _parameter_from_tau(family: type[Generator], tau: Array) -> Array:
-    return family._parameter_from_tau(tau)
+    return family.parameter_from_tau(tau)
 
 
 def present_level(loglog_u: Array) -> Level:

@@ -26,9 +26,9 @@ class Clayton(ChainFamily, OneParameterFamily):
 
     arg_constraints = {"theta": constraints.positive}
     nesting_order = {"theta": "increasing"}
-    _range = Range(0.0)
-    _tau_range = Range(0.0, 1.0)
-    _works_in_shares = True
+    theta_range = Range(0.0)
+    tau_range = Range(0.0, 1.0)
+    works_in_shares = True
 
     def kendall_tau(self) -> Array:
         return jnp.divide(self.theta, self.theta + 2)
@@ -37,16 +37,16 @@ class Clayton(ChainFamily, OneParameterFamily):
         return jnp.exp2(-1 / self.theta), jnp.zeros_like(self.theta)
 
     @classmethod
-    def _theta_from_tau(cls, tau: Array) -> Array:
+    def theta_from_tau(cls, tau: Array) -> Array:
         return 2 * tau / (1 - tau)
 
-    def _hazard_links(self) -> list[Link]:
+    def hazard_links(self) -> list[Link]:
         return [Shifted(-jnp.log(self.theta))]
 
-    def _edge_links(self, parent: Self) -> list[Link]:
+    def edge_links(self, parent: Self) -> list[Link]:
         return [shifted_power(*ratio(parent.theta, self.theta))]
 
-    def _sum_leaves(
+    def sum_leaves(
         self, leaves: Segments, loglog_u: Array, observed: Array, count: Array
     ) -> tuple[Array, Array]:
         # The sum of expm1(power), scaled by its largest term: no logarithm for each leaf.
@@ -68,8 +68,8 @@ class Nelsen12(ChainFamily, OneParameterFamily):
 
     arg_constraints = {"theta": constraints.greater_than_eq(1.0)}
     nesting_order = {"theta": "increasing"}
-    _range = Range(1.0, includes_low=True)
-    _tau_range = Range(1 / 3, 1.0, includes_low=True)
+    theta_range = Range(1.0, includes_low=True)
+    tau_range = Range(1 / 3, 1.0, includes_low=True)
 
     def kendall_tau(self) -> Array:
         return 1 - jnp.divide(2, 3 * self.theta)
@@ -78,13 +78,13 @@ class Nelsen12(ChainFamily, OneParameterFamily):
         return jnp.exp2(-1 / self.theta), 2 - jnp.exp2(1 / self.theta)
 
     @classmethod
-    def _theta_from_tau(cls, tau: Array) -> Array:
+    def theta_from_tau(cls, tau: Array) -> Array:
         return 1 + (3 * tau - 1) / (3 * (1 - tau))
 
-    def _hazard_links(self) -> list[Link]:
+    def hazard_links(self) -> list[Link]:
         return [Power(*ratio(1.0, self.theta)), Shifted(0.0)]
 
-    def _edge_links(self, parent: Self) -> list[Link]:
+    def edge_links(self, parent: Self) -> list[Link]:
         return [Power(*ratio(parent.theta, self.theta))]
 
 
@@ -111,19 +111,23 @@ class BB1(ChainFamily):
         upper = jnp.broadcast_to(2 - jnp.exp2(1 / self.delta), self.batch_shape)
         return jnp.exp2(-1 / (self.theta * self.delta)), upper
 
-    def _requirements(self, is_pair: bool) -> list[Requirement]:
+    def requirements(self, is_pair: bool) -> list[Requirement]:
         return [
-            Requirement(Clayton._range.contains(self.theta), f"theta must be {Clayton._range}"),
-            Requirement(Nelsen12._range.contains(self.delta), f"delta must be {Nelsen12._range}"),
+            Requirement(
+                Clayton.theta_range.contains(self.theta), f"theta must be {Clayton.theta_range}"
+            ),
+            Requirement(
+                Nelsen12.theta_range.contains(self.delta), f"delta must be {Nelsen12.theta_range}"
+            ),
         ]
 
-    def _hazard_links(self) -> list[Link]:
+    def hazard_links(self) -> list[Link]:
         return [Power(*ratio(1.0, self.delta)), Shifted(-jnp.log(self.theta))]
 
-    def _edge_links(self, parent: Self) -> list[Link]:
+    def edge_links(self, parent: Self) -> list[Link]:
         return [Power(*ratio(parent.delta, self.delta))]
 
-    def _expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
+    def expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
         # h = ((1 + w)^a - 1)^parent.delta, with w = t^(1/delta) and a the thetas' ratio. A valid
         # tree has a = 1, but each theta has a derivative of its own, so keep the first order in
         # a - 1: h = t^p (1 + excess (1 + w) log(1 + w) / w).

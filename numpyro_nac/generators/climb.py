@@ -178,9 +178,9 @@ def _expand(
     is_empty = log_t == -jnp.inf  # all the node's cells are left out
     log_t, order = jnp.where(is_empty, -3.0, log_t), int(order)
     if in_shares:
-        log_value, slopes = generator._expand_in_shares(parent, log_t, order)
+        log_value, slopes = generator.expand_in_shares(parent, log_t, order)
     elif parent is None:
-        log_value, slopes = generator._expand_root(log_t, order)
+        log_value, slopes = generator.expand_root(log_t, order)
     else:
         log_value, slopes = edges.expand_edge(parent, generator, log_t, order)
     return jnp.where(is_empty, 0.0 if parent is None else -jnp.inf, log_value), slopes

@@ -60,7 +60,7 @@ def leaf_arguments(tree: Tree, generators: NodeGenerators, loglog_u: Array) -> t
     present = loglog_u != -jnp.inf
     log_t, log_slope = generators.map_columns(
         tree,
-        lambda generator, cells: generator._invert(Level.from_loglog(cells)),
+        lambda generator, cells: generator.invert_level(Level.from_loglog(cells)),
         jnp.where(present, loglog_u, -1.0),
     )
     return jnp.where(present, log_t, -jnp.inf), log_slope
@@ -123,7 +123,7 @@ def _sum_leaves(
     tree: Tree, are_levels: bool, generators: NodeGenerators, cells: Array, observed: Array
 ) -> list[_Sums]:
     """Once as they are, and once roughened."""
-    column_nodes, sums = np.array(tree._column_nodes), [_Sums({}, jnp.zeros_like(cells[0]))] * 2
+    column_nodes, sums = np.array(tree.column_nodes), [_Sums({}, jnp.zeros_like(cells[0]))] * 2
     for group in np.unique(np.take(generators.group_of, column_nodes)).tolist():
         columns = np.flatnonzero(np.take(generators.group_of, column_nodes) == group)
         generator, owners = generators.locate(column_nodes[columns])
@@ -131,11 +131,11 @@ def _sum_leaves(
         own, seen = pick(cells, columns), pick(observed, columns)
         count = segments.sum(seen.astype(cells.dtype))
         if are_levels:
-            both = generator._sum_leaves_twice(segments, own, seen, count)
+            both = generator.sum_leaves_twice(segments, own, seen, count)
         else:
             both = [(segments.log_sum(own), jnp.zeros_like(cells[0]))] * 2
         # The Jacobian must be in the units that the nodes work in.
-        to_units = int(are_levels and generator._works_in_shares) - int(generators.work_in_shares)
+        to_units = int(are_levels and generator.works_in_shares) - int(generators.work_in_shares)
         for run, (log_t, log_slopes) in enumerate(both):
             leaves = Leaves(log_t, count)
             log_slopes += to_units * _log_units(leaves) if to_units else 0.0

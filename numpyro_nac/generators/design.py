@@ -35,7 +35,7 @@ class Design(NamedTuple):
 
 
 def choose(tree: Tree, generators: NodeGenerators, num_rows: int) -> Design:
-    outline = Outline.of(tree.parents, tree._column_nodes)
+    outline = Outline.of(tree.parents, tree.column_nodes)
     root = plan(outline, generators.group_of)
     _, *stacks = root.walk()
     are_powers = all(edges.links(*pair) is not None for pair in generators.pairs(tree))

@@ -25,9 +25,9 @@ def has_closed_form(parent: Generator, child: Generator) -> bool:
     if not isinstance(child, ExactFamily):
         return False
     if type(parent) is type(child):
-        return child._has_edge(parent)
+        return child.has_edge(parent)
     if _is_one_of(parent, Independence):
-        return type(child)._expand_hazard is not ExactFamily._expand_hazard
+        return type(child).expand_hazard is not ExactFamily.expand_hazard
     return _is_one_of(parent, AMH, Clayton) and _is_one_of(child, *_LOWER_TAILED)
 
 
@@ -45,8 +45,8 @@ def never_valid(parent: Generator, child: Generator) -> str | None:
 def requirements(parent: Any, child: Any) -> list[Requirement]:
     """Conditions that a valid edge meets."""
     if type(parent) is type(child):
-        return child._order_requirements(parent)
-    if _is_one_of(parent, Independence) or not (parent._is_exact and child._is_exact):
+        return child.order_requirements(parent)
+    if _is_one_of(parent, Independence) or not (parent.is_exact and child.is_exact):
         return []
     if has_closed_form(parent, child):
         least, most = _clayton_thetas(parent, child)
@@ -69,10 +69,10 @@ def links(parent: Any, child: Any) -> list[Link] | None:
     if not (isinstance(child, ChainFamily) and has_closed_form(parent, child)):
         return None
     if type(parent) is type(child):
-        return child._edge_links(parent)
+        return child.edge_links(parent)
     if _is_one_of(parent, Independence):
-        return child._hazard_links()
-    chain = [*child._hazard_links()[:-1], shifted_power(*ratio(*_clayton_thetas(parent, child)))]
+        return child.hazard_links()
+    chain = [*child.hazard_links()[:-1], shifted_power(*ratio(*_clayton_thetas(parent, child)))]
     if isinstance(parent, AMH):  # psi^-1(1 / (1 + t)) = log(1 + (1 - theta) t)
         chain.append(Shifted(0.0, log_scale=-jnp.log1p(-parent.theta)))
     return chain
@@ -83,17 +83,17 @@ def expand_edge(parent: Any, child: Any, log_t: Array, order: int) -> Expansion:
     if not has_closed_form(parent, child):
         return expand_general_edge(parent, child, log_t, order)
     if type(parent) is type(child):
-        return child._expand_edge(parent, log_t, order)
+        return child.expand_edge(parent, log_t, order)
     if _is_one_of(parent, Independence):
-        return child._expand_hazard(log_t, order)
+        return child.expand_hazard(log_t, order)
     return expand_chain(links(parent, child) or [], log_t)
 
 
 def _is_one_of(generator: Generator, *families: type) -> bool:
     """Whether it has the psi of one of these families, which a subclass may have replaced."""
-    hazard = getattr(type(generator), "_hazard_links", None)
+    hazard = getattr(type(generator), "hazard_links", None)
     return any(
-        isinstance(generator, family) and hazard is getattr(family, "_hazard_links", None)
+        isinstance(generator, family) and hazard is getattr(family, "hazard_links", None)
         for family in families
     )
 

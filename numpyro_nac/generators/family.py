@@ -47,7 +47,7 @@ class Range(NamedTuple):
 class ExactFamily(Generator):
     """A family whose expansions are written out in logs, so that they hold in both tails."""
 
-    _is_exact = True
+    is_exact = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -60,50 +60,50 @@ class ExactFamily(Generator):
     def psi(self, t: ArrayLike) -> Array:
         t = jnp.asarray(t, float)
         is_inside = (t > 0) & (t < jnp.inf)
-        log_psi, _ = self._expand_root(jnp.log(jnp.where(is_inside, t, 1.0)), order=0)
+        log_psi, _ = self.expand_root(jnp.log(jnp.where(is_inside, t, 1.0)), order=0)
         return jnp.select([is_inside, t == 0, t > 0], [jnp.exp(log_psi), 1.0, 0.0], jnp.nan)
 
     def tail_dependence(self) -> tuple[Array, Array]:
         return jnp.zeros(self.batch_shape), jnp.zeros(self.batch_shape)
 
-    def _has_edge(self, parent: Self) -> bool:
-        """Whether ``_expand_edge`` is written. If not, the edge is found from the two hazards."""
-        return type(self)._expand_edge is not ExactFamily._expand_edge
+    def has_edge(self, parent: Self) -> bool:
+        """Whether ``expand_edge`` is written. If not, the edge is found from the two hazards."""
+        return type(self).expand_edge is not ExactFamily.expand_edge
 
-    def _expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
+    def expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
         """h = parent.psi^-1 o psi at t, for a parent of the same family."""
         raise NotImplementedError
 
-    def _expand_hazard(self, log_t: Array, order: int) -> Expansion:
+    def expand_hazard(self, log_t: Array, order: int) -> Expansion:
         # The slope -psi' / psi. This division cancels at high orders, so a closed form is better.
-        log_psi, slopes = self._expand_root(log_t, order)
+        log_psi, slopes = self.expand_root(log_t, order)
         log_fall, log_step, fall = compose(slopes, order)
-        fall = roughen(fall) if self._is_rough else fall
+        fall = roughen(fall) if self.is_rough else fall
         psi = pad(times(jnp.exp(log_fall + log_step - log_psi), integral(fall)[1:]), 1, 0, 1.0)
         return jnp.log(-log_psi), (Series(log_fall - log_psi, log_step, divide(fall, psi)),)
 
-    def _loglog_psi(self, log_t: Array) -> Array:
-        log_psi, _ = self._expand_root(log_t, 0)
+    def loglog_psi(self, log_t: Array) -> Array:
+        log_psi, _ = self.expand_root(log_t, 0)
         return jnp.log(jnp.maximum(-log_psi, jnp.finfo(log_psi.dtype).tiny))
 
-    def _invert_leaves(self, leaves: Segments, level: Level) -> tuple[Array, Array]:
+    def invert_leaves(self, leaves: Segments, level: Level) -> tuple[Array, Array]:
         """``_invert`` for each leaf, given parameters for each node."""
-        return jax.tree.map(leaves.spread, self)._invert(level)
+        return jax.tree.map(leaves.spread, self).invert_level(level)
 
-    def _sum_leaves(
+    def sum_leaves(
         self, leaves: Segments, loglog_u: Array, observed: Array, count: Array
     ) -> tuple[Array, Array]:
         """The log of each node's sum of t over its leaves, and the observed ones' log |dt/du|.
 
-        With ``_works_in_shares``, each dt is divided by its node's sum.
+        With ``works_in_shares``, each dt is divided by its node's sum.
         """
-        inverted = self._invert_leaves(leaves, present_level(loglog_u))
+        inverted = self.invert_leaves(leaves, present_level(loglog_u))
         return sum_inverted(leaves, loglog_u, observed, *inverted)
 
-    def _sum_leaves_twice(
+    def sum_leaves_twice(
         self, leaves: Segments, loglog_u: Array, observed: Array, count: Array
     ) -> list[tuple[Array, Array]]:
-        return [self._sum_leaves(leaves, loglog_u, observed, count)] * 2
+        return [self.sum_leaves(leaves, loglog_u, observed, count)] * 2
 
 
 class OneParameterFamily(ExactFamily):
@@ -111,35 +111,35 @@ class OneParameterFamily(ExactFamily):
 
     theta: Array
 
-    _range: ClassVar[Range]
+    theta_range: ClassVar[Range]
     """The thetas that are valid in any dimension."""
-    _pair_range: ClassVar[Range | None] = None
+    pair_range: ClassVar[Range | None] = None
     """The thetas that are valid for a flat pair, if there are more."""
-    _tau_range: ClassVar[Range | None] = None
+    tau_range: ClassVar[Range | None] = None
     """Kendall's tau over the wider of the two, where its ends are known."""
 
     def __init__(self, theta: ArrayLike, *, validate_args: bool | None = None) -> None:
         super().__init__(theta, validate_args=validate_args)
 
     @classmethod
-    def _parameter_from_tau(cls, tau: Array) -> Array:
-        if cls._tau_range is None:
-            return cls._theta_from_tau(tau)
-        is_valid = cls._tau_range.contains(jnp.asarray(tau))
-        theta = cls._theta_from_tau(jnp.where(is_valid, tau, 0.9 * cls._tau_range.high))
+    def parameter_from_tau(cls, tau: Array) -> Array:
+        if cls.tau_range is None:
+            return cls.theta_from_tau(tau)
+        is_valid = cls.tau_range.contains(jnp.asarray(tau))
+        theta = cls.theta_from_tau(jnp.where(is_valid, tau, 0.9 * cls.tau_range.high))
         return jnp.where(is_valid, theta, jnp.nan)
 
     @classmethod
-    def _theta_from_tau(cls, tau: Array) -> Array:
-        return super()._parameter_from_tau(tau)
+    def theta_from_tau(cls, tau: Array) -> Array:
+        return super().parameter_from_tau(tau)
 
     @classmethod
-    def _tau_from_theta(cls, theta: Array) -> Array:
+    def tau_from_theta(cls, theta: Array) -> Array:
         return cls(theta, validate_args=False).kendall_tau()
 
-    def _requirements(self, is_pair: bool) -> list[Requirement]:
-        allowed = (self._pair_range if is_pair else None) or self._range
-        unless = ", unless the tree is a flat pair" if self._pair_range and not is_pair else ""
+    def requirements(self, is_pair: bool) -> list[Requirement]:
+        allowed = (self.pair_range if is_pair else None) or self.theta_range
+        unless = ", unless the tree is a flat pair" if self.pair_range and not is_pair else ""
         return [Requirement(allowed.contains(self.theta), f"theta must be {allowed}{unless}")]
 
 

@@ -23,14 +23,14 @@ class Nelsen9(OneParameterFamily):
     """psi(t) = exp((1 - e^t) / theta), for 0 < theta <= 1: negative dependence in a flat pair."""
 
     arg_constraints = {"theta": constraints.unit_interval}
-    _range = Range(0.0, 1.0, includes_high=True)
-    _nests, _most_columns = False, 2
+    theta_range = Range(0.0, 1.0, includes_high=True)
+    can_nest, most_valid_columns = False, 2
 
-    def _invert(self, level: Level) -> tuple[Array, Array]:
+    def invert_level(self, level: Level) -> tuple[Array, Array]:
         log_growth = jnp.log(self.theta) + level.loglog
         return log_softplus(log_growth), jnp.log(self.theta) - level.log - softplus(log_growth)
 
-    def _expand_root(self, log_t: Array, order: int) -> Expansion:
+    def expand_root(self, log_t: Array, order: int) -> Expansion:
         t = jnp.exp(log_t)
         log_psi, log_rate = -jnp.expm1(t) / self.theta, t - jnp.log(self.theta)
         # psi'' / -psi' = e^t / theta - 1
@@ -46,9 +46,9 @@ class Nelsen17(OneParameterFamily):
     """
 
     arg_constraints = {"theta": constraints.real}
-    _range = Range(0.0, includes_low=True)
-    _pair_range = Range(-math.inf)
-    _nests = False
+    theta_range = Range(0.0, includes_low=True)
+    pair_range = Range(-math.inf)
+    can_nest = False
 
     # log2(1 + psi) is Frank's generator at theta log 2.
 
@@ -56,18 +56,18 @@ class Nelsen17(OneParameterFamily):
     def _frank(self) -> Frank:
         return Frank(self.theta * _LOG_2, validate_args=False)
 
-    def _invert(self, level: Level) -> tuple[Array, Array]:
+    def invert_level(self, level: Level) -> tuple[Array, Array]:
         gap = Level.from_log_complement(level.log_complement - _LOG_2)
-        log_odds, log_slope = self._frank._log_odds_of(
+        log_odds, log_slope = self._frank.log_odds_of(
             log_softplus(level.log) - math.log(_LOG_2), gap.loglog - math.log(_LOG_2), 1.0
         )
         return log_softplus(log_odds), log_slope - softplus(level.log) - math.log(_LOG_2)
 
-    def _expand_root(self, log_t: Array, order: int) -> Expansion:
-        log_inner, log_ratio, log_complement = self._frank._state(log_t)
+    def expand_root(self, log_t: Array, order: int) -> Expansion:
+        log_inner, log_ratio, log_complement = self._frank.state(log_t)
         exponent = _LOG_2 * jnp.exp(log_inner)
         log_gap = Level.from_loglog(
-            self._frank._log_complement(log_t) + math.log(_LOG_2)
+            self._frank.log_psi_complement(log_t) + math.log(_LOG_2)
         ).log_complement
         log_psi = Level.from_both(
             log_inner + math.log(_LOG_2) + log_exprel(exponent), _LOG_2 + log_gap
@@ -95,7 +95,7 @@ class ACNet(Generator):
     """
 
     arg_constraints = {"weights": constraints.real_vector}
-    _nests = False
+    can_nest = False
     weights: Array
 
     def __init__(

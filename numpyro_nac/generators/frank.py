@@ -49,9 +49,9 @@ class Frank(GeometricFamily):
 
     arg_constraints = {"theta": constraints.real}
     nesting_order = {"theta": "increasing"}
-    _range = Range(0.0, includes_low=True)
-    _pair_range = Range(-math.inf)
-    _tau_range = Range(-1.0, 1.0)
+    theta_range = Range(0.0, includes_low=True)
+    pair_range = Range(-math.inf)
+    tau_range = Range(-1.0, 1.0)
 
     def kendall_tau(self) -> Array:
         # 1 - 4 (1 - D(theta)) / theta, with the Debye function D as a series in theta or e^-theta.
@@ -67,16 +67,16 @@ class Frank(GeometricFamily):
         return jnp.where(is_small, near, jnp.sign(theta) * (1 - 4 * (1 - debye) / size))
 
     @classmethod
-    def _theta_from_tau(cls, tau: Array) -> Array:
+    def theta_from_tau(cls, tau: Array) -> Array:
         # theta / tau is 9 at 0 and grows from there, but stays below 4 / (|tau| (1 - |tau|)).
         far = jnp.where(jnp.abs(tau) < 0.1, 10 * tau, jnp.sign(tau) * 4 / (1 - jnp.abs(tau)))
         low, high = jnp.minimum(8 * tau, far), jnp.maximum(8 * tau, far)
-        return solve_increasing(lambda x: cls._tau_from_theta(x) - tau, far, low, high, 0.0)
+        return solve_increasing(lambda x: cls.tau_from_theta(x) - tau, far, low, high, 0.0)
 
-    def _log_odds(self, level: Level) -> tuple[Array, Array]:
-        return self._log_odds_of(level.log, level.loglog, mean_decay(-level.log))
+    def log_odds(self, level: Level) -> tuple[Array, Array]:
+        return self.log_odds_of(level.log, level.loglog, mean_decay(-level.log))
 
-    def _log_odds_of(self, log_u: Array, log_scale: Array, factor: Any) -> tuple[Array, Array]:
+    def log_odds_of(self, log_u: Array, log_scale: Array, factor: Any) -> tuple[Array, Array]:
         """The same, for 1 - u = factor * e^log_scale."""
         # e^t - 1 = (1 - e^(-theta (1 - u))) / (e^(theta u) - 1)
         u, complement = once((jnp.exp(log_u), factor * jnp.exp(log_scale)))
@@ -93,7 +93,7 @@ class Frank(GeometricFamily):
             self.theta < 0, -self.theta, 0.0
         )
 
-    def _state(self, log_t: Array) -> State:
+    def state(self, log_t: Array) -> State:
         # Nothing here divides by theta or takes its log, so all of it is smooth through 0.
         decayed = Level.from_loglog(log_t)
         log_ratio = log_exprel(-self.theta) + decayed.log
@@ -101,16 +101,16 @@ class Frank(GeometricFamily):
         # psi = (z / theta) (-log(1 - z) / z), and the last factor is 1 / exprel(log(1 - z)).
         return State(log_ratio - log_exprel(log_complement), log_ratio, log_complement)
 
-    def _expand_root(self, log_t: Array, order: int) -> Expansion:
+    def expand_root(self, log_t: Array, order: int) -> Expansion:
         # -psi' = w / theta
-        log_psi, log_ratio, log_complement = self._state(log_t)
-        log_psi = Level.from_both(log_psi, self._log_complement(log_t)).log
+        log_psi, log_ratio, log_complement = self.state(log_t)
+        log_psi = Level.from_both(log_psi, self.log_psi_complement(log_t)).log
         if order == 0:
             return log_psi, (constant(log_ratio - log_complement),)
         odds = expand_odds(self.theta * capped_exp(log_ratio), log_complement, order)
         return log_psi, (Series(log_ratio - log_complement, odds.log_step, odds.coefficients()),)
 
-    def _log_complement(self, log_t: Array) -> Array:
+    def log_psi_complement(self, log_t: Array) -> Array:
         """log(1 - psi), from y = theta (1 - psi) = log(e^-t + e^theta (1 - e^-t))."""
         decayed = Level.from_loglog(log_t)
         y = log_add(decayed.log, self.theta + decayed.log_complement)
@@ -120,14 +120,14 @@ class Frank(GeometricFamily):
         negative = log_exprel(self.theta) - log_exprel(y) + decayed.log_complement
         return jnp.where(self.theta < 0, negative, positive)
 
-    def _expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
-        state = self._state(log_t)
-        log_odds, _ = parent._log_odds_of(state.log_psi, self._log_complement(log_t), 1.0)
+    def expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
+        state = self.state(log_t)
+        log_odds, _ = parent.log_odds_of(state.log_psi, self.log_psi_complement(log_t), 1.0)
         return log_softplus(log_odds), (self._edge_slope(parent.theta, state, order),)
 
-    def _expand_hazard(self, log_t: Array, order: int) -> Expansion:
-        state = self._state(log_t)
-        log_hazard = Level.from_both(state.log_psi, self._log_complement(log_t)).loglog
+    def expand_hazard(self, log_t: Array, order: int) -> Expansion:
+        state = self.state(log_t)
+        log_hazard = Level.from_both(state.log_psi, self.log_psi_complement(log_t)).loglog
         return log_hazard, (self._edge_slope(0.0, state, order),)
 
     def _edge_slope(self, above: Any, state: State, order: int) -> Series:
@@ -136,7 +136,7 @@ class Frank(GeometricFamily):
             theta * unit, (theta - above) * unit, theta * psi, above * psi, order
         )
 
-    def _litter(self, parent: Self | None) -> tuple[Any, Any, Any]:
+    def offspring_law(self, parent: Self | None) -> tuple[Any, Any, Any]:
         b = (
             1.0
             if parent is None

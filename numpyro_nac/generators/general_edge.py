@@ -22,9 +22,9 @@ from numpyro_nac.rounding import roughen
 
 def expand_general_edge(parent: Any, child: Any, log_t: Array, order: int) -> Expansion:
     """h at t, with its slope to the given order."""
-    log_hazard = child._expand_hazard(log_t, 0)[0]
-    log_h, _ = parent._invert(
-        Level.from_loglog(roughen(log_hazard) if child._is_rough else log_hazard)
+    log_hazard = child.expand_hazard(log_t, 0)[0]
+    log_h, _ = parent.invert_level(
+        Level.from_loglog(roughen(log_hazard) if child.is_rough else log_hazard)
     )
     if not _are_one_formula(parent, child):
         outer, whole = _hazard_slope(parent, log_h, order), _hazard_slope(child, log_t, order)
@@ -36,16 +36,16 @@ def expand_general_edge(parent: Any, child: Any, log_t: Array, order: int) -> Ex
 
 
 def _stack(parent: Any, child: Any, shape: tuple[int, ...]) -> Any:
-    ends = (generator._broadcast(shape) for generator in (parent, child))
+    ends = (generator.broadcast_to(shape) for generator in (parent, child))
     return jax.tree.map(lambda *parameters: jnp.stack(parameters), *ends)
 
 
 def _hazard_slope(generator: Any, log_t: Array, order: int) -> Series:
-    _, slopes = generator._expand_hazard(log_t, order)
+    _, slopes = generator.expand_hazard(log_t, order)
     if not slopes:  # independence
         return Series(jnp.zeros_like(log_t), log_t, pad(jnp.ones_like(log_t)[None], 0, order))
     log_slope, log_step, terms = compose(slopes, order)
-    if generator._is_rough:
+    if generator.is_rough:
         return Series(roughen(log_slope), log_step, pad(roughen(terms[1:]), 1, 0, 1.0))
     return Series(log_slope, log_step, terms)
 
@@ -54,7 +54,7 @@ def _are_one_formula(parent: Any, child: Any) -> bool:
     ends: list[Any] = [
         (jax.tree.structure(g), *map(np.shape, jax.tree.leaves(g))) for g in (parent, child)
     ]
-    return not child._is_exact and ends[0] == ends[1]
+    return not child.is_exact and ends[0] == ends[1]
 
 
 def _across_small_gaps(

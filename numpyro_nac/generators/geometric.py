@@ -38,20 +38,18 @@ _Pair = tuple[Array, Array]
 class GeometricFamily(OneParameterFamily):
     """A family whose frailty is a whole number: each of a parent's individuals has a litter."""
 
-    def _log_odds(self, level: Level) -> _Pair:
+    def log_odds(self, level: Level) -> _Pair:
         """log(e^t - 1) and log |dt/du|, for t = psi^-1(u)."""
         raise NotImplementedError
 
-    def _invert(self, level: Level) -> _Pair:
-        log_odds, log_slope = self._log_odds(level)
+    def invert_level(self, level: Level) -> _Pair:
+        log_odds, log_slope = self.log_odds(level)
         return log_softplus(log_odds), log_slope
 
-    def _sum_leaves(
-        self, leaves: Segments, loglog_u: Array, observed: Array, count: Array
-    ) -> _Pair:
+    def sum_leaves(self, leaves: Segments, loglog_u: Array, observed: Array, count: Array) -> _Pair:
         present = loglog_u != -jnp.inf
         level = once(Level.from_loglog(jnp.where(present, loglog_u, -1.0)))
-        log_odds, log_slope = jax.tree.map(leaves.spread, self)._log_odds(level)
+        log_odds, log_slope = jax.tree.map(leaves.spread, self).log_odds(level)
         log_odds = once(jnp.where(present, log_odds, -jnp.inf))
         # Where all of a node's odds are tiny, t is linear in them, so they can be scaled up.
         top = leaves.max(log_odds)
@@ -61,7 +59,7 @@ class GeometricFamily(OneParameterFamily):
         log_t = jnp.where(is_empty, top, shift + jnp.log(jnp.where(is_empty, 1.0, total)))
         return log_t, jnp.sum(jnp.where(observed, log_slope, 0.0), axis=0)
 
-    def _litter(self, parent: Self | None) -> tuple[Any, Any, Any]:
+    def offspring_law(self, parent: Self | None) -> tuple[Any, Any, Any]:
         """log z, log(1 - z) and b, for a litter whose pgf has the slope (1 - z s)^-b."""
         raise NotImplementedError
 

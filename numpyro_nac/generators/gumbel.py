@@ -21,10 +21,10 @@ class Independence(ChainFamily):
     def kendall_tau(self) -> Array:
         return jnp.zeros(())
 
-    def _hazard_links(self) -> list[Link]:
+    def hazard_links(self) -> list[Link]:
         return []
 
-    def _edge_links(self, parent: Self) -> list[Link]:
+    def edge_links(self, parent: Self) -> list[Link]:
         return []
 
 
@@ -37,9 +37,9 @@ class Gumbel(ChainFamily, OneParameterFamily):
 
     arg_constraints = {"theta": constraints.greater_than_eq(1.0)}
     nesting_order = {"theta": "increasing"}
-    _range = Range(1.0, includes_low=True)
-    _tau_range = Range(0.0, 1.0, includes_low=True)
-    _works_in_shares = True
+    theta_range = Range(1.0, includes_low=True)
+    tau_range = Range(0.0, 1.0, includes_low=True)
+    works_in_shares = True
 
     def kendall_tau(self) -> Array:
         return jnp.divide(self.theta - 1, self.theta)
@@ -48,16 +48,16 @@ class Gumbel(ChainFamily, OneParameterFamily):
         return jnp.zeros_like(self.theta), 2 - jnp.exp2(1 / self.theta)
 
     @classmethod
-    def _theta_from_tau(cls, tau: Array) -> Array:
+    def theta_from_tau(cls, tau: Array) -> Array:
         return 1 / (1 - tau)
 
-    def _hazard_links(self) -> list[Link]:
+    def hazard_links(self) -> list[Link]:
         return [Power(*ratio(1.0, self.theta))]
 
-    def _edge_links(self, parent: Self) -> list[Link]:
+    def edge_links(self, parent: Self) -> list[Link]:
         return [Power(*ratio(parent.theta, self.theta))]
 
-    def _sum_leaves(
+    def sum_leaves(
         self, leaves: Segments, loglog_u: Array, observed: Array, count: Array
     ) -> tuple[Array, Array]:
         # t = (-log u)^theta, and |dt/du| = theta t / (-u log u).
@@ -78,15 +78,15 @@ class Nelsen13(ChainFamily, OneParameterFamily):
 
     arg_constraints = {"theta": constraints.positive}
     nesting_order = {"theta": "increasing"}
-    _range = Range(1.0, includes_low=True)
-    _pair_range = Range(0.0)
+    theta_range = Range(1.0, includes_low=True)
+    pair_range = Range(0.0)
     # The lower end is -e^2 E_1(2), the limit as theta falls to 0.
-    _tau_range = Range(-0.361328, 1.0)
+    tau_range = Range(-0.361328, 1.0)
 
-    def _hazard_links(self) -> list[Link]:
+    def hazard_links(self) -> list[Link]:
         return [shifted_power(*ratio(1.0, self.theta))]
 
-    def _edge_links(self, parent: Self) -> list[Link]:
+    def edge_links(self, parent: Self) -> list[Link]:
         return [shifted_power(*ratio(parent.theta, self.theta))]
 
 
@@ -95,13 +95,13 @@ class InverseGaussian(ChainFamily, OneParameterFamily):
 
     arg_constraints = {"theta": constraints.positive}
     nesting_order = {"theta": "increasing"}
-    _range = Range(0.0)
-    _tau_range = Range(0.0, 0.5)
+    theta_range = Range(0.0)
+    tau_range = Range(0.0, 0.5)
 
-    def _hazard_links(self) -> list[Link]:
+    def hazard_links(self) -> list[Link]:
         return [Shifted(-jnp.log(2 * self.theta), 0.5, 0.5, self._log_scale)]
 
-    def _expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
+    def expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
         # With R = sqrt(1 + 2 theta^2 t): h = t (1 + 2 gain / (R + 1)), and h' = 1 + gain / R.
         gain, log_base = (
             (self.theta - parent.theta) / parent.theta,

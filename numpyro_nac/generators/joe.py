@@ -29,8 +29,8 @@ class Joe(GeometricFamily):
 
     arg_constraints = {"theta": constraints.greater_than_eq(1.0)}
     nesting_order = {"theta": "increasing"}
-    _range = Range(1.0, includes_low=True)
-    _tau_range = Range(0.0, 1.0, includes_low=True)
+    theta_range = Range(1.0, includes_low=True)
+    tau_range = Range(0.0, 1.0, includes_low=True)
 
     def kendall_tau(self) -> Array:
         # 1 - x (digamma(1 + x) - digamma(2)) / (x - 1) at x = 2 / theta, as a series about x = 1.
@@ -42,11 +42,11 @@ class Joe(GeometricFamily):
         return jnp.zeros_like(self.theta), 2 - jnp.exp2(1 / self.theta)
 
     @classmethod
-    def _theta_from_tau(cls, tau: Array) -> Array:
+    def theta_from_tau(cls, tau: Array) -> Array:
         low = 1 / (1 - tau)
-        return solve_increasing(lambda x: cls._tau_from_theta(x) - tau, low, low, 2 * low - 1)
+        return solve_increasing(lambda x: cls.tau_from_theta(x) - tau, low, low, 2 * low - 1)
 
-    def _log_odds(self, level: Level) -> tuple[Array, Array]:
+    def log_odds(self, level: Level) -> tuple[Array, Array]:
         # z = e^-t = 1 - (1 - u)^theta. It is linear in a tiny u, which can thus be scaled up.
         is_sure, least = level.loglog < LINEAR, math.log(jnp.finfo(level.log.dtype).tiny) / 2
         log_u = jnp.where(level.log < least, least, level.log)
@@ -56,7 +56,7 @@ class Joe(GeometricFamily):
         log_slope = jnp.log(self.theta) + (self.theta - 1) * log_complement - log_z
         return self.theta * log_complement - log_z, log_slope
 
-    def _expand_root(self, log_t: Array, order: int) -> Expansion:
+    def expand_root(self, log_t: Array, order: int) -> Expansion:
         b, log_theta = (self.theta - 1) / self.theta, jnp.log(self.theta)
         z = Level.from_loglog(log_t)
         gap = z.complement()
@@ -65,11 +65,11 @@ class Joe(GeometricFamily):
         slope = expand_decaying_slope(log_slope, b, jnp.exp(z.log), z.log, gap.log, order)
         return log_psi, (slope,)
 
-    def _expand_hazard(self, log_t: Array, order: int) -> Expansion:
+    def expand_hazard(self, log_t: Array, order: int) -> Expansion:
         independent = type(self)(jnp.ones_like(self.theta), validate_args=False)
-        return self._expand_edge(independent, log_t, order)
+        return self.expand_edge(independent, log_t, order)
 
-    def _expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
+    def expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
         a, b = ratio(parent.theta, self.theta)
         z = Level.from_loglog(log_t)
         gap = z.complement()
@@ -77,5 +77,5 @@ class Joe(GeometricFamily):
         decay, y = jnp.exp(z.log), -gap.log
         return log_h, (expand_sibuya_edge(decay, b * decay, y, a * y, order),)
 
-    def _litter(self, parent: Self | None) -> tuple[Any, Any, Any]:
+    def offspring_law(self, parent: Self | None) -> tuple[Any, Any, Any]:
         return 0.0, -jnp.inf, ratio(1.0 if parent is None else parent.theta, self.theta)[1]

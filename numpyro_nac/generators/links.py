@@ -102,52 +102,52 @@ class ChainFamily(ExactFamily):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if vars(cls).keys() & {"_hazard_links", "_edge_links", "_expand_edge", "_expand_root"}:
-            cls._works_in_shares = vars(cls).get("_works_in_shares", False)
+        if vars(cls).keys() & {"hazard_links", "edge_links", "expand_edge", "expand_root"}:
+            cls.works_in_shares = vars(cls).get("works_in_shares", False)
         # A closed form that was written beside another hazard would give another model.
-        _, *replaced = (base for base in cls.__mro__ if "_hazard_links" in vars(base))
+        _, *replaced = (base for base in cls.__mro__ if "hazard_links" in vars(base))
         for name, owner in _GENERAL_FORMS.items():
             writer = next((base for base in cls.__mro__ if name in vars(base)), None)
             if writer in replaced[:-1]:
                 setattr(cls, name, vars(owner)[name])
 
-    def _hazard_links(self) -> list[Link]:
+    def hazard_links(self) -> list[Link]:
         """-log psi, innermost first."""
         raise NotImplementedError
 
-    def _edge_links(self, parent: Self) -> list[Link] | None:
+    def edge_links(self, parent: Self) -> list[Link] | None:
         """The edge from a parent of the same family, if it is a chain."""
         return None
 
-    def _invert(self, level: Level) -> tuple[Array, Array]:
+    def invert_level(self, level: Level) -> tuple[Array, Array]:
         log_t, log_slope = level.loglog, -level.log
-        for link in reversed(self._hazard_links()):
+        for link in reversed(self.hazard_links()):
             log_t, log_link_slope = link.invert(log_t)
             log_slope += log_link_slope
         return log_t, log_slope
 
-    def _loglog_psi(self, log_t: Array) -> Array:
-        return self._expand_hazard(log_t, 0)[0]
+    def loglog_psi(self, log_t: Array) -> Array:
+        return self.expand_hazard(log_t, 0)[0]
 
-    def _expand_hazard(self, log_t: Array, order: int) -> Expansion:
-        return expand_chain(self._hazard_links(), log_t)
+    def expand_hazard(self, log_t: Array, order: int) -> Expansion:
+        return expand_chain(self.hazard_links(), log_t)
 
-    def _has_edge(self, parent: Self) -> bool:
-        is_written = type(self)._expand_edge is not ChainFamily._expand_edge
-        return is_written or self._edge_links(parent) is not None
+    def has_edge(self, parent: Self) -> bool:
+        is_written = type(self).expand_edge is not ChainFamily.expand_edge
+        return is_written or self.edge_links(parent) is not None
 
-    def _expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
-        links = self._edge_links(parent)
+    def expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
+        links = self.edge_links(parent)
         if links is None:
-            raise NotImplementedError(f"{type(self).__name__} has no _edge_links.")
+            raise NotImplementedError(f"{type(self).__name__} has no edge_links.")
         return expand_chain(links, log_t)
 
-    def _expand_root(self, log_t: Array, order: int) -> Expansion:
-        return self._exponentiate(*expand_chain(self._hazard_links(), log_t), order)
+    def expand_root(self, log_t: Array, order: int) -> Expansion:
+        return self._exponentiate(*expand_chain(self.hazard_links(), log_t), order)
 
-    def _expand_in_shares(self, parent: Self | None, log_t: Array, order: int) -> Expansion:
-        """The edge or the root, for a family that has ``_works_in_shares``."""
-        (link,) = self._hazard_links() if parent is None else self._edge_links(parent) or []
+    def expand_in_shares(self, parent: Self | None, log_t: Array, order: int) -> Expansion:
+        """The edge or the root, for a family that has ``works_in_shares``."""
+        (link,) = self.hazard_links() if parent is None else self.edge_links(parent) or []
         log_h, slope = link.expand_in_shares(log_t)
         if parent is not None:
             return log_h, (slope,)
@@ -157,7 +157,7 @@ class ChainFamily(ExactFamily):
 
     def _exponentiate(self, log_hazard: Array, slopes: Slopes, order: int) -> Expansion:
         """psi, from its hazard."""
-        links, log_psi = self._hazard_links(), -jnp.exp(log_hazard)
+        links, log_psi = self.hazard_links(), -jnp.exp(log_hazard)
         if not links:
             terms = running_product(
                 reach(order) / (degrees(order, log_psi) + jnp.ones_like(log_psi))
@@ -183,10 +183,10 @@ class ChainFamily(ExactFamily):
 
 # The class that has the general form of each.
 _GENERAL_FORMS: dict[str, type] = {
-    **dict.fromkeys(("_edge_links", "_expand_edge"), ChainFamily),
-    "_sum_leaves": ExactFamily,
+    **dict.fromkeys(("edge_links", "expand_edge"), ChainFamily),
+    "sum_leaves": ExactFamily,
     **dict.fromkeys(("kendall_tau", "tail_dependence"), Generator),
-    **dict.fromkeys(("_tau_range", "_theta_from_tau"), OneParameterFamily),
+    **dict.fromkeys(("tau_range", "theta_from_tau"), OneParameterFamily),
 }
 
 

@@ -26,11 +26,11 @@ def kendall_tau(generator: Any) -> Array:
     """1 - 4 times the integral of t / |dt/du| over u, by the trapezoid rule in log(-log u)."""
 
     def terms(generator: Any, level: Level) -> Array:
-        log_t, log_slope = generator._invert(level)
+        log_t, log_slope = generator.invert_level(level)
         return _SPACING * jnp.exp(log_t - log_slope + level.loglog + level.log)
 
     level = Level.from_loglog(_along_new_axis(_LOGLOG_GRID, generator))
-    if generator._is_exact:
+    if generator.is_exact:
         return 1 - 4 * terms(generator, level).sum(axis=0)
     # A formula may fail at the ends, where the integrand is at most about -u log u.
     works = jnp.isfinite(terms(lax.stop_gradient(generator), level))
@@ -64,7 +64,7 @@ def tail_dependence(generator: Any) -> tuple[Array, Array]:
     info = jnp.finfo(jnp.result_type(float))
     log_t = np.log(info.max) * np.linspace(-0.9, 0.9, 541)
     log_t = _along_new_axis(np.stack([log_t, log_t + np.log(2)], axis=1), generator)
-    log_fall = compose(generator._expand_root(log_t, 0)[1], 0).log_value
+    log_fall = compose(generator.expand_root(log_t, 0)[1], 0).log_value
     ratios = 2 * jnp.exp(log_fall[1::2] - log_fall[::2])
     works = jnp.isfinite(ratios)
     first, last = jnp.argmax(works, axis=0), len(works) - 1 - jnp.argmax(works[::-1], axis=0)

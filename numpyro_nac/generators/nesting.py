@@ -126,10 +126,10 @@ def _structural_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
     for node, group in enumerate(generators.group_of):
         generator = generators.groups[group]
         found = f"Node {tree.node_names[node]!r} is {type(generator).__name__}"
-        if tree.dim > generator._most_columns:
+        if tree.dim > generator.most_valid_columns:
             found += f", which is valid only for a pair, not {tree.dim} columns"
             yield node, f"{found}. Use another family."
-        elif tree.num_nodes > 1 and not generator._nests:
+        elif tree.num_nodes > 1 and not generator.can_nest:
             yield node, f"{found}, which does not nest. Use a flat tree, or another family."
         elif node:
             parent = generators.groups[generators.group_of[tree.parents[node]]]
@@ -146,7 +146,7 @@ def _requirements(
     for group, generator in enumerate(generators.groups):
         found += [
             (generators.members(group), generator, None, *r)
-            for r in generator._requirements(is_pair)
+            for r in generator.requirements(is_pair)
         ]
     for nodes, parent, child in generators.edges(tree):
         found += [(nodes, child, parent, *r) for r in edges.requirements(parent, child)]
@@ -157,13 +157,11 @@ def _requirements(
 def _parameter_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
     for nodes, generator, parent, holds, text in now(_requirements, tree, generators):
         for node, index, row in _failures(nodes, ~np.asarray(holds)):
-            found = f"Node {tree.node_names[node]!r} has {generator._at(index)}{row}"
+            found = f"Node {tree.node_names[node]!r} has {generator.member(index)}{row}"
             if parent is None:
                 yield node, f"{found}, but {text}."
                 continue
-            found += (
-                f", and its parent {tree.node_names[tree.parents[node]]!r} has {parent._at(index)}"
-            )
+            found += f", and its parent {tree.node_names[tree.parents[node]]!r} has {parent.member(index)}"
             hint = (
                 " nesting_prior gives only valid ones." if type(parent) is type(generator) else ""
             )
@@ -191,7 +189,7 @@ def _unproven(
 ) -> Iterator[tuple[np.ndarray, Generator | None, Generator]]:
     """A root that is a formula, and the edges for which no condition is known."""
     nodes = np.zeros(1, int)
-    if not generators.groups[generators.group_of[0]]._is_exact:
+    if not generators.groups[generators.group_of[0]].is_exact:
         yield nodes, None, generators.select(nodes)
     for nodes, parent, child in generators.edges(tree):
         if not edges.has_closed_form(parent, child):
@@ -223,8 +221,8 @@ def _has_wrong_sign(parent: Any, child: Any, degrees: tuple[int, ...]) -> Array:
 
     def at(loglog_u: Array) -> Array:
         near = loglog_u + np.arange(3).reshape(-1, *(1,) * len(batch)) * eps**0.75
-        log_t, _ = child._invert(Level.from_loglog(jnp.broadcast_to(near, (3, *batch))))
-        terms = compose(child._expand_root(log_t, degree - 1)[1], degree - 1)
+        log_t, _ = child.invert_level(Level.from_loglog(jnp.broadcast_to(near, (3, *batch))))
+        terms = compose(child.expand_root(log_t, degree - 1)[1], degree - 1)
         noise = eps**0.5 * jnp.abs(terms.coefficients[:, 0])
         if parent is not None:
             own = terms

@@ -80,7 +80,7 @@ class NeuralFamily:
             )
         if is_concrete(raw) and (index := first_index(~np.isfinite(raw))) is not None:
             raise ValueError(f"weights{list(index)} is {raw[index]}. Pass finite numbers.")
-        return NeuralGenerator._unflatten(
+        return NeuralGenerator.tree_unflatten(
             (("_parents", self.tree.parents), ("_depth", int(depths(self.tree).max()))),
             _decode(self, raw),
         )
@@ -125,7 +125,7 @@ class NeuralGenerator(ExactFamily):
     """How many edges at the end of ``path`` may be more than padding."""
 
     def tail_dependence(self) -> tuple[Array, Array]:
-        root, *edges = self._networks()
+        root, *edges = self.networks()
         at_zero, at_infinity = root.power.a, -root.power.a * root.a.max(axis=0)
         for edge in edges:
             at_zero *= edge.power.a
@@ -135,28 +135,32 @@ class NeuralGenerator(ExactFamily):
     def __repr__(self) -> str:
         return f"NeuralGenerator(batch_shape={self.batch_shape})"
 
-    def _at_depth(self, depth: int) -> Self:
+    def is_for(self, tree: Tree) -> bool:
+        """Whether this has the networks of exactly that tree's nodes."""
+        return self._parents == tree.parents and self.batch_shape[-1:] == (tree.num_nodes,)
+
+    def at_depth(self, depth: int) -> Self:
         """The same, for nodes that are known to have no more than this many edges above them."""
         fixed = (("_parents", self._parents), ("_depth", depth))
-        return self._unflatten(fixed, (self.root, self.path))
+        return self.tree_unflatten(fixed, (self.root, self.path))
 
-    def _networks(self, ndim: int = 0) -> list[Network]:
+    def networks(self, ndim: int = 0) -> list[Network]:
         """From the root down, ready to broadcast with arrays that have this many axes."""
         edges = (self.path[..., level, :] for level in range(-self._depth, 0))
         return [Network.root(self.root, ndim), *(Network.edge(edge, ndim) for edge in edges)]
 
-    def _invert(self, level: Level) -> tuple[Array, Array]:
-        return invert(self._networks(level.log.ndim), level, None)
+    def invert_level(self, level: Level) -> tuple[Array, Array]:
+        return invert(self.networks(level.log.ndim), level, None)
 
-    def _invert_leaves(self, leaves: Segments, level: Level) -> tuple[Array, Array]:
-        return invert(self._networks(), level, leaves)
+    def invert_leaves(self, leaves: Segments, level: Level) -> tuple[Array, Array]:
+        return invert(self.networks(), level, leaves)
 
-    def _expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
+    def expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
         return Network.edge(self.path[..., -1, :], log_t.ndim).expand(log_t, order)
 
-    def _expand_root(self, log_t: Array, order: int) -> Expansion:
+    def expand_root(self, log_t: Array, order: int) -> Expansion:
         slopes: tuple = ()
-        for layer in reversed(self._networks(log_t.ndim)):
+        for layer in reversed(self.networks(log_t.ndim)):
             log_t, more = layer.expand(log_t, order)
             slopes += more
         return log_t, slopes

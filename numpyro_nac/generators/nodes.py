@@ -43,10 +43,10 @@ class NodeGenerators:
                 f"last axis must run over the tree's {tree.num_nodes} node(s). Give a value for "
                 "each node; for one value a row, add that axis, as in theta[:, None]."
             )
-        whole = cls((generator._broadcast((*shape[:-1], tree.num_nodes)),), (0,) * tree.num_nodes)
+        whole = cls((generator.broadcast_to((*shape[:-1], tree.num_nodes)),), (0,) * tree.num_nodes)
         if not isinstance(generator, NeuralGenerator):
             return whole
-        if generator._parents != tree.parents or shape[-1:] != (tree.num_nodes,):
+        if not generator.is_for(tree):
             raise ValueError("This neural generator is for another tree. Use NeuralFamily(tree).")
         # A group for each depth, so that no node pays for the edges that it does not have.
         levels = depths(tree)
@@ -54,7 +54,7 @@ class NodeGenerators:
             whole.select(np.flatnonzero(levels == level)) for level in range(levels.max() + 1)
         ]
         return cls(
-            tuple(g._at_depth(level) for level, g in enumerate(groups)), tuple(levels.tolist())
+            tuple(g.at_depth(level) for level, g in enumerate(groups)), tuple(levels.tolist())
         )
 
     @classmethod
@@ -68,7 +68,9 @@ class NodeGenerators:
                     f"The generator of node {name!r} is neural, and so belongs to a whole tree. "
                     "Pass family(weights) by itself, not in a list or a mapping."
                 )
-            events = generator._map(lambda x, dim: np.shape(x)[np.ndim(x) - dim :])._flatten()[0]
+            events = generator.map_parameters(
+                lambda x, dim: np.shape(x)[np.ndim(x) - dim :]
+            ).tree_flatten()[0]
             kinds.append((jax.tree.structure(generator), *events))
             members.setdefault(kinds[-1], []).append(generator)
         shapes = {n: g.batch_shape for n, g in zip(tree.node_names, generators, strict=True)}
@@ -83,7 +85,9 @@ class NodeGenerators:
         def stack(*parameters: Any) -> Any:
             return array_module(parameters).stack(parameters, axis=len(shape))
 
-        groups = [jax.tree.map(stack, *(g._broadcast(shape) for g in m)) for m in members.values()]
+        groups = [
+            jax.tree.map(stack, *(g.broadcast_to(shape) for g in m)) for m in members.values()
+        ]
         return cls(tuple(groups), tuple(list(members).index(kind) for kind in kinds))
 
     @property
@@ -94,12 +98,12 @@ class NodeGenerators:
     @property
     def are_exact(self) -> bool:
         """Whether every group is written out in logs, and none is a formula."""
-        return all(group._is_exact for group in self.groups)
+        return all(group.is_exact for group in self.groups)
 
     @property
     def work_in_shares(self) -> bool:
         """Whether each node's variable is taken as t over its own value."""
-        return len(self.groups) == 1 and self.groups[0]._works_in_shares
+        return len(self.groups) == 1 and self.groups[0].works_in_shares
 
     @property
     def are_alike(self) -> bool:
@@ -108,11 +112,11 @@ class NodeGenerators:
 
     @property
     def are_rough(self) -> bool:
-        return self.groups[0]._is_rough
+        return self.groups[0].is_rough
 
     def roughened(self) -> NodeGenerators:
         """The same as constants, but with noise added wherever they may cancel."""
-        groups = tuple(group._roughened() for group in jax.lax.stop_gradient(self.groups))
+        groups = tuple(group.roughened() for group in jax.lax.stop_gradient(self.groups))
         return NodeGenerators(groups, self.group_of)
 
     def locate(self, nodes: np.ndarray) -> tuple[Generator, np.ndarray]:
@@ -126,13 +130,13 @@ class NodeGenerators:
     def select(self, nodes: np.ndarray) -> Any:
         """One generator for these nodes of one group."""
         generator, positions = self.locate(nodes)
-        return generator._map(
+        return generator.map_parameters(
             lambda x, dim: array_module(x).take(keep_concrete(x), positions, axis=-1 - dim)
         )
 
     def as_rows(self, shape: tuple[int, ...]) -> NodeGenerators:
         """With one batch axis for all of ``shape``, of length 1 where nothing varies."""
-        groups = (g._map(lambda x, dim: as_rows(x, shape, dim + 1)) for g in self.groups)
+        groups = (g.map_parameters(lambda x, dim: as_rows(x, shape, dim + 1)) for g in self.groups)
         return NodeGenerators(tuple(groups), self.group_of)
 
     def by_node(self) -> NodeGenerators:
@@ -168,7 +172,7 @@ class NodeGenerators:
 
     def map_columns(self, tree: Tree, function: Callable[..., Any], *arrays: Any) -> Any:
         """``function(generator, *arrays)``, with each column under its own node's generator."""
-        nodes = np.array(tree._column_nodes)
+        nodes = np.array(tree.column_nodes)
         return map_groups(
             np.take(self.group_of, nodes),
             lambda columns, *parts: function(self.select(nodes[columns]), *parts),
@@ -199,7 +203,7 @@ def row_labels(generator: Any, tree: Tree) -> dict[str, Labels]:
         members = {f" at {n!r}": g for n, g in zip(tree.node_names, each, strict=True)}
     found = {}
     for place, member in members.items():
-        for name, labels in member._labels.items():
+        for name, labels in member.parameter_labels.items():
             nodes = {"nodes": labels.get(by_node, ())}
             refuse_misaligned({name: nodes, "the tree": {"nodes": tree.node_names}})
             if by_row in labels:

@@ -190,7 +190,7 @@ class Fitted:
 def generators_by_row(joint: NestedArchimedean) -> NodeGenerators:
     """The generators, so that they broadcast over the rows even if ``scan`` stacked them."""
     generators = joint._generators
-    groups = (g._map(lambda x, dim: by_row(joint, x, dim + 1)) for g in generators.groups)
+    groups = (g.map_parameters(lambda x, dim: by_row(joint, x, dim + 1)) for g in generators.groups)
     return replace(generators, groups=tuple(groups))
 
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 from numpyro_nac.logspace import Level
 from numpyro_nac.plots import _canvas
 from numpyro_nac.plots._fitted import Fitted, generators_by_row, refuse_nan
-from numpyro_nac.tree import _suggest
+from numpyro_nac.tree import suggest_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -49,7 +49,7 @@ def generator(
     )
     names = fitted.tree.node_names
     if node is not None and node not in names:
-        raise ValueError(f"The tree has no node named {node!r}. {_suggest(node, names)}")
+        raise ValueError(f"The tree has no node named {node!r}. {suggest_name(node, names)}")
 
     def shapes(joint: Any, *_: Any) -> Array:
         generators = generators_by_row(joint)
@@ -87,5 +87,5 @@ def generator(
 
 def _lambda(generator: Any, u: Array) -> Array:
     log_u = jnp.broadcast_to(jnp.log(u), generator.batch_shape)
-    log_t, log_slope = generator._invert(Level.from_log(log_u))
+    log_t, log_slope = generator.invert_level(Level.from_log(log_u))
     return -jnp.exp(log_t - log_slope)

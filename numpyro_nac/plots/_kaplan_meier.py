@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from numpyro_nac.plots import _canvas, _replicates
 from numpyro_nac.plots._fitted import Fitted
 from numpyro_nac.plots._watch import Table, Watch, product_limit
-from numpyro_nac.tree import Column, _suggest
+from numpyro_nac.tree import Column, suggest_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -95,7 +95,7 @@ def _positions(columns: Any, names: tuple[Column, ...], has_data: np.ndarray) ->
         raise ValueError("columns is empty. Name some of the tree's columns, or pass None.")
     for name in wanted:
         if name not in names:
-            raise ValueError(f"The tree has no column named {name!r}. {_suggest(name, names)}")
+            raise ValueError(f"The tree has no column named {name!r}. {suggest_name(name, names)}")
         if not has_data[names.index(name)]:
             raise ValueError(f"Every cell of column {name!r} is missing, so it has no curve.")
     return [names.index(name) for name in wanted]

@@ -30,7 +30,7 @@ from numpyro_nac.tree import Tree, sizes
 def can_draw(tree: Tree, generators: NodeGenerators) -> bool:
     """Whether the tree has one of the two constructions below."""
     root = generators.groups[generators.group_of[0]]
-    if tree.dim <= 2 and getattr(root, "_pair_range", None):
+    if tree.dim <= 2 and getattr(root, "pair_range", None):
         return False  # negative dependence has no frailty
     if isinstance(root, NeuralGenerator):
         return True
@@ -65,7 +65,7 @@ class _Block:
         # A node's stream is dealt out: one arrival to each leaf, and a run to each child.
         self.starts: list[list[int]] = [[] for _ in tree.parents]
         used = [0] * tree.num_nodes
-        items = [(node, 1) for node in tree._column_nodes] + list(
+        items = [(node, 1) for node in tree.column_nodes] + list(
             zip(tree.parents[1:], sizes(tree)[1:], strict=True)
         )
         for node, length in items:
@@ -79,9 +79,7 @@ class _Block:
         )
 
     def draw(self) -> Array:
-        root = plan(
-            Outline.of(self.tree.parents, self.tree._column_nodes), self.generators.group_of
-        )
+        root = plan(Outline.of(self.tree.parents, self.tree.column_nodes), self.generators.group_of)
         source = self._log_exponentials(root)
         if self.is_discrete:  # above the root is a single individual
             source = source.at[1:].set(jnp.inf)
@@ -97,10 +95,10 @@ class _Block:
         elif isinstance(generator, NeuralGenerator):
             stream = self._through_network(stack, generator, parent is None, source)
         else:
-            links = generator._hazard_links() if parent is None else edges.links(parent, generator)
+            links = generator.hazard_links() if parent is None else edges.links(parent, generator)
             for link in reversed(links or []):
                 stream = _waiting_times(stream, link, self._log_exponentials(stack))
-        columns, owners = np.nonzero(np.equal.outer(self.tree._column_nodes, stack.nodes))
+        columns, owners = np.nonzero(np.equal.outer(self.tree.column_nodes, stack.nodes))
         yield columns, stream[self.column_offsets[columns], owners]
         for child in stack.children:
             run = np.minimum(np.arange(child.degree)[:, None], child.sizes - 1)
@@ -112,7 +110,7 @@ class _Block:
         self, stack: Stack, generator: NeuralGenerator, is_root: bool, source: Array
     ) -> Array:
         """Through the node's own network, and then its power w = t^alpha."""
-        network, key = generator._networks()[-1], next(self.keys)
+        network, key = generator.networks()[-1], next(self.keys)
         if is_root:
             link = mixtures.pick_component(key, network, source.shape[1:])
             stream = _waiting_times(source, link, self._log_exponentials(stack))
@@ -166,9 +164,9 @@ def _first_arrivals(parent_times: Array, parent: Any, child: Any, noise: Array) 
     is_finite = parent_times < jnp.inf
     loglog_u = jnp.where(is_finite, parent_times, 0.0)
     if parent is not None:
-        loglog_u = parent._loglog_psi(loglog_u)
-    births = jnp.where(is_finite, child._invert(Level.from_loglog(loglog_u))[0], jnp.inf)
-    log_z, log_complement, b = child._litter(parent)
+        loglog_u = parent.loglog_psi(loglog_u)
+    births = jnp.where(is_finite, child.invert_level(Level.from_loglog(loglog_u))[0], jnp.inf)
+    log_z, log_complement, b = child.offspring_law(parent)
 
     def advance(state: tuple[Array, Array], step: tuple[Array, Array]) -> tuple[Any, Array]:
         (time, litters), (arrivals, log_e) = state, step

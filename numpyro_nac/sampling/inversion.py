@@ -51,7 +51,7 @@ class _Progress(NamedTuple):
 @jax.jit
 def _draw_one_sided(tree: Tree, generators: NodeGenerators, boxes: Boxes, noise: Array) -> Array:
     """Each row goes at its own pace, so that one long search does not hold up the others."""
-    eps, nodes = float(jnp.finfo(noise.dtype).eps), jnp.array(tree._column_nodes)
+    eps, nodes = float(jnp.finfo(noise.dtype).eps), jnp.array(tree.column_nodes)
     marginal_draws, _ = leaf_arguments(tree, generators, noise)
 
     def advance(progress: _Progress) -> _Progress:

@@ -41,7 +41,7 @@ def can_draw(tree: Tree) -> bool:
 @partial(jax.jit, static_argnums=3)
 def draw(key: Array, tree: Tree, generators: NodeGenerators, num_rows: int) -> Array:
     """log t, as (rows, columns); NaN where digits were lost. ``generators`` has one batch axis."""
-    root = plan(Outline.of(tree.parents, tree._column_nodes), generators.group_of)
+    root = plan(Outline.of(tree.parents, tree.column_nodes), generators.group_of)
     parameters, structure = jax.tree.flatten(generators)
 
     def block(noise: Array, *parameters: Array) -> Array:
@@ -60,7 +60,7 @@ def _draw_block(
 
     One E a column serves every simplex above it, since shares of gammas are independent of totals.
     """
-    parents, owners = np.array(tree.parents), np.array(tree._column_nodes)
+    parents, owners = np.array(tree.parents), np.array(tree.column_nodes)
     _, *stacks = root.walk()
     totals = Segments(owners, tree.num_nodes).sum(jnp.exp(for_columns))
     for stack in reversed(stacks):
@@ -92,7 +92,7 @@ class _Law(NamedTuple):
 
 
 def _root_law(size: int, generator: Any, log_x: Array) -> _Law:
-    log_psi, slopes = generator._expand_root(log_x, size - 1)
+    log_psi, slopes = generator.expand_root(log_x, size - 1)
     terms = jnp.where(log_psi == -jnp.inf, 0.0, _terms(slopes, log_x, size, 0.0))
     survival, never = jnp.exp(log_psi) + terms[:-1].sum(axis=0), jnp.full_like(log_x, -jnp.inf)
     return _Law(survival, size * terms[-1], never, jnp.ones_like(log_x))
@@ -145,7 +145,7 @@ def _search(law: Callable[..., _Law], generators: list[Any], log_e: Array, start
 
     # A roughened run must put the draw in the same place, to within a drift in x or in the hazard.
     step = drift * jnp.maximum(jnp.abs(log_x), 1.0)
-    rough = [generator._roughened() for generator in generators]
+    rough = [generator.roughened() for generator in generators]
     found = lax.map(lambda x: law(*rough, x), jnp.stack([log_x - step, log_x + step]))
     before, after = jnp.maximum(-jnp.log(jnp.maximum(found.survival, 0.0)) - e, found.overshoot)
     return jnp.where((before < drift) & (after > -drift), log_x, jnp.nan)

@@ -85,4 +85,4 @@ def _quantiles(margins: Margins, loglog_u: Array, survival: bool) -> Array:
 
 @jax.jit
 def _levels(tree: Any, generators: Any, log_t: Array) -> Array:
-    return lax.stop_gradient(generators).map_columns(tree, lambda g, x: g._loglog_psi(x), log_t)
+    return lax.stop_gradient(generators).map_columns(tree, lambda g, x: g.loglog_psi(x), log_t)

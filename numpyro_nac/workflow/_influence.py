@@ -129,7 +129,7 @@ def _by_column(joint: NestedArchimedean, value: Any) -> list[jax.Array]:
 
 def _total(generator: Any) -> Any:
     """A number for each node that depends on all its parameters."""
-    by_node = generator._map(lambda x, dim: jnp.sum(x, axis=range(-dim, 0)))
+    by_node = generator.map_parameters(lambda x, dim: jnp.sum(x, axis=range(-dim, 0)))
     return sum(jax.tree.leaves(by_node), jnp.zeros(()))
 
 

@@ -37,7 +37,7 @@ def hazard_near(generator: Any, log_t: Array, order: int) -> list[Array]:
 @partial(jax.jit, static_argnums=(0, 4))
 def _expand(expand: Any, generator: Any, log_t: Array, log_step: Array, order: int) -> Any:
     shape, flat, (t, step) = _flatten(generator, jnp.exp(log_t), jnp.exp(log_step))
-    terms = expand(_vectorise("psi"), t, -step, order, flat, is_rough=generator._is_rough)
+    terms = expand(_vectorise("psi"), t, -step, order, flat, is_rough=generator.is_rough)
     return jax.tree.map(lambda x: x.reshape(*x.shape[:-1], *shape), terms)
 
 
@@ -53,4 +53,4 @@ def _flatten(generator: Any, *arrays: Array) -> tuple[tuple[int, ...], Any, list
         event = jnp.shape(x)[jnp.ndim(x) - event_dim :]
         return jnp.broadcast_to(x, shape + event).reshape(math.prod(shape), *event)
 
-    return shape, generator._map(flatten), list(map(flatten, arrays))
+    return shape, generator.map_parameters(flatten), list(map(flatten, arrays))

@@ -21,15 +21,15 @@ def least_loglog(generator: Any) -> Array:
     """The log(-log u) below which the formula cannot tell u from 1."""
     generator, tiny = lax.stop_gradient(generator), jnp.finfo(jnp.result_type(float)).tiny
     log_t = jnp.asarray(0.9 * math.log(tiny), tiny.dtype)
-    plain, rough = (hazard_near(generator._roughened(r), log_t, 0)[0] for r in (False, True))
+    plain, rough = (hazard_near(generator.roughened(r), log_t, 0)[0] for r in (False, True))
     least = 2 * jnp.maximum(jnp.abs(plain), jnp.abs(rough))
     return jnp.log(jnp.where(least > 0, least, 8 * jnp.finfo(tiny.dtype).eps))
 
 
 def invert(generator: Any, level: Level, least: Array) -> tuple[Array, Array]:
     """log t and log |dt/du|, where ``least`` is from ``least_loglog``."""
-    plain, rough = invert_twice(generator._roughened(False), level, least)
-    return rough if generator._is_rough else plain
+    plain, rough = invert_twice(generator.roughened(False), level, least)
+    return rough if generator.is_rough else plain
 
 
 @jax.jit
@@ -40,7 +40,7 @@ def invert_twice(generator: Any, level: Level, least: Array) -> tuple[tuple[Arra
     log_t, log_fall = _solve(generator, target)
     log_slope = log_t - log_fall - level.log
 
-    rough, at, log_u = lax.stop_gradient((generator._roughened(), log_t, level.log))
+    rough, at, log_u = lax.stop_gradient((generator.roughened(), log_t, level.log))
     hazard, fall, bend = hazard_near(rough, at, 2)
     shift = (hazard + log_u) / fall  # one Newton step, in log t
     rough_slope = at - jnp.log(-fall) - log_u + 2 * bend / fall * shift
@@ -79,7 +79,7 @@ def _search(generator: Any, target: Array) -> Array:
         miss, elasticity = jnp.log(jnp.where(hazard < 0, 0.0, hazard)) - target, -fall / hazard
         return miss, elasticity, 1 - 2 * bend / fall - elasticity
 
-    if not generator._has_inverse:
+    if not generator.has_inverse:
         return find_zero(value_and_slope, target)
     given = jnp.log(evaluate(generator, "psi_inverse", jnp.exp(-jnp.exp(target))))
     miss = jnp.abs(hazard_near(generator, given, 0)[0] - jnp.exp(target))

@@ -63,7 +63,7 @@ def expand_flow(
 
 def _choose_step(generator: Any, log_t: Array, order: int) -> Array:
     """A log step at which the coefficients neither overflow nor underflow."""
-    generator, log_t = lax.stop_gradient((generator._roughened(False), log_t))
+    generator, log_t = lax.stop_gradient((generator.roughened(False), log_t))
     log_t = jnp.broadcast_to(log_t, jnp.broadcast_shapes(generator.batch_shape, log_t.shape))
     if order == 0:
         return log_t
