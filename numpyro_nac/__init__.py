@@ -1,14 +1,24 @@
 """Nested Archimedean copulas for NumPyro, with exact censored likelihoods."""
 
 from numpyro_nac import datasets, plots
+from numpyro_nac.compatibility import forward_release_modules
 from numpyro_nac.distribution import NestedArchimedean
-from numpyro_nac.generators.amh import AMH
 from numpyro_nac.generators.base import Generator
-from numpyro_nac.generators.clayton import BB1, Clayton, Nelsen12
-from numpyro_nac.generators.flat import ACNet, Nelsen9, Nelsen17
-from numpyro_nac.generators.frank import Frank
-from numpyro_nac.generators.gumbel import Gumbel, Independence, InverseGaussian, Nelsen13
-from numpyro_nac.generators.joe import Joe
+from numpyro_nac.generators.families import (
+    AMH,
+    BB1,
+    ACNet,
+    Clayton,
+    Frank,
+    Gumbel,
+    Independence,
+    InverseGaussian,
+    Joe,
+    Nelsen9,
+    Nelsen12,
+    Nelsen13,
+    Nelsen17,
+)
 from numpyro_nac.generators.nesting import check_nesting
 from numpyro_nac.generators.neural import NeuralFamily
 from numpyro_nac.priors import nesting_prior
@@ -23,6 +33,8 @@ from numpyro_nac.workflow import (
     suggest_tree,
     to_arviz,
 )
+
+forward_release_modules()
 
 __all__ = [
     "AMH",

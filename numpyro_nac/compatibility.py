@@ -1,5 +1,14 @@
 """Forward the names that earlier releases used, in programs and in pickles, to today's."""
 
+import sys
+
+# A pickle names each class by its module. Both sides are relative to the package.
+_RELEASE_MODULES = {
+    **{
+        f"generators.{name}": "generators.families"
+        for name in ("amh", "clayton", "flat", "frank", "gumbel", "joe")
+    },
+}
 # The hooks that a contributed family may define or call.
 _RELEASE_HOOKS = {
     "_invert": "invert_level",
@@ -21,6 +30,12 @@ _RELEASE_HOOKS = {
     "_nests": "can_nest",
     "_most_columns": "most_valid_columns",
 }
+
+
+def forward_release_modules() -> None:
+    """Make each old module another name for its successor, as ``os.path`` is for ``posixpath``."""
+    for old, new in _RELEASE_MODULES.items():
+        sys.modules[f"{__package__}.{old}"] = sys.modules[f"{__package__}.{new}"]
 
 
 def adopt_release_hooks(family: type) -> None:

@@ -16,19 +16,8 @@ from numpyro.distributions.util import validate_sample
 
 from numpyro_nac.concrete import is_double
 from numpyro_nac.eager import whole
-from numpyro_nac.generators.clayton import BB1, Clayton, Nelsen12
-from numpyro_nac.generators.gumbel import Gumbel
 from numpyro_nac.transforms import Coordinate, Nested, sum_from_root, tau_by_distance
 from numpyro_nac.tree import Tree, depths
-
-# For these parameters the height is exactly log1p(distance / scale).
-_SCALES = {
-    (Clayton, "theta"): 2.0,
-    (Gumbel, "theta"): 1.0,
-    (Nelsen12, "theta"): 1.0,
-    (BB1, "theta"): 2.0,
-    (BB1, "delta"): 1.0,
-}
 
 
 def nesting_prior(tree: Tree, family: Any) -> Distribution:
@@ -96,7 +85,7 @@ class _NestingPrior(Distribution):
         return (steps + np.ones_like(levels))[: coordinate.size(self.tree)]
 
     def _height(self, coordinate: Coordinate) -> _Height:
-        family, exact = self.family, _SCALES.get((self.family, coordinate.name))
+        family, exact = self.family, self.family.prior_scales.get(coordinate.name)
         if not exact and (taus := getattr(family, "tau_range", None)):
             low, span = max(taus.low, 0.0), taus.high - max(taus.low, 0.0)
             return _Height(

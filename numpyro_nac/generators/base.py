@@ -1,11 +1,11 @@
-"""What a generator is: parameters with ranges, and the expansions that the likelihood needs."""
+"""A generator's parameters, and the protocol for one that is given as a formula."""
 
 from __future__ import annotations
 
 import inspect
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,13 @@ from numpyro_nac.compatibility import adopt_release_hooks
 from numpyro_nac.concrete import array_module, as_float_array, first_index, is_concrete, now
 from numpyro_nac.eager import whole
 from numpyro_nac.generators import formula, measures
+from numpyro_nac.generators.protocol import Expansion, GeneratorProtocol, Requirement
 from numpyro_nac.kernel.layout import Segments
-from numpyro_nac.kernel.series import Slopes
 from numpyro_nac.labels import Labels, read_labels
 from numpyro_nac.logspace import Level
 
-Expansion = tuple[Array, Slopes]
-"""The log of a composed function's value, and its parts' absolute slopes, innermost first."""
+# A group crosses an edge, by a table of its size squared whose entries must stay in range.
+MOST_IN_A_GROUP = 300
 
 _ORDERS = {
     "increasing": (operator.le, "at least"),
@@ -32,14 +32,7 @@ _ORDERS = {
 }
 
 
-class Requirement(NamedTuple):
-    """A condition on parameters: where it holds, and a clause that states it."""
-
-    holds: Any
-    text: str
-
-
-class Generator:
+class Generator(GeneratorProtocol):
     """An Archimedean generator psi, with a batch of parameters.
 
     In a tree, the last batch axis runs over the nodes. To define a family, subclass this with
@@ -72,7 +65,12 @@ class Generator:
     works_in_shares: ClassVar[bool] = False
     """Whether each t can be taken as a share of its node's sum. Then a huge log t never cancels."""
     most_valid_columns: ClassVar[float] = np.inf
+    """Past this, psi makes no copula."""
+    most_columns_as_root: ClassVar[int] = MOST_IN_A_GROUP
+    """Up to this, the likelihood is known to keep its range and its digits."""
     can_nest: ClassVar[bool] = True
+    prior_scales: ClassVar[Mapping[str, float]] = {}
+    """By parameter, the s for which 1 - tau falls as 1 / (1 + distance from the weak end / s)."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -150,23 +148,20 @@ class Generator:
             values = ", ".join(f"{name}={getattr(self, name)}" for name in self.arg_constraints)
         return f"{type(self).__name__}({values})"
 
-    # What the likelihood calls. Parameters broadcast against the arguments, and t comes as its log.
+    # The protocol, and what the likelihood derives from it.
 
     @property
     def has_inverse(self) -> bool:
         return type(self).psi_inverse is not Generator.psi_inverse
 
     def invert_level(self, level: Level) -> tuple[Array, Array]:
-        """log t and log |dt/du|, for t = psi^-1(u)."""
         return formula.invert(self, level, formula.least_loglog(self.roughened(False)))
 
     def expand_root(self, log_t: Array, order: int) -> Expansion:
-        """psi at t, with slopes to the given order."""
         log_psi, slope = formula.expand_root(self, log_t, order)
         return log_psi, (slope,)
 
     def expand_hazard(self, log_t: Array, order: int) -> Expansion:
-        """-log psi at t: the edge from an independent parent."""
         log_hazard, slope = formula.expand_hazard(self, log_t, order)
         return log_hazard, (slope,)
 
@@ -175,6 +170,7 @@ class Generator:
         return self.expand_hazard(log_t, 0)[0]
 
     def roughened(self, is_rough: bool = True) -> Self:
+        """A copy that adds noise wherever digits may cancel; see ``rounding``."""
         values, fixed = self.tree_flatten()
         fixed = tuple(item for item in fixed if item[0] != "is_rough")
         return self.tree_unflatten(fixed + (("is_rough", True),) * is_rough, values)
@@ -198,7 +194,6 @@ class Generator:
         return measures.parameter_from_tau(cls, jnp.asarray(tau))
 
     def requirements(self, is_pair: bool) -> list[Requirement]:
-        """The parameters' ranges, which may be wider for a flat pair than in any other tree."""
         requirements = []
         for name, constraint in self.arg_constraints.items():
             value = getattr(self, name)

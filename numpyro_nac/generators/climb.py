@@ -15,8 +15,9 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_nac.generators import edges
-from numpyro_nac.generators.base import Expansion, Generator
+from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.nodes import NodeGenerators
+from numpyro_nac.generators.protocol import Expansion
 from numpyro_nac.kernel.contraction import Node
 from numpyro_nac.kernel.layout import Outline, Segments, Stack, pick
 from numpyro_nac.kernel.series import Slopes

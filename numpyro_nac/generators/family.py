@@ -1,5 +1,6 @@
 """What the built-in families have in common."""
 
+from abc import abstractmethod
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -9,13 +10,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_nac.concrete import keep_concrete
-from numpyro_nac.generators.base import (
-    Expansion,
-    Generator,
-    Requirement,
-    present_level,
-    sum_inverted,
-)
+from numpyro_nac.generators.base import Generator, present_level, sum_inverted
+from numpyro_nac.generators.protocol import Expansion, Requirement
 from numpyro_nac.kernel.composition import compose
 from numpyro_nac.kernel.layout import Segments
 from numpyro_nac.kernel.polynomial import pad, times
@@ -48,6 +44,11 @@ class ExactFamily(Generator):
     """A family whose expansions are written out in logs, so that they hold in both tails."""
 
     is_exact = True
+    has_lower_tail: ClassVar[bool | None] = None
+    """Whether it has lower tail dependence, if that is known; and likewise for the upper tail."""
+    has_upper_tail: ClassVar[bool | None] = None
+    is_independence: ClassVar[bool] = False
+    """Whether psi = e^-t, so that the edge to any child is that child's hazard."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -64,7 +65,13 @@ class ExactFamily(Generator):
         return jnp.select([is_inside, t == 0, t > 0], [jnp.exp(log_psi), 1.0, 0.0], jnp.nan)
 
     def tail_dependence(self) -> tuple[Array, Array]:
-        return jnp.zeros(self.batch_shape), jnp.zeros(self.batch_shape)
+        if self.has_lower_tail is self.has_upper_tail is False:
+            return jnp.zeros(self.batch_shape), jnp.zeros(self.batch_shape)
+        return super().tail_dependence()
+
+    @abstractmethod
+    def expand_root(self, log_t: Array, order: int) -> Expansion:
+        """It must be written here, since ``psi`` comes from it."""
 
     def has_edge(self, parent: Self) -> bool:
         """Whether ``expand_edge`` is written. If not, the edge is found from the two hazards."""
@@ -72,7 +79,7 @@ class ExactFamily(Generator):
 
     def expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
         """h = parent.psi^-1 o psi at t, for a parent of the same family."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} has no closed form for its edge.")
 
     def expand_hazard(self, log_t: Array, order: int) -> Expansion:
         # The slope -psi' / psi. This division cancels at high orders, so a closed form is better.

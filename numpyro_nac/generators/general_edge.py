@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_nac.generators import formula
-from numpyro_nac.generators.base import Expansion
+from numpyro_nac.generators.protocol import Expansion
 from numpyro_nac.kernel.composition import compose, solve_inner
 from numpyro_nac.kernel.polynomial import pad, times
 from numpyro_nac.kernel.series import Series

@@ -1,6 +1,7 @@
 """The series that Frank, Joe and AMH share: that of w = z / (1 - z), where z falls as e^-t."""
 
 import math
+from abc import abstractmethod
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -36,11 +37,11 @@ _Pair = tuple[Array, Array]
 
 
 class GeometricFamily(OneParameterFamily):
-    """A family whose frailty is a whole number: each of a parent's individuals has a litter."""
+    """A family whose frailty is a whole number: each of a parent's individuals has offspring."""
 
+    @abstractmethod
     def log_odds(self, level: Level) -> _Pair:
         """log(e^t - 1) and log |dt/du|, for t = psi^-1(u)."""
-        raise NotImplementedError
 
     def invert_level(self, level: Level) -> _Pair:
         log_odds, log_slope = self.log_odds(level)
@@ -59,9 +60,9 @@ class GeometricFamily(OneParameterFamily):
         log_t = jnp.where(is_empty, top, shift + jnp.log(jnp.where(is_empty, 1.0, total)))
         return log_t, jnp.sum(jnp.where(observed, log_slope, 0.0), axis=0)
 
+    @abstractmethod
     def offspring_law(self, parent: Self | None) -> tuple[Any, Any, Any]:
-        """log z, log(1 - z) and b, for a litter whose pgf has the slope (1 - z s)^-b."""
-        raise NotImplementedError
+        """log z, log(1 - z) and b, for a count of offspring whose pgf has the slope (1 - z s)^-b."""
 
 
 class Odds(NamedTuple):

@@ -5,14 +5,17 @@ parameters alone and it can be sampled exactly. Throughout, b = 1 - a.
 """
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_nac.generators.base import Expansion, Generator
+from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.family import ExactFamily, OneParameterFamily
+from numpyro_nac.generators.protocol import Expansion, Requirement
+from numpyro_nac.kernel.contraction import MOST_DEGREE
 from numpyro_nac.kernel.polynomial import degrees, times
 from numpyro_nac.kernel.series import (
     PowerSeries,
@@ -97,13 +100,25 @@ def expand_chain(links: Sequence[Link], log_t: Array) -> Expansion:
     return log_t, tuple(slopes)
 
 
+class MixedEdge(NamedTuple):
+    """The edge from a parent of another family, and when it is valid."""
+
+    links: list[Link]
+    requirement: Requirement
+
+
 class ChainFamily(ExactFamily):
     """A family that is defined by the links of its hazard, and of its edges."""
+
+    nests_under: ClassVar[tuple[type[ExactFamily], ...]] = ()
+    """The other families for which ``mixed_edge`` is written."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if vars(cls).keys() & {"hazard_links", "edge_links", "expand_edge", "expand_root"}:
             cls.works_in_shares = vars(cls).get("works_in_shares", False)
+        if "expand_root" in vars(cls):  # only a power is integrated over its frailty
+            cls.most_columns_as_root = min(cls.most_columns_as_root, MOST_DEGREE)
         # A closed form that was written beside another hazard would give another model.
         _, *replaced = (base for base in cls.__mro__ if "hazard_links" in vars(base))
         for name, owner in _GENERAL_FORMS.items():
@@ -111,13 +126,17 @@ class ChainFamily(ExactFamily):
             if writer in replaced[:-1]:
                 setattr(cls, name, vars(owner)[name])
 
+    @abstractmethod
     def hazard_links(self) -> list[Link]:
         """-log psi, innermost first."""
-        raise NotImplementedError
 
     def edge_links(self, parent: Self) -> list[Link] | None:
         """The edge from a parent of the same family, if it is a chain."""
         return None
+
+    def mixed_edge(self, parent: Generator) -> MixedEdge:
+        """The edge from a parent of one of the families in ``nests_under``."""
+        raise NotImplementedError(f"{type(self).__name__} has nests_under, but no mixed_edge.")
 
     def invert_level(self, level: Level) -> tuple[Array, Array]:
         log_t, log_slope = level.loglog, -level.log
@@ -183,9 +202,11 @@ class ChainFamily(ExactFamily):
 
 # The class that has the general form of each.
 _GENERAL_FORMS: dict[str, type] = {
-    **dict.fromkeys(("edge_links", "expand_edge"), ChainFamily),
-    "sum_leaves": ExactFamily,
+    **dict.fromkeys(("edge_links", "expand_edge", "nests_under"), ChainFamily),
+    **dict.fromkeys(("sum_leaves", "is_independence"), ExactFamily),
+    **dict.fromkeys(("has_lower_tail", "has_upper_tail"), ExactFamily),
     **dict.fromkeys(("kendall_tau", "tail_dependence"), Generator),
+    **dict.fromkeys(("most_columns_as_root", "prior_scales"), Generator),
     **dict.fromkeys(("tau_range", "theta_from_tau"), OneParameterFamily),
 }
 

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_nac.generators.base import Expansion
 from numpyro_nac.generators.links import Power
+from numpyro_nac.generators.protocol import Expansion
 from numpyro_nac.kernel.layout import Segments, pick
 from numpyro_nac.kernel.polynomial import degrees, times
 from numpyro_nac.kernel.series import Series, constant, reach

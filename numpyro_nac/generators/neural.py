@@ -20,9 +20,9 @@ from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
 from numpyro_nac.concrete import as_float_array, first_index, is_concrete
-from numpyro_nac.generators.base import Expansion
 from numpyro_nac.generators.family import ExactFamily
 from numpyro_nac.generators.networks import Network, invert
+from numpyro_nac.generators.protocol import Expansion
 from numpyro_nac.kernel.layout import Segments
 from numpyro_nac.logspace import Level
 from numpyro_nac.tree import Tree, depths, require_tree

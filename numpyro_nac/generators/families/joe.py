@@ -9,13 +9,14 @@ from jax import Array, lax
 from numpyro.distributions import constraints
 from scipy.special import zeta
 
-from numpyro_nac.generators.base import Expansion
 from numpyro_nac.generators.family import Range, ratio
 from numpyro_nac.generators.geometric import (
     GeometricFamily,
     expand_decaying_slope,
     expand_sibuya_edge,
 )
+from numpyro_nac.generators.protocol import Expansion
+from numpyro_nac.kernel.contraction import MOST_DEGREE
 from numpyro_nac.logspace import LINEAR, Level, expm1, log1mexp, once, polynomial
 from numpyro_nac.solve import solve_increasing
 
@@ -31,6 +32,8 @@ class Joe(GeometricFamily):
     nesting_order = {"theta": "increasing"}
     theta_range = Range(1.0, includes_low=True)
     tau_range = Range(0.0, 1.0, includes_low=True)
+    has_lower_tail, has_upper_tail = False, True
+    most_columns_as_root = MOST_DEGREE
 
     def kendall_tau(self) -> Array:
         # 1 - x (digamma(1 + x) - digamma(2)) / (x - 1) at x = 2 / theta, as a series about x = 1.

@@ -8,9 +8,10 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
 
-from numpyro_nac.generators.base import Expansion
 from numpyro_nac.generators.family import Range
 from numpyro_nac.generators.geometric import GeometricFamily, expand_odds
+from numpyro_nac.generators.protocol import Expansion
+from numpyro_nac.kernel.contraction import MOST_DEGREE
 from numpyro_nac.kernel.polynomial import degrees
 from numpyro_nac.kernel.series import Series, constant
 from numpyro_nac.logspace import (
@@ -39,6 +40,8 @@ class AMH(GeometricFamily):
     theta_range = Range(0.0, 1.0, includes_low=True)
     pair_range = Range(-1.0, 1.0, includes_low=True)
     tau_range = Range((5 - 8 * math.log(2)) / 3 - 1e-15, 1 / 3, includes_low=True)
+    has_lower_tail = has_upper_tail = False
+    most_columns_as_root = MOST_DEGREE
 
     def kendall_tau(self) -> Array:
         theta, k = jnp.asarray(self.theta), np.arange(30.0, 0.0, -1.0)

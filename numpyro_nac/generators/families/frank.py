@@ -9,9 +9,10 @@ from jax import Array
 from numpyro.distributions import constraints
 from scipy.special import zeta
 
-from numpyro_nac.generators.base import Expansion
 from numpyro_nac.generators.family import Range, ratio
 from numpyro_nac.generators.geometric import GeometricFamily, expand_odds, expand_sibuya_edge
+from numpyro_nac.generators.protocol import Expansion
+from numpyro_nac.kernel.contraction import MOST_DEGREE
 from numpyro_nac.kernel.series import Series, constant
 from numpyro_nac.logspace import (
     Level,
@@ -52,6 +53,8 @@ class Frank(GeometricFamily):
     theta_range = Range(0.0, includes_low=True)
     pair_range = Range(-math.inf)
     tau_range = Range(-1.0, 1.0)
+    has_lower_tail = has_upper_tail = False
+    most_columns_as_root = MOST_DEGREE
 
     def kendall_tau(self) -> Array:
         # 1 - 4 (1 - D(theta)) / theta, with the Debye function D as a series in theta or e^-theta.

@@ -1,0 +1,85 @@
+"""The family BB1: Clayton's, of a power of t."""
+
+from typing import Self
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+from numpyro.distributions import constraints
+
+from numpyro_nac.generators.base import Generator
+from numpyro_nac.generators.families.amh import AMH
+from numpyro_nac.generators.families.clayton import Clayton, edge_to_clayton
+from numpyro_nac.generators.families.nelsen12 import Nelsen12
+from numpyro_nac.generators.family import ratio
+from numpyro_nac.generators.links import ChainFamily, Link, MixedEdge, Power, Shifted
+from numpyro_nac.generators.protocol import Expansion, Requirement
+from numpyro_nac.kernel import series
+from numpyro_nac.kernel.polynomial import pad, times
+from numpyro_nac.kernel.series import Series, binomial_coefficients
+from numpyro_nac.logspace import log_softplus, softplus
+
+
+class BB1(ChainFamily):
+    """psi(t) = (1 + t^(1/delta))^(-1/theta), for theta > 0 and delta >= 1.
+
+    It has dependence in both tails. In a tree, all its nodes share theta, and delta increases.
+    """
+
+    arg_constraints = {"theta": constraints.positive, "delta": constraints.greater_than_eq(1.0)}
+    nesting_order = {"theta": "equal", "delta": "increasing"}
+    theta: Array
+    delta: Array
+    has_lower_tail = has_upper_tail = True
+    nests_under = (AMH, Clayton)
+    prior_scales = {"theta": 2.0, "delta": 1.0}
+
+    def __init__(
+        self, theta: ArrayLike, delta: ArrayLike, *, validate_args: bool | None = None
+    ) -> None:
+        super().__init__(theta, delta, validate_args=validate_args)
+
+    def kendall_tau(self) -> Array:
+        return 1 - jnp.divide(2, self.delta * (self.theta + 2))
+
+    def tail_dependence(self) -> tuple[Array, Array]:
+        upper = jnp.broadcast_to(2 - jnp.exp2(1 / self.delta), self.batch_shape)
+        return jnp.exp2(-1 / (self.theta * self.delta)), upper
+
+    def requirements(self, is_pair: bool) -> list[Requirement]:
+        return [
+            Requirement(
+                Clayton.theta_range.contains(self.theta), f"theta must be {Clayton.theta_range}"
+            ),
+            Requirement(
+                Nelsen12.theta_range.contains(self.delta), f"delta must be {Nelsen12.theta_range}"
+            ),
+        ]
+
+    def mixed_edge(self, parent: Generator) -> MixedEdge:
+        return edge_to_clayton(parent, self.theta, self.hazard_links()[:1])
+
+    def hazard_links(self) -> list[Link]:
+        return [Power(*ratio(1.0, self.delta)), Shifted(-jnp.log(self.theta))]
+
+    def edge_links(self, parent: Self) -> list[Link]:
+        return [Power(*ratio(parent.delta, self.delta))]
+
+    def expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
+        # h = ((1 + w)^a - 1)^parent.delta, with w = t^(1/delta) and a the thetas' ratio. A valid
+        # tree has a = 1, but each theta has a derivative of its own, so keep the first order in
+        # a - 1: h = t^p (1 + excess (1 + w) log(1 + w) / w).
+        (p, b), q = ratio(parent.delta, self.delta), 1 / self.delta
+        excess = parent.delta * (parent.theta - self.theta) / self.theta
+        log_w = q * log_t
+        fall = binomial_coefficients(-q, order + 1)[1:]
+        base = pad(times(lax.logistic(log_w), fall), 1, 0, 1.0)
+        log_slope = series.divide(series.derivative(pad(fall, 1, 0)), base)
+        first = jnp.exp(log_softplus(log_w) + softplus(-log_w))
+        logarithm = jnp.concatenate([first[None], series.integral(log_slope)[1:]])
+        change = series.multiply(
+            series.multiply(base, logarithm), binomial_coefficients(q - p, order + 1)
+        )
+        terms = binomial_coefficients(b, order) - times(excess / p, series.derivative(change))
+        slope = Series(jnp.log(p * terms[0]) - b * log_t, log_t, times(1 / terms[0], terms))
+        return p * log_t + excess * first, (slope,)
