@@ -2,7 +2,14 @@
 
 from numpyro_nac import datasets, plots
 from numpyro_nac.compatibility import forward_release_modules
+from numpyro_nac.data.concordance import empirical_tau
+from numpyro_nac.data.frames import from_frame
+from numpyro_nac.data.pseudo import pseudo_observations
+from numpyro_nac.data.structure import suggest_tree
 from numpyro_nac.distribution import NestedArchimedean
+from numpyro_nac.fit.inference_data import to_arviz
+from numpyro_nac.fit.mle import fit_mle
+from numpyro_nac.fit.sharding import shard_rows
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.families import (
     AMH,
@@ -24,15 +31,6 @@ from numpyro_nac.generators.neural import NeuralFamily
 from numpyro_nac.priors import nesting_prior
 from numpyro_nac.transforms import NestingTransform
 from numpyro_nac.tree import Tree
-from numpyro_nac.workflow import (
-    empirical_tau,
-    fit_mle,
-    from_frame,
-    pseudo_observations,
-    shard_rows,
-    suggest_tree,
-    to_arviz,
-)
 
 forward_release_modules()
 

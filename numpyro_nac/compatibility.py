@@ -8,6 +8,14 @@ _RELEASE_MODULES = {
         f"generators.{name}": "generators.families"
         for name in ("amh", "clayton", "flat", "frank", "gumbel", "joe")
     },
+    **{name: f"numerics.{name}" for name in ("logspace", "solve")},
+    "censoring": "likelihood.censoring",
+    "generators.taylor": "kernel.taylor",
+    "workflow": "",
+    "workflow.frames": "data.frames",
+    "workflow.frames._data": "data.frames._data",
+    "workflow.mle": "fit.mle",
+    "workflow.mle._result": "fit.mle._result",
 }
 # The hooks that a contributed family may define or call.
 _RELEASE_HOOKS = {
@@ -35,7 +43,11 @@ _RELEASE_HOOKS = {
 def forward_release_modules() -> None:
     """Make each old module another name for its successor, as ``os.path`` is for ``posixpath``."""
     for old, new in _RELEASE_MODULES.items():
-        sys.modules[f"{__package__}.{old}"] = sys.modules[f"{__package__}.{new}"]
+        sys.modules[f"{__package__}.{old}"] = sys.modules[f"{__package__}.{new}".rstrip(".")]
+    for old in _RELEASE_MODULES:
+        parent, _, name = f"{__package__}.{old}".rpartition(".")
+        if sys.modules[parent].__name__ == parent:  # and not itself an old name
+            setattr(sys.modules[parent], name, sys.modules[f"{parent}.{name}"])
 
 
 def adopt_release_hooks(family: type) -> None:

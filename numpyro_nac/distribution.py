@@ -16,20 +16,20 @@ from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.batch_util import promote_batch_shape
 
-from numpyro_nac import copies, limits
-from numpyro_nac.censoring import Cells, Censoring, refuse_blank
-from numpyro_nac.concrete import is_concrete, is_double, where
-from numpyro_nac.containers import masked_cells
+from numpyro_nac.arrays.concrete import is_concrete, is_double, where
+from numpyro_nac.arrays.containers import masked_cells
+from numpyro_nac.arrays.labels import Labels, read_labels, refuse_misaligned
 from numpyro_nac.generators import nesting
 from numpyro_nac.generators.nodes import NodeGenerators, row_labels
-from numpyro_nac.labels import Labels, read_labels, refuse_misaligned
-from numpyro_nac.likelihood import MOST_TWO_SIDED, Joint, log_mass, refuse_too_many_corners
+from numpyro_nac.likelihood import copies, limits
+from numpyro_nac.likelihood.censoring import Cells, Censoring, refuse_blank
+from numpyro_nac.likelihood.joint import MOST_TWO_SIDED, Joint, log_mass, refuse_too_many_corners
+from numpyro_nac.likelihood.residuals import rosenblatt
+from numpyro_nac.likelihood.support import row_support
+from numpyro_nac.likelihood.values import as_rows_of, find_bad_cells
 from numpyro_nac.margins.columns import Margins
-from numpyro_nac.residuals import rosenblatt
 from numpyro_nac.sampling import rows
-from numpyro_nac.support import row_support
 from numpyro_nac.tree import Tree, require_tree
-from numpyro_nac.values import as_rows_of, find_bad_cells
 
 # Up to this many columns, traced masks simply pay for every corner.
 _FEW_COLUMNS = 4
@@ -71,7 +71,7 @@ class NestedArchimedean(Distribution):
     1.486879
     """
 
-    # ``_copies`` and ``_row_shape`` are for ``numpyro_nac.copies``.
+    # ``_copies`` and ``_row_shape`` are for ``likelihood.copies``.
     pytree_data_fields = ("_generators", "_margins", "_censoring", "_copies")
     pytree_aux_fields = ("tree", "survival", "_most_two_sided", "_most_in_orthant", "_row_shape")
     # Kept out of the pytree, where new labels would mean a new compilation.

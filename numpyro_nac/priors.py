@@ -14,8 +14,8 @@ from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import validate_sample
 
-from numpyro_nac.concrete import is_double
-from numpyro_nac.eager import whole
+from numpyro_nac.arrays.concrete import is_double
+from numpyro_nac.arrays.eager import whole
 from numpyro_nac.transforms import Coordinate, Nested, sum_from_root, tau_by_distance
 from numpyro_nac.tree import Tree, depths
 

@@ -14,11 +14,11 @@ from jax.typing import ArrayLike
 from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.transforms import Transform
 
-from numpyro_nac.concrete import as_float_array, is_double, now
-from numpyro_nac.eager import held, whole
+from numpyro_nac.arrays.concrete import as_float_array, is_double, now
+from numpyro_nac.arrays.eager import held, whole
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.family import Range
-from numpyro_nac.logspace import once
+from numpyro_nac.numerics.logspace import once
 from numpyro_nac.tree import Tree, depths, require_tree
 
 # Up to this many nodes, a mask of each one's ancestors compiles to less than their indices do.

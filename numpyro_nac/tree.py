@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from numpyro_nac.containers import is_null
+from numpyro_nac.arrays.containers import is_null
 
 Column = int | str
 T = TypeVar("T")

@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import kendalltau
 
-from numpyro_nac.workflow import concordance
-from numpyro_nac.workflow.concordance import empirical_tau
+from numpyro_nac.data import concordance
+from numpyro_nac.data.concordance import empirical_tau
 
 KINDS = ("right_censored", "left_censored", "interval_censored", "missing")
 

@@ -8,7 +8,7 @@ from large_groups import formula
 from numpy.testing import assert_allclose
 
 import numpyro_nac as nac
-from numpyro_nac.generators import design
+from numpyro_nac.likelihood import design
 
 RAGGED = nac.Tree([[0, [1, 2, 3], [4]], 5, [[6, 7], [8, 9, 10, 11]]])
 TWO_LEVELS = nac.Tree([0, [1, 2, 3], [4, 5]])

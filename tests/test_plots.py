@@ -17,9 +17,9 @@ from scipy import stats
 
 import numpyro_nac as nac
 from numpyro_nac import plots
-from numpyro_nac.plots._fitted import Fitted
+from numpyro_nac.fit.fitted import Fitted
+from numpyro_nac.fit.follow_up import Watch, product_limit
 from numpyro_nac.plots._residuals import _ranges
-from numpyro_nac.plots._watch import Watch, product_limit
 
 PAIR = nac.Tree(["a", "b"], ["a", "b"])
 TREE = nac.Tree(["a", {"pair": ["b", "c"]}], ["a", "b", "c"])

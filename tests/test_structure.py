@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 import numpyro_nac as nac
-from numpyro_nac.workflow import structure
-from numpyro_nac.workflow.structure import suggest_tree
+from numpyro_nac.data import structure
+from numpyro_nac.data.structure import suggest_tree
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 

@@ -9,7 +9,7 @@ from jax import lax, nn
 from jax.scipy import special
 from numpy.testing import assert_allclose
 
-from numpyro_nac.generators import taylor
+from numpyro_nac.kernel import taylor
 
 ORDER = 50
 MATRIX = np.array([[0.2, 0.7, 0.1], [0.5, 0.1, 0.4]])

@@ -9,15 +9,15 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_nac.concrete import keep_concrete
+from numpyro_nac.arrays.concrete import keep_concrete
 from numpyro_nac.generators.base import Generator, present_level, sum_inverted
 from numpyro_nac.generators.protocol import Expansion, Requirement
 from numpyro_nac.kernel.composition import compose
 from numpyro_nac.kernel.layout import Segments
 from numpyro_nac.kernel.polynomial import pad, times
 from numpyro_nac.kernel.series import Series, divide, integral
-from numpyro_nac.logspace import Level
-from numpyro_nac.rounding import roughen
+from numpyro_nac.numerics.logspace import Level
+from numpyro_nac.numerics.rounding import roughen
 
 
 class Range(NamedTuple):

@@ -16,8 +16,8 @@ from numpyro_nac.generators.protocol import Expansion
 from numpyro_nac.kernel.composition import compose, solve_inner
 from numpyro_nac.kernel.polynomial import pad, times
 from numpyro_nac.kernel.series import Series
-from numpyro_nac.logspace import Level
-from numpyro_nac.rounding import roughen
+from numpyro_nac.numerics.logspace import Level
+from numpyro_nac.numerics.rounding import roughen
 
 
 def expand_general_edge(parent: Any, child: Any, log_t: Array, order: int) -> Expansion:

@@ -23,7 +23,7 @@ from numpyro_nac.kernel.series import (
     reach,
     running_product,
 )
-from numpyro_nac.logspace import (
+from numpyro_nac.numerics.logspace import (
     LINEAR,
     Level,
     log1p_product,
@@ -62,7 +62,7 @@ class GeometricFamily(OneParameterFamily):
 
     @abstractmethod
     def offspring_law(self, parent: Self | None) -> tuple[Any, Any, Any]:
-        """log z, log(1 - z) and b, for a count of offspring whose pgf has the slope (1 - z s)^-b."""
+        """log z, log(1 - z) and b, for offspring whose count has a pgf of slope (1 - z s)^-b."""
 
 
 class Odds(NamedTuple):

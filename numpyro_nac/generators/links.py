@@ -27,7 +27,7 @@ from numpyro_nac.kernel.series import (
     reach,
     running_product,
 )
-from numpyro_nac.logspace import Level, log1p_product, log_exprel, log_softplus, softplus
+from numpyro_nac.numerics.logspace import Level, log1p_product, log_exprel, log_softplus, softplus
 
 
 class Power(NamedTuple):

@@ -10,8 +10,8 @@ from jax import Array, lax
 from numpyro.distributions import biject_to
 
 from numpyro_nac.kernel.composition import compose
-from numpyro_nac.logspace import Level
-from numpyro_nac.solve import solve_increasing
+from numpyro_nac.numerics.logspace import Level
+from numpyro_nac.numerics.solve import solve_increasing
 
 _SPACING = 0.08
 _LOGLOG_GRID = np.arange(-18.0, 2.8, _SPACING)

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_nac.concrete import first_index, is_concrete, now
+from numpyro_nac.arrays.concrete import first_index, is_concrete, now
 from numpyro_nac.generators import edges
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel.composition import compose
 from numpyro_nac.kernel.series import restep
-from numpyro_nac.logspace import Level
+from numpyro_nac.numerics.logspace import Level
 from numpyro_nac.tree import Tree, require_tree, sizes
 
 # log(-log u) at which derivatives' signs are tested: u from 1e-12 to 1 - 1e-5.

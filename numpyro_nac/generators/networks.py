@@ -20,8 +20,8 @@ from numpyro_nac.generators.protocol import Expansion
 from numpyro_nac.kernel.layout import Segments, pick
 from numpyro_nac.kernel.polynomial import degrees, times
 from numpyro_nac.kernel.series import Series, constant, reach
-from numpyro_nac.logspace import Level, once, softplus
-from numpyro_nac.solve import find_smooth_zero
+from numpyro_nac.numerics.logspace import Level, once, softplus
+from numpyro_nac.numerics.solve import find_smooth_zero
 
 # A table of the inverse has this many knots, and each guess comes from the nearest few.
 _KNOTS, _NEAREST = 48, 6

@@ -19,12 +19,12 @@ from jax import Array, nn
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
-from numpyro_nac.concrete import as_float_array, first_index, is_concrete
+from numpyro_nac.arrays.concrete import as_float_array, first_index, is_concrete
 from numpyro_nac.generators.family import ExactFamily
 from numpyro_nac.generators.networks import Network, invert
 from numpyro_nac.generators.protocol import Expansion
 from numpyro_nac.kernel.layout import Segments
-from numpyro_nac.logspace import Level
+from numpyro_nac.numerics.logspace import Level
 from numpyro_nac.tree import Tree, depths, require_tree
 
 # Weights act as _WEIGHT_LIMIT * tanh(weight / _WEIGHT_LIMIT), which keeps any of them in range.

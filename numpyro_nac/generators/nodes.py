@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_nac.concrete import array_module, keep_concrete
+from numpyro_nac.arrays.concrete import array_module, keep_concrete
+from numpyro_nac.arrays.labels import Labels, refuse_misaligned
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.neural import NeuralFamily, NeuralGenerator
 from numpyro_nac.kernel.layout import map_groups, pick
 from numpyro_nac.kernel.rows import as_rows
-from numpyro_nac.labels import Labels, refuse_misaligned
-from numpyro_nac.logspace import once
+from numpyro_nac.numerics.logspace import once
 from numpyro_nac.tree import Tree, common_nodes, depths, one_each
 
 

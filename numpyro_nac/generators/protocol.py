@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from numpyro_nac.kernel.series import Slopes
-from numpyro_nac.logspace import Level
+from numpyro_nac.numerics.logspace import Level
 
 Expansion = tuple[Array, Slopes]
 """The log of a function's value, and the series of its absolute slope.

@@ -29,7 +29,7 @@ from numpyro_nac.kernel.series import (
     reach,
     restep,
 )
-from numpyro_nac.logspace import capped_exp, once
+from numpyro_nac.numerics.logspace import capped_exp, once
 
 
 def child_log_rate(slope: Series | PowerSeries, parent_log_rate: Array, degree: int) -> Array:

@@ -20,7 +20,7 @@ from numpyro_nac.kernel.layout import Stack, pick
 from numpyro_nac.kernel.polynomial import convolve, correlate, degrees, pad, resize
 from numpyro_nac.kernel.quadrature import log_gamma_mean
 from numpyro_nac.kernel.series import Series, Slopes, as_series, log_growth, reach, running_product
-from numpyro_nac.logspace import once
+from numpyro_nac.numerics.logspace import once
 
 # Up to this degree, the coefficients of the root's polynomial fit in float64.
 MOST_DEGREE = 1000

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_nac.logspace import once
+from numpyro_nac.numerics.logspace import once
 
 # A node is padded to at most this many times its size, or else starts another stack.
 _MOST_PADDING = 5

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from numpyro_nac.logspace import once
+from numpyro_nac.numerics.logspace import once
 
 # Up to this many terms, a sum is one fused loop; longer ones would be slow to compile.
 MOST_UNROLLED = 16

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_nac.kernel.polynomial import degrees
-from numpyro_nac.logspace import log_softplus
+from numpyro_nac.numerics.logspace import log_softplus
 
 _SPACING = 0.2
 # In sqrt(V), how far the grid runs past the outermost bells; and in log sqrt(V), how far towards 0.

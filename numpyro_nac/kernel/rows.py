@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
-from numpyro_nac.logspace import once
+from numpyro_nac.numerics.logspace import once
 
 # Rows are split over the current mesh's axis of this name, if it has one.
 MESH_AXIS = "rows"

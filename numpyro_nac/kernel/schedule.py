@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_nac.logspace import once
+from numpyro_nac.numerics.logspace import once
 
 # The first two wires hold these numbers. The inputs follow, and then the gates.
 ZERO, ONE = 0, 1

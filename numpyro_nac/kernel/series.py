@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_nac.kernel.polynomial import convolve, correlate, degrees, pad, resize, times
-from numpyro_nac.logspace import once
+from numpyro_nac.numerics.logspace import once
 
 # Up to this length, splitting a triangular loop saves less than it adds in compiling.
 _SHORT = 20

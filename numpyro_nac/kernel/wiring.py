@@ -18,7 +18,7 @@ from numpyro_nac.kernel.circuit import Circuit, Function
 from numpyro_nac.kernel.layout import Outline, pick
 from numpyro_nac.kernel.schedule import ONE, ZERO
 from numpyro_nac.kernel.series import PowerSeries, Series, Slopes, log_combined_rate, reach
-from numpyro_nac.logspace import capped_exp, once
+from numpyro_nac.numerics.logspace import capped_exp, once
 
 
 class Batch(NamedTuple):

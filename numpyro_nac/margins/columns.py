@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_nac.concrete import array_module, hold_unless, is_concrete
+from numpyro_nac.arrays.concrete import array_module, hold_unless, is_concrete
 from numpyro_nac.kernel.layout import map_groups
 from numpyro_nac.margins import inspection, parameters
 from numpyro_nac.margins.classes import is_stock

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_nac.concrete import is_concrete
+from numpyro_nac.arrays.concrete import is_concrete
 from numpyro_nac.margins import inspection
 from numpyro_nac.margins.classes import inherited_tails, owner, parts
 

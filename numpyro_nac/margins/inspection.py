@@ -12,7 +12,7 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints, transforms
 
-from numpyro_nac.concrete import keep_concrete, where
+from numpyro_nac.arrays.concrete import keep_concrete, where
 from numpyro_nac.margins.classes import TAIL_METHODS, is_custom, is_plain, own_tails, owner
 
 MIXTURES = (dist.MixtureSameFamily, dist.MixtureGeneral)

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from numpyro.util import find_stack_level
 
-from numpyro_nac.concrete import first_index, is_concrete
-from numpyro_nac.labels import read_labels
+from numpyro_nac.arrays.concrete import first_index, is_concrete
+from numpyro_nac.arrays.labels import read_labels
 from numpyro_nac.margins.classes import is_numpyros, parts
 
 

@@ -8,11 +8,11 @@ import numpyro.distributions as dist
 from jax import Array, lax
 from jax.scipy.special import logit
 
-from numpyro_nac.logspace import Level, log_softplus
 from numpyro_nac.margins import inspection
 from numpyro_nac.margins.classes import is_custom, own_tails
 from numpyro_nac.margins.tails import tail_level
-from numpyro_nac.solve import find_zero
+from numpyro_nac.numerics.logspace import Level, log_softplus
+from numpyro_nac.numerics.solve import find_zero
 
 
 def quantile(margin: Any, loglog_u: Array, *, survival: bool) -> Array:

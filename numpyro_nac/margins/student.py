@@ -19,7 +19,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 from numpy.polynomial import chebyshev, polynomial
 
-from numpyro_nac.logspace import once
+from numpyro_nac.numerics.logspace import once
 
 # H's Chebyshev coefficients are below 1e-16 beyond these degrees: in y, in v, and in the two.
 _DEGREES, _TOTAL_DEGREE = (22, 27), 36

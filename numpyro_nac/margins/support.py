@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints, transforms
 
-from numpyro_nac.concrete import is_concrete
+from numpyro_nac.arrays.concrete import is_concrete
 from numpyro_nac.margins.inspection import interior_point
 
 

@@ -12,10 +12,10 @@ from jax.scipy.special import erf
 from jax.typing import ArrayLike
 from numpyro.distributions.transforms import PowerTransform
 
-from numpyro_nac.logspace import Level, log1mexp, log_exprel, log_softplus, softplus
 from numpyro_nac.margins import inspection, special, student
 from numpyro_nac.margins.classes import is_custom, is_plain, own_tails
 from numpyro_nac.margins.inspection import MIXTURES, TRUNCATIONS
+from numpyro_nac.numerics.logspace import Level, log1mexp, log_exprel, log_softplus, softplus
 
 _LOG_2 = math.log(2)
 # A value with the log odds of lying below it, or None for an end that is not truncated.

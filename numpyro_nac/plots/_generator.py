@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_nac.logspace import Level
+from numpyro_nac.fit.fitted import Fitted, generators_by_row, refuse_nan
+from numpyro_nac.numerics.logspace import Level
 from numpyro_nac.plots import _canvas
-from numpyro_nac.plots._fitted import Fitted, generators_by_row, refuse_nan
 from numpyro_nac.tree import suggest_name
 
 if TYPE_CHECKING:

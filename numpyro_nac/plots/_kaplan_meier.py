@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_nac.plots import _canvas, _replicates
-from numpyro_nac.plots._fitted import Fitted
-from numpyro_nac.plots._watch import Table, Watch, product_limit
+from numpyro_nac.fit import replicates
+from numpyro_nac.fit.fitted import Fitted
+from numpyro_nac.fit.follow_up import Table, Watch, product_limit
+from numpyro_nac.plots import _canvas
 from numpyro_nac.tree import Column, suggest_name
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def kaplan_meier(
     fitted = Fitted(
         fit, model_args, model_kwargs, site, num_samples, rng_key, columns=columns, window=window
     )
-    _replicates.require_several(num_samples, 40)
+    replicates.require_several(num_samples, 40)
     watch, names = Watch(fitted, window), fitted.tree.columns
     is_known = ~watch.observed.missing
     chosen = _positions(columns, names, np.asarray(is_known.any(axis=0)))
@@ -65,8 +66,8 @@ def kaplan_meier(
             curves.append(survival[np.searchsorted(times, grid, side="right")])
         return np.array(curves)
 
-    observed = _replicates.of_data(fitted, watch, statistic)
-    simulated = _replicates.of_replicates(fitted, watch, statistic, num_samples, is_by_column=True)
+    observed = replicates.of_data(fitted, watch, statistic)
+    simulated = replicates.of_replicates(fitted, watch, statistic, num_samples, is_by_column=True)
     low, high = _canvas.interval(simulated)
     shown, title = np.arange(len(chosen)), None
     if columns is None and len(chosen) > _MOST_SHOWN:
@@ -82,7 +83,7 @@ def kaplan_meier(
         ax.step(grid, observed[index], where="post", color=colour, linewidth=1.2, label=name)
     what = "share with no event on record" if watch.observed.left_censored.any() else "survival"
     ax.set_xlabel("time" if fitted.joint.survival else "value")
-    ax.set_ylabel(f"{what}, with 95% predictive band" + _replicates.note(watch))
+    ax.set_ylabel(f"{what}, with 95% predictive band" + replicates.note(watch))
     _canvas.legend(ax, title)
     return ax
 

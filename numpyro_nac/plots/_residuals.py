@@ -10,10 +10,10 @@ import numpy as np
 import scipy
 from jax import Array, lax
 
-from numpyro_nac import copies
 from numpyro_nac.distribution import NestedArchimedean
+from numpyro_nac.fit.fitted import Fitted, refuse_nan
+from numpyro_nac.likelihood import copies
 from numpyro_nac.plots import _canvas
-from numpyro_nac.plots._fitted import Fitted, refuse_nan
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

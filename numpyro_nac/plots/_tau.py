@@ -10,11 +10,12 @@ import scipy
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_nac.plots import _canvas, _replicates
-from numpyro_nac.plots._fitted import Fitted
-from numpyro_nac.plots._watch import Table, Watch
+from numpyro_nac.data.concordance import empirical_tau
+from numpyro_nac.fit import replicates
+from numpyro_nac.fit.fitted import Fitted
+from numpyro_nac.fit.follow_up import Table, Watch
+from numpyro_nac.plots import _canvas
 from numpyro_nac.tree import common_nodes
-from numpyro_nac.workflow.concordance import empirical_tau
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -48,14 +49,14 @@ def tau(
     """
     _canvas.require_matplotlib(ax)
     fitted = Fitted(fit, model_args, model_kwargs, site, num_samples, rng_key, window=window)
-    _replicates.require_several(num_samples, 5)
+    replicates.require_several(num_samples, 5)
     watch, pairs = Watch(fitted, window), np.triu_indices(fitted.tree.dim, 1)
 
     def statistic(table: Table) -> np.ndarray:
         return empirical_tau(**table._asdict())[pairs]
 
-    observed = _replicates.of_data(fitted, watch, statistic)
-    simulated = _replicates.of_replicates(fitted, watch, statistic, num_samples)
+    observed = replicates.of_data(fitted, watch, statistic)
+    simulated = replicates.of_replicates(fitted, watch, statistic, num_samples)
     counts = np.isfinite(simulated).sum(axis=0)
     is_shown = np.isfinite(observed) & (counts > num_samples / 2)
     if not is_shown.any():
@@ -94,7 +95,7 @@ def tau(
             handle.set(markersize=6)
     low, high = min(ax.dataLim.min), max(ax.dataLim.max)
     limits = low - 0.06 * (high - low + 0.1), high + 0.06 * (high - low + 0.1)
-    ax.set(xlim=limits, ylim=limits, ylabel="observed tau" + _replicates.note(watch))
+    ax.set(xlim=limits, ylim=limits, ylabel="observed tau" + replicates.note(watch))
     ax.set_xlabel(
         f"fitted tau, from {num_samples} simulated tables\n"
         f"(pairs outside their 95% interval: {is_outside.sum():,} of {len(mean):,})"

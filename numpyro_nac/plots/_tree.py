@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jax import Array
 
+from numpyro_nac.fit.fitted import Fitted, generators_by_row, refuse_nan
 from numpyro_nac.plots import _canvas
-from numpyro_nac.plots._fitted import Fitted, generators_by_row, refuse_nan
 from numpyro_nac.tree import Column, outline
 
 if TYPE_CHECKING:

@@ -22,7 +22,7 @@ from numpyro_nac.generators.neural import NeuralGenerator
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel.layout import Outline, Stack, plan
 from numpyro_nac.kernel.rows import in_blocks
-from numpyro_nac.logspace import Level, log1mexp, log_add, log_exprel, log_softplus
+from numpyro_nac.numerics.logspace import Level, log1mexp, log_add, log_exprel, log_softplus
 from numpyro_nac.sampling import mixtures
 from numpyro_nac.tree import Tree, sizes
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_nac.generators.copula import leaf_arguments, log_argument_derivative
-from numpyro_nac.generators.corners import Boxes, log_box_mass, most_error
 from numpyro_nac.generators.nodes import NodeGenerators
-from numpyro_nac.logspace import log_add
+from numpyro_nac.likelihood.copula import leaf_arguments, log_argument_derivative
+from numpyro_nac.likelihood.corners import Boxes, log_box_mass, most_error
+from numpyro_nac.numerics.logspace import log_add
+from numpyro_nac.numerics.solve import Search, find_zero, halley_slope
 from numpyro_nac.sampling.arrivals import log_exponentials
-from numpyro_nac.solve import Search, find_zero, halley_slope
 from numpyro_nac.tree import Tree
 
 

@@ -10,7 +10,7 @@ from jax import Array, lax, nn
 
 from numpyro_nac.generators.links import Shifted
 from numpyro_nac.generators.networks import Network
-from numpyro_nac.logspace import log_add, log_exprel, once, softplus
+from numpyro_nac.numerics.logspace import log_add, log_exprel, once, softplus
 
 
 def pick_component(key: Array, root: Network, shape: tuple[int, ...]) -> Shifted:

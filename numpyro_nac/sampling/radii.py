@@ -27,9 +27,9 @@ from numpyro_nac.kernel.layout import Outline, Segments, Stack, plan
 from numpyro_nac.kernel.polynomial import degrees, pad
 from numpyro_nac.kernel.rows import in_blocks
 from numpyro_nac.kernel.series import Slopes
-from numpyro_nac.rounding import most_drift
+from numpyro_nac.numerics.rounding import most_drift
+from numpyro_nac.numerics.solve import find_zero
 from numpyro_nac.sampling.arrivals import log_exponentials
-from numpyro_nac.solve import find_zero
 from numpyro_nac.tree import Tree
 
 

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_nac import likelihood
-from numpyro_nac.censoring import Cells
-from numpyro_nac.concrete import first_index, is_concrete
-from numpyro_nac.eager import Whole, whole
+from numpyro_nac.arrays.concrete import first_index, is_concrete
+from numpyro_nac.arrays.eager import Whole, whole
 from numpyro_nac.generators import nesting
-from numpyro_nac.generators.corners import Boxes
-from numpyro_nac.likelihood import Joint
+from numpyro_nac.likelihood import joint as likelihood
+from numpyro_nac.likelihood.censoring import Cells
+from numpyro_nac.likelihood.corners import Boxes
+from numpyro_nac.likelihood.joint import Joint
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.sampling import arrivals, inversion, radii
 

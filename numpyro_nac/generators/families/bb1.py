@@ -17,7 +17,7 @@ from numpyro_nac.generators.protocol import Expansion, Requirement
 from numpyro_nac.kernel import series
 from numpyro_nac.kernel.polynomial import pad, times
 from numpyro_nac.kernel.series import Series, binomial_coefficients
-from numpyro_nac.logspace import log_softplus, softplus
+from numpyro_nac.numerics.logspace import log_softplus, softplus
 
 
 class BB1(ChainFamily):

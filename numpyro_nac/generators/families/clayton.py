@@ -12,7 +12,7 @@ from numpyro_nac.generators.family import OneParameterFamily, Range, ratio
 from numpyro_nac.generators.links import ChainFamily, Link, MixedEdge, Shifted, shifted_power
 from numpyro_nac.generators.protocol import Requirement
 from numpyro_nac.kernel.layout import Segments
-from numpyro_nac.logspace import expm1
+from numpyro_nac.numerics.logspace import expm1
 
 
 class Clayton(ChainFamily, OneParameterFamily):

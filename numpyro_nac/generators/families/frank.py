@@ -14,7 +14,7 @@ from numpyro_nac.generators.geometric import GeometricFamily, expand_odds, expan
 from numpyro_nac.generators.protocol import Expansion
 from numpyro_nac.kernel.contraction import MOST_DEGREE
 from numpyro_nac.kernel.series import Series, constant
-from numpyro_nac.logspace import (
+from numpyro_nac.numerics.logspace import (
     Level,
     capped_exp,
     log1mexp,
@@ -26,7 +26,7 @@ from numpyro_nac.logspace import (
     polynomial,
     softplus,
 )
-from numpyro_nac.solve import solve_increasing
+from numpyro_nac.numerics.solve import solve_increasing
 
 
 class State(NamedTuple):

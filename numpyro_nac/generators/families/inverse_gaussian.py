@@ -12,7 +12,7 @@ from numpyro_nac.generators.protocol import Expansion
 from numpyro_nac.kernel.contraction import MOST_DEGREE
 from numpyro_nac.kernel.polynomial import pad, times
 from numpyro_nac.kernel.series import Series, binomial_coefficients
-from numpyro_nac.logspace import log1p_product, softplus
+from numpyro_nac.numerics.logspace import log1p_product, softplus
 
 
 class InverseGaussian(ChainFamily, OneParameterFamily):

@@ -17,8 +17,8 @@ from numpyro_nac.generators.geometric import (
 )
 from numpyro_nac.generators.protocol import Expansion
 from numpyro_nac.kernel.contraction import MOST_DEGREE
-from numpyro_nac.logspace import LINEAR, Level, expm1, log1mexp, once, polynomial
-from numpyro_nac.solve import solve_increasing
+from numpyro_nac.numerics.logspace import LINEAR, Level, expm1, log1mexp, once, polynomial
+from numpyro_nac.numerics.solve import solve_increasing
 
 
 class Joe(GeometricFamily):

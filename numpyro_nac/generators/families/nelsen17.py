@@ -10,13 +10,7 @@ from numpyro_nac.generators.families.frank import Frank
 from numpyro_nac.generators.family import OneParameterFamily, Range
 from numpyro_nac.generators.geometric import expand_decaying_slope
 from numpyro_nac.generators.protocol import Expansion
-from numpyro_nac.logspace import (
-    Level,
-    capped_exp,
-    log_exprel,
-    log_softplus,
-    softplus,
-)
+from numpyro_nac.numerics.logspace import Level, capped_exp, log_exprel, log_softplus, softplus
 
 _LOG_2 = math.log(2)
 

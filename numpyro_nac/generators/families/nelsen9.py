@@ -7,7 +7,7 @@ from numpyro.distributions import constraints
 from numpyro_nac.generators.family import OneParameterFamily, Range
 from numpyro_nac.generators.protocol import Expansion
 from numpyro_nac.kernel.series import Series
-from numpyro_nac.logspace import Level, log_softplus, softplus
+from numpyro_nac.numerics.logspace import Level, log_softplus, softplus
 
 
 class Nelsen9(OneParameterFamily):

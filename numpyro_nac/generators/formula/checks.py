@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_nac.generators import taylor
 from numpyro_nac.generators.formula.evaluation import evaluate, hazard_near, psi_terms
 from numpyro_nac.generators.formula.inverse import MOST_MISS
+from numpyro_nac.kernel import taylor
 
 
 def refuse_unsupported(generator: Any) -> None:

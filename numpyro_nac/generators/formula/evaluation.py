@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_nac.generators import taylor
+from numpyro_nac.kernel import taylor
 
 
 def evaluate(generator: Any, method: str, x: Array) -> Array:

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_nac.generators.formula.evaluation import evaluate, hazard_near
-from numpyro_nac.logspace import Level
-from numpyro_nac.rounding import most_drift
-from numpyro_nac.solve import find_zero
+from numpyro_nac.numerics.logspace import Level
+from numpyro_nac.numerics.rounding import most_drift
+from numpyro_nac.numerics.solve import find_zero
 
 # A user's inverse that misses log u by more than this is wrong, and not just rounded.
 MOST_MISS = 1e-4

@@ -1,0 +1,1 @@
+"""The forms in which arrays arrive: concrete or traced, masked, labelled or sharded."""

@@ -1,0 +1,65 @@
+"""Cells are paired by position, so tables whose labels say otherwise are refused."""
+
+from collections import Counter
+from collections.abc import Mapping
+from itertools import combinations
+from typing import Any
+
+import jax
+
+from numpyro_nac.arrays.containers import is_null
+
+Labels = dict[str, tuple[Any, ...]]
+"""A table's labels by what they name: "columns", "rows", an outer axis, or "dimensions"."""
+
+_SHOWN = 4
+
+
+def read_labels(table: Any) -> Labels:
+    """The labels of a frame, a series or an xarray; none for a plain array."""
+    return {
+        axis: tuple(None if is_null(label) else label for label in labels)
+        for axis, labels in _axes(table).items()
+    }
+
+
+def _axes(table: Any) -> dict[str, Any]:
+    if hasattr(table, "dims") and hasattr(table, "indexes"):
+        axes = [table.indexes.get(dim) for dim in reversed(table.dims)]
+        names = ["columns", "rows", *(f"entries of axis -{n}" for n in range(3, len(axes) + 1))]
+        found = dict(zip(names, axes, strict=False)) | {"dimensions": table.dims}
+    elif hasattr(table, "iloc") and table.ndim == 1:  # one row of a frame
+        found = {"columns": table.index}
+    else:
+        found = {"columns": getattr(table, "columns", None), "rows": getattr(table, "index", None)}
+    return {axis: x for axis, x in found.items() if x is not None and not callable(x)}
+
+
+def refuse_reordered_table(table: Any, columns: tuple[int | str, ...], argument: str) -> None:
+    """A table that has the tree's columns needs their order too, as does each in a list."""
+    for part in jax.tree.leaves(table) if isinstance(table, list | tuple) else [table]:
+        names = () if isinstance(part, int | float) else tuple(_axes(part).get("columns", ()))
+        if _is_reordered(names, columns):
+            raise ValueError(
+                f"{argument} has the columns {list(names)}, but the tree expects "
+                f"{list(columns)}. Reorder the table and its masks, as in "
+                "frame[list(tree.columns)] or from_frame(frame, tree)."
+            )
+
+
+def refuse_misaligned(tables: Mapping[str, Labels]) -> None:
+    """Raise if two tables have the same labels in different orders. Unrelated ones say nothing."""
+    for (first, ours), (second, theirs) in combinations(tables.items(), 2):
+        for axis, labels in ours.items():
+            if _is_reordered(labels, others := theirs.get(axis, ())):
+                at = next(i for i, label in enumerate(labels) if label != others[i])
+                raise ValueError(
+                    f"{first} and {second} have the same {axis} in another order: from position "
+                    f"{at}, {list(labels[at : at + _SHOWN])} and {list(others[at : at + _SHOWN])}. "
+                    "Cells are paired by position, so give both one order, as with reindex_like "
+                    "or transpose. If the labels mean nothing, pass plain arrays."
+                )
+
+
+def _is_reordered(labels: tuple[Any, ...], others: tuple[Any, ...]) -> bool:
+    return len(labels) == len(others) and labels != others and Counter(labels) == Counter(others)

@@ -1,0 +1,1 @@
+"""What comes before a fit: tables, ranks and a learned tree."""

@@ -1,0 +1,11 @@
+"""A long or wide data frame as values, masks and covariates.
+
+``_read`` runs the steps. ``_table`` finds a column by name, and ``_columns`` reads it as numbers
+or as a factor. ``_layout`` arranges columns as ``(n, d)`` cells, from which ``_events`` and
+``_censoring`` make the masks. ``_covariates`` and ``_ties`` come last; ``_data`` is the result.
+"""
+
+from numpyro_nac.data.frames._data import FrameData
+from numpyro_nac.data.frames._read import from_frame
+
+__all__ = ["FrameData", "from_frame"]

@@ -1,0 +1,241 @@
+"""Read one column as a factor, as numbers or as a covariate."""
+
+import datetime
+import re
+import unicodedata
+from collections.abc import Callable, Hashable, Iterable
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+
+from numpyro_nac.arrays.containers import is_null
+from numpyro_nac.data.frames._table import Table, fold, listed
+from numpyro_nac.tree import is_hashable
+
+_DAY = 86_400.0
+SECONDS = {
+    "seconds": 1.0,
+    "minutes": 60.0,
+    "hours": 3_600.0,
+    "days": _DAY,
+    "weeks": 7 * _DAY,
+    "months": 365.25 * _DAY / 12,
+    "years": 365.25 * _DAY,
+}
+# pandas reads these as blank, and Polars as text.
+_NO_VALUE = {"na", "n/a", "#n/a", "<na>", "nan", "null"}
+_NUMBER_WITH_COMMA = re.compile(r"[-+]?[\d.]*,\d[\d.,]*(e[-+]?\d+)?")
+_SUMMARIES = {"total", "total:", "totals", "grandtotal", "subtotal", "average"}
+_SPREADSHEET_ERRORS = {"#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#SPILL!", "#VALUE!"}
+_DURATION = datetime.timedelta | np.timedelta64
+
+
+class Factor:
+    """A column as in R: its sorted distinct ``levels``, and ``codes`` into them, -1 where blank."""
+
+    def __init__(self, table: Table, name: str) -> None:
+        self.table, self.name = table, name
+        is_filled, filled = ~table[name].is_null().to_numpy().astype(bool), table[name].drop_nulls()
+        dtype = filled.dtype
+        if dtype.is_float() or (dtype.is_integer() and dtype not in (nw.Int128, nw.UInt128)):
+            distinct, inverse = np.unique(filled.to_numpy(), return_inverse=True)  # for speed
+            items = distinct.tolist()
+        else:
+            items, inverse = filled.to_list(), np.arange(len(filled))
+        if not set(map(type, items)) <= {str, bool, int, float}:
+            items = list(map(_plain, items))  # first, since NumPy takes 3 days to equal 3
+            is_container = np.array([not is_hashable(item) for item in items])[inverse]
+            cause = f"Column {name!r} holds lists or other containers"
+            rows = np.flatnonzero(is_filled)[is_container]
+            table.refuse(rows, [name], cause, "Give each cell one value.")
+        level_of = {item: None if is_null(item) else _plain(item) for item in dict.fromkeys(items)}
+        self.levels = _sorted(set(level_of.values()) - {None})
+        position = {level: code for code, level in enumerate(self.levels)}
+        code_of = {item: position.get(level, -1) for item, level in level_of.items()}
+        self.codes = np.full(table.num_rows, -1)
+        self.codes[is_filled] = np.fromiter(map(code_of.get, items), int)[inverse]
+
+    def by_row(self, by_level: Iterable[object], blank: object) -> np.ndarray:
+        """One item a row, from one a level."""
+        items = [*by_level, blank]
+        return (np.fromiter(items, object) if blank is None else np.array(items))[self.codes]
+
+    def level_array(self) -> np.ndarray:
+        """The levels as numbers or text, or as objects if that would change them."""
+        if all(isinstance(level, int | float | str) for level in self.levels):
+            array = np.array(self.levels)
+            if array.dtype.kind == "U" or array.tolist() == self.levels:
+                return array
+        return np.fromiter(self.levels, object)
+
+    def refuse(self, is_bad: Callable[[Any], object], contents: str, fix: str) -> None:
+        """Raise if any level is bad, saying that the column holds ``contents``."""
+        rows = self.by_row(map(bool, map(is_bad, self.levels)), False)
+        self.table.refuse(rows, [self.name], f"Column {self.name!r} holds {contents}", fix)
+
+
+def categories(table: Table, name: str) -> Factor:
+    """A factor with no level that is a spreadsheet's error, or could be another's misspelling."""
+    column = Factor(table, name)
+    if any(isinstance(level, str) for level in column.levels):
+        fix = "Correct the formula that gave it."
+        column.refuse(lambda level: level in _SPREADSHEET_ERRORS, "a spreadsheet's error", fix)
+        first: dict[str, int] = {}
+        for code, level in enumerate(column.levels):
+            if (other := first.setdefault(fold(level), code)) != code:
+                table.refuse(
+                    np.argmax([column.codes == other, column.codes == code], axis=1),
+                    [name],
+                    f"The labels {listed([column.levels[other], level])} in column {name!r} "
+                    "differ only in case, spaces or stray characters",
+                    "Give them one spelling if they are the same, or distinct ones if not.",
+                )
+    return column
+
+
+def identifiers(table: Table, name: str) -> Factor:
+    """``categories`` that have kept all their digits, and include no spreadsheet's total."""
+    column, dtype = categories(table, name), table[name].dtype
+    column.refuse(
+        lambda level: isinstance(level, str) and fold(level) in _SUMMARIES,
+        "a row that seems to sum up the others",
+        "Drop it, or rename it if it is real.",
+    )
+    if dtype.is_float():
+        significand_bits = 24 if dtype == nw.Float32 else 53
+        column.refuse(
+            lambda level: abs(level) >= 2**significand_bits,
+            "floats too large to keep their last digits",
+            "Different ids may have merged. Read the column as text.",
+        )
+    return column
+
+
+def numbers(table: Table, name: str, unit: str | None) -> np.ndarray:
+    """A column as floats, with NaN where it is blank."""
+    series = table[name]
+    if series.dtype.is_numeric():
+        found = series.cast(nw.Float64).to_numpy().astype(float)
+        is_duration = np.zeros(table.num_rows, bool)
+    elif series.dtype == nw.Duration:
+        is_duration = ~series.is_null().to_numpy().astype(bool)
+        found = np.full(table.num_rows, np.nan)
+        durations = series.drop_nulls().to_numpy()
+        if durations.dtype.kind != "m":
+            durations = durations.astype("m8[us]")
+        found[is_duration] = durations / np.timedelta64(1, "s")
+    else:
+        column = Factor(table, name)
+        found = _parse(column)
+        is_duration = column.by_row((isinstance(x, _DURATION) for x in column.levels), False)
+    if unit is None:
+        fix = f"Say which unit you want, as in unit='days'. The choices are {listed([*SECONDS])}."
+        table.refuse(is_duration, [name], f"Column {name!r} holds durations", fix)
+        return found
+    table.refuse(
+        ~is_duration & np.isfinite(found) & (found != 0),
+        [name],
+        f"unit is {unit!r}, but column {name!r} holds plain numbers, whose own unit is unknown",
+        "Give every time as a duration, or every time as a number and no unit.",
+    )
+    return found / SECONDS[unit]
+
+
+def covariate(table: Table, name: str) -> np.ndarray:
+    """Floats with NaN where blank, or else the column's labels with None where blank."""
+    if table[name].dtype.is_numeric():
+        return numbers(table, name, None)
+    column = categories(table, name)
+    _refuse_ambiguous(column)
+    parsed = [float(x) if isinstance(x, bool) else as_number(x) for x in column.levels]
+    return column.by_row(column.levels, None) if None in parsed else column.by_row(parsed, np.nan)
+
+
+def as_number(item: object) -> float | None:
+    """What an entry says as a number: NaN for a word such as NA, and None if it is no number."""
+    if isinstance(item, str):
+        if fold(item) in _NO_VALUE:
+            return np.nan
+        try:
+            return float(item.replace("\N{MINUS SIGN}", "-"))
+        except ValueError:
+            return None
+    if not isinstance(item, Real | Decimal) or isinstance(item, bool | np.timedelta64):
+        return None
+    try:
+        return float(item)
+    except OverflowError:
+        return None
+
+
+def composed(label: object) -> str:
+    """A label as text, with one encoding for each accented letter."""
+    return unicodedata.normalize("NFC", str(label))
+
+
+def _plain(item: Hashable) -> Hashable:
+    """A Python value: None for blank text; an int for 7.0, since a blank turns ints to floats."""
+    if item is np.ma.masked:
+        return None
+    if isinstance(item, np.timedelta64):  # a np.number, whose item() may be a count of nanoseconds
+        is_exact = _seconds(item) is not None and item == item.astype("m8[us]")
+        return item.astype("m8[us]").item() if is_exact else item
+    if isinstance(item, np.number | np.bool_ | np.str_):
+        item = float(item) if isinstance(item, np.floating) else item.item()
+    if isinstance(item, float):
+        return int(item) if item.is_integer() else item
+    if isinstance(item, str):
+        return composed(item) if item.strip() else None
+    return item
+
+
+def _sorted(levels: set[Hashable]) -> list[Hashable]:
+    try:
+        return sorted(levels, key=lambda level: (isinstance(level, str), level))
+    except (TypeError, ValueError, OverflowError):  # as for dates beside numbers
+        return sorted(levels, key=repr)
+
+
+def _seconds(duration: datetime.timedelta | np.timedelta64) -> float | None:
+    """None for NumPy's months, years and bare counts, which have no fixed length."""
+    if isinstance(duration, datetime.timedelta):
+        return duration / datetime.timedelta(seconds=1)
+    if np.datetime_data(duration.dtype)[0] in ("Y", "M", "generic"):
+        return None
+    return float(duration / np.timedelta64(1, "s"))
+
+
+def _parse(column: Factor) -> np.ndarray:
+    """A column of text or objects as numbers, with durations in seconds."""
+    _refuse_ambiguous(column)
+    column.refuse(
+        lambda level: isinstance(level, datetime.date | np.datetime64),
+        "dates, not times since an origin",
+        "Subtract the date on which each row's clock starts, and pass unit.",
+    )
+    parsed = [_seconds(x) if isinstance(x, _DURATION) else as_number(x) for x in column.levels]
+    column.table.refuse(
+        column.by_row((number is None for number in parsed), False),
+        [column.name],
+        f"Column {column.name!r} should hold numbers, but some entries are not",
+        "Correct them, or leave them blank if they are unknown. For a bound such as '<5', pass "
+        "the columns of an interval, with upper.",
+    )
+    return column.by_row(parsed, np.nan)
+
+
+def _refuse_ambiguous(column: Factor) -> None:
+    column.refuse(
+        lambda level: isinstance(level, _DURATION) and _seconds(level) is None,
+        "durations of no fixed length",
+        "Give them in days, or give plain numbers and no unit.",
+    )
+    column.refuse(
+        lambda level: isinstance(level, str) and _NUMBER_WITH_COMMA.fullmatch(fold(level)),
+        "numbers as text, with a comma that may mark decimals or thousands",
+        "Read the file again with decimal=',' or thousands=',' in pandas, or decimal_comma=True "
+        "in Polars.",
+    )

@@ -1,0 +1,74 @@
+"""Covariates, with one entry an id or one a cell."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from numpyro_nac.data.frames._columns import covariate
+from numpyro_nac.data.frames._layout import Layout
+from numpyro_nac.data.frames._table import listed, warn
+
+
+def read_covariates(
+    layout: Layout, by_id: Sequence[str], by_outcome: Sequence[str]
+) -> dict[str, np.ndarray]:
+    found = {name: _by_id(layout, name) for name in by_id}
+    for source in by_outcome:
+        name = source.replace("{}", "").strip("_.- ") if "{}" in source else source
+        if name in found:
+            raise ValueError(f"Two covariates would be named {name!r}. Drop or rename one.")
+        found[name] = _cells(layout, source)
+    is_padding = layout.rows < 0
+    for name, values in found.items():
+        is_blank = _is_blank(values) if values.ndim == 1 else _is_blank(values) & ~is_padding
+        if is_blank.any():
+            warn(
+                f"The covariate {name!r} is blank for {_some_ids(layout, is_blank)}. Fill it in "
+                "before it enters a parameter, even for cells that are missing."
+            )
+    padded = [name for name, values in found.items() if values.ndim == 2]
+    if padded and is_padding.any():
+        warn(
+            f"The table lacks a row for some outcome of {_some_ids(layout, is_padding)}. Those "
+            f"cells are missing, and padded with NaN or None in {listed(padded)}. Replace the "
+            "padding before it enters a parameter, as with np.nan_to_num; any valid value will do."
+        )
+    return found
+
+
+def _some_ids(layout: Layout, is_marked: np.ndarray) -> str:
+    ids = layout.id[is_marked.reshape(len(layout.id), -1).any(axis=1)]
+    return f"{len(ids):,} of the ids, such as {listed(ids[:3].tolist())}"
+
+
+def _is_blank(cells: np.ndarray) -> np.ndarray:
+    return cells == None if cells.dtype == object else np.isnan(cells)  # noqa: E711
+
+
+def _cells(layout: Layout, source: str) -> np.ndarray:
+    cells = layout.gather(source, lambda name: covariate(layout.table, name))
+    if cells.dtype == object:
+        cells[cells != cells] = None
+    return cells
+
+
+def _by_id(layout: Layout, name: str) -> np.ndarray:
+    """The one entry that an id's rows have, which may be written on only some of them."""
+    if "{}" in name:
+        raise ValueError(
+            f"{name!r} names a column for each outcome: pass it in outcome_covariates."
+        )
+    cells = _cells(layout, name)
+    is_filled = ~_is_blank(cells)
+    first = cells[np.arange(len(cells)), is_filled.argmax(axis=1)]
+    varies = (is_filled & (cells != first[:, None])).any(axis=1)
+    if varies.any():
+        one = varies.argmax()
+        other = np.argmax(is_filled[one] & (cells[one] != first[one]))
+        layout.table.refuse(
+            layout.rows[one, [is_filled[one].argmax(), other]],
+            [*layout.keys, name],
+            f"The covariate {name!r} varies within {varies.sum():,} of the ids",
+            "Correct it, or pass it in outcome_covariates if each outcome has its own.",
+        )
+    return first

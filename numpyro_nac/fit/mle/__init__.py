@@ -1,0 +1,138 @@
+"""Maximum likelihood for an ordinary NumPyro model."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from numpyro_nac.arrays.concrete import is_double
+from numpyro_nac.fit.axes import Axes
+from numpyro_nac.fit.influence import Probe
+from numpyro_nac.fit.mle._errors import standard_errors
+from numpyro_nac.fit.mle._likelihood import Likelihood
+from numpyro_nac.fit.mle._result import MLEFit
+from numpyro_nac.fit.mle._search import find_start, maximise
+from numpyro_nac.fit.replay import Arrays, count_cells
+from numpyro_nac.fit.sites import count_rows, is_derived, is_imputed, observed_sites
+
+__all__ = ["MLEFit", "fit_mle"]
+
+_IMPUTED = (
+    "The likelihood uses the values that obs_mask fills in at site {!r}. They are fitted and "
+    "counted as parameters, not integrated out, which biases the other estimates. Use NUTS."
+)
+
+
+def fit_mle(
+    model: Callable[..., Any],
+    /,
+    *args: Any,
+    init_values: Mapping[str, Any] | None = None,
+    max_steps: int = 2000,
+    **kwargs: Any,
+) -> MLEFit:
+    """Maximise a NumPyro model's likelihood, with standard errors from the exact Hessian.
+
+    Every latent site and ``param`` is a parameter. A prior gives its support and a starting value;
+    neither its density nor a Jacobian enters. The likelihood is that of the observed sites and the
+    factors, with their masks and scales, on all rows even if a plate subsamples. There is a
+    warning if no maximum is reached, if it is on a boundary, or if the Hessian is singular.
+
+    Args:
+        model: The model, as it would be given to NUTS.
+        *args: Its arguments.
+        init_values: Starting values for some or all parameters, by site.
+        max_steps: The most BFGS iterations.
+        **kwargs: Its keyword arguments.
+
+    >>> import numpyro, numpyro.distributions as dist
+    >>> def model(time):
+    ...     rate = numpyro.sample("rate", dist.LogNormal(5, 0.1))
+    ...     numpyro.sample("time", dist.Exponential(rate), obs=time)
+    >>> fit = fit_mle(model, np.array([1.0, 2.0, 2.0, 3.0]))
+    >>> print(f"{fit.params['rate']:.4f} {fit.std_errors['rate']:.4f}", fit.converged)
+    0.5000 0.2500 True
+    """
+    if not callable(model):
+        raise TypeError(f"model is {model!r:.80}. Pass the model's function, then its arguments.")
+    if not isinstance(init_values, Mapping | None):
+        raise TypeError(f"init_values is {init_values!r:.80}. Pass a dict of values by site name.")
+    if not (isinstance(max_steps, Integral) and max_steps > 0):
+        raise ValueError(f"max_steps is {max_steps!r}. Pass a whole number, from 1.")
+    if not is_double():
+        raise RuntimeError(
+            "JAX is computing in float32, which has too few digits to confirm a maximum. Call "
+            "numpyro.enable_x64() at the start of your program."
+        )
+    likelihood = Likelihood(model, args, kwargs, init_values or {})
+    start = find_start(likelihood, init_values or {})
+    if likelihood.loss_and_gradient(start)[0] == math.inf:
+        raise ValueError(_why_no_start(likelihood, start))
+    start = likelihood.drop_idle_fillers(start)
+    with np.errstate(all="ignore"):  # a probe may overflow, and is then simply rejected
+        maximum = maximise(likelihood, start, max_steps)
+
+    found = likelihood.values(maximum.x)
+    derived = [name for name, site in likelihood.sites.items() if is_derived(site)]
+    values = {
+        name: found[name] for name in likelihood.sites if name in [*likelihood.slices, *derived]
+    }
+    labels, note = _labels(likelihood, values)
+    errors, problems, converged = standard_errors(likelihood, maximum, values, labels)
+    problems += [_IMPUTED.format(n) for n in likelihood.slices if is_imputed(likelihood.sites[n])]
+    for name, is_filler in likelihood.find_fillers(maximum.x).items():
+        if name in values:  # a parameter keeps its filler, so that it can start NUTS
+            errors[name][is_filler] = np.nan
+        if name in derived:
+            values[name][is_filler] = np.nan
+    for message in filter(None, [*problems, note]):
+        warnings.warn(message, stacklevel=2)
+    return MLEFit(
+        params={name: values[name] for name in likelihood.slices},
+        std_errors={name: errors[name] for name in likelihood.slices},
+        derived={name: values[name] for name in derived},
+        derived_std_errors={name: errors[name] for name in derived},
+        log_likelihood=-maximum.loss,
+        num_params=len(maximum.x),
+        num_observations=count_rows(likelihood.sites),
+        converged=converged,
+        problems=tuple(problems),
+        model=model,
+        _labels=labels,
+        _note=note,
+    )
+
+
+def _why_no_start(likelihood: Likelihood, start: np.ndarray) -> str:
+    # Outside jit, a distribution that can name the faulty cell raises or warns here.
+    terms = likelihood.terms(start)
+    faults = [f"{name!r} gives {term}" for name, term in terms.items() if not np.isfinite(term)]
+    cause = f"site {', and '.join(faults)}" if faults else "its gradient is not"
+    return (
+        f"The log-likelihood must be finite where the search starts, but {cause}. Look for NaN or "
+        "impossible values in the data, or pass init_values under which every row is possible."
+    )
+
+
+def _labels(likelihood: Likelihood, values: Arrays) -> tuple[dict[str, list[str]], str | None]:
+    """A name for each entry of each site, as ``to_arviz`` would give it, and any doubt of them."""
+    observed = observed_sites(likelihood.sites, warn=False)
+    sites = {name: likelihood.sites[name] for name in [*values, *observed]}
+    shapes = {name: np.shape(site["value"]) for name, site in sites.items()}
+    point = {name: values[name] for name in likelihood.slices}
+    probe = Probe(likelihood.trace_with, point, count_cells(likelihood.sites))
+    axes = Axes(sites, shapes, observed, None, {}, {}, probe)
+    labels = {
+        name: [
+            f"{name}[{', '.join(map(str, index))}]" if index else name
+            for index in itertools.product(*(axes.coords[axis] for axis in axes.dims[name]))
+        ]
+        for name in values
+    }
+    return labels, axes.note(values, "Give")

@@ -1,0 +1,288 @@
+"""A NumPyro model's log-likelihood, as a function of one vector of free numbers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from numpyro import handlers
+from numpyro.infer import init_to_feasible, init_to_median
+
+from numpyro_nac.arrays.concrete import as_float_array
+from numpyro_nac.arrays.eager import jit_for
+from numpyro_nac.fit.mle._supports import onto_support
+from numpyro_nac.fit.replay import (
+    Arrays,
+    Program,
+    Site,
+    count_cells,
+    is_latent,
+    layers,
+    scan_step,
+    value_shape,
+)
+from numpyro_nac.fit.sites import is_derived, is_imputed, is_term, stand_in, weight
+
+_PRIOR_DRAWS = 201
+# Up to this many observed numbers, compiling takes longer than the whole search.
+_FEW_CELLS = 50_000
+_TRIES = 20
+# About how often a search evaluates the likelihood.
+_RUNS, _RUNS_A_PARAMETER = 200, 30
+
+
+class _Start(NamedTuple):
+    free: jax.Array
+    is_inside: jax.Array
+
+
+class Likelihood:
+    """The observed sites and factors of a model. Its latent and ``param`` sites are parameters.
+
+    Each is reached by the bijection onto its support, so any vector is valid. ``slices`` has each
+    one's place in the vector, and ``sites`` the model's trace at the vector ``guess``.
+
+    The compiled functions take all the free numbers, of which the vector may leave some out.
+    """
+
+    def __init__(
+        self, model: Any, args: tuple, kwargs: Mapping[str, Any], init_values: Mapping[str, Any]
+    ) -> None:
+        self._model, self._args, self._kwargs = model, args, kwargs
+        self._guesses = self._guess(init_values)
+        ends = np.cumsum([guess.size for guess in self._guesses.values()], dtype=int)
+        self._places = {
+            name: slice(end - guess.size, end)
+            for (name, guess), end in zip(self._guesses.items(), ends, strict=True)
+        }
+        self.guess = np.concatenate([np.zeros(0), *map(np.ravel, self._guesses.values())])
+        self.slices, self._is_used = dict(self._places), np.ones(len(self.guess), bool)
+        self._moves = jax.jit(lambda x, step: jax.jvp(self._values, (x,), (step,)))
+        # Outside jit, so that the model's distributions check their data.
+        self.sites = self.trace_with(self.values(self.guess))
+        if unknown := [name for name in init_values if name not in self._guesses]:
+            derived = [name for name, site in self.sites.items() if site["type"] == "deterministic"]
+            if unknown := [name for name in unknown if name not in derived]:
+                raise ValueError(
+                    f"init_values has an entry for {unknown[0]!r}, which is not a parameter of the "
+                    f"model. Its parameters are {', '.join(map(repr, self._guesses))}."
+                )
+        if not any(map(is_term, self.sites.values())):
+            raise ValueError(
+                "The model has no observed site and no factor, so it has no likelihood. Pass "
+                "fit_mle the data, and check that they reach obs= in numpyro.sample."
+            )
+
+        gradient = jax.value_and_grad(lambda x: -sum(self.terms(x).values(), jnp.zeros(())))
+        self._gradient = jax.jit(gradient)
+        work = count_cells(self.sites) * (_RUNS + _RUNS_A_PARAMETER * len(self.guess))
+        self._curvature = jit_for(work, lambda x, step: jax.jvp(gradient, (x,), (step,)))
+        cells = sum(np.size(site["value"]) for site in self.sites.values() if is_term(site))
+        self._is_small = 0 < cells <= _FEW_CELLS
+
+    def terms(self, x: Any) -> dict[str, jax.Array]:
+        """The log-likelihood of each observed site and factor, from all the free numbers."""
+        return {
+            name: jnp.sum(weight(site) * site["fn"].log_prob(site["value"]))
+            for name, site in self._trace_at(x).items()
+            if is_term(site)
+        }
+
+    def loss_and_gradient(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        """Minus the log-likelihood: inf, with a zero gradient, if either cannot be computed."""
+        full = self._all(x)
+        loss, gradient = (
+            self._curvature(full, 0 * full)[0] if self._is_small else self._gradient(full)
+        )
+        gradient = np.asarray(gradient)[self._is_used]
+        if math.isfinite(loss) and np.isfinite(gradient).all():
+            return float(loss), gradient
+        return math.inf, np.zeros_like(x)
+
+    def hessian(self, x: np.ndarray) -> np.ndarray:
+        """The loss's exact Hessian, a column at a time, so that it needs no more memory."""
+        products = (self._curvature(self._all(x), self._all(step)) for step in np.eye(len(x)))
+        columns = np.array([np.asarray(found[1][1])[self._is_used] for found in products])
+        return (columns + columns.T).reshape(len(x), len(x)) / 2
+
+    def values(self, x: np.ndarray) -> Arrays:
+        """The parameters and deterministic sites by name."""
+        return self.values_and_slopes(x, 0 * x)[0]
+
+    def values_and_slopes(self, x: np.ndarray, step: np.ndarray) -> Any:
+        """The same, and their derivatives along ``step``."""
+        return jax.tree.map(np.array, self._moves(self._all(x), self._all(step)))
+
+    def trace_with(self, values: Mapping[str, Any]) -> dict[str, Site]:
+        """The model's sites, given its parameters."""
+
+        def value(site: Site) -> Any:
+            is_integer = is_imputed(site) and site["fn"].support.is_discrete
+            if is_integer or (is_imputed(site) and site["name"] not in values):
+                return stand_in(site)
+            return jnp.asarray(values[site["name"]])
+
+        return self._trace(value)
+
+    def drop_idle_fillers(self, x: np.ndarray) -> np.ndarray:
+        """Take out of the vector what ``obs_mask`` adds and no term uses, and return ``x`` so.
+
+        It adds a latent value for every cell, observed or not.
+        """
+        imputed = [name for name in self.slices if is_imputed(self.sites[name])]
+        if not imputed:
+            return x
+        # At a start with zeros in it, a coefficient of zero would hide a value that is used.
+        rng = np.random.default_rng(0)
+        nearby = (x + rng.uniform(-0.1, 0.1, len(x)) / 2**attempt for attempt in range(_TRIES))
+        point = next((near for near in nearby if self.loss_and_gradient(near)[0] < math.inf), x)
+        loss, gradient = self.loss_and_gradient(point)
+        is_used = self._is_used.copy()
+        for name in imputed:
+            place, moved = self._places[name], point.copy()
+            is_used[place], moved[place] = gradient[place] != 0, 1.0
+            if (
+                self.sites[name]["fn"].support.is_discrete
+                and self.loss_and_gradient(moved)[0] != loss
+            ):
+                raise ValueError(
+                    f"The likelihood uses the values of site {name!r}, which obs_mask adds for the "
+                    "cells without data. They are discrete, so sum them out, or drop those rows."
+                )
+        self._is_used, self.guess = is_used, self.guess[is_used]
+        starts = np.append(0, np.cumsum(is_used))
+        self.slices = {
+            name: slice(starts[place.start], starts[place.stop])
+            for name, place in self._places.items()
+            if name not in imputed or is_used[place].any()
+        }
+        return x[is_used]
+
+    def find_fillers(self, x: np.ndarray) -> Arrays:
+        """For each site, the entries that follow a value which was dropped, and so mean nothing."""
+        moved = np.where(self._is_used, self._all(x), 1.0)
+        here, there = self.values(x), self._moves(moved, 0 * moved)[0]
+        return {name: np.abs(value - np.asarray(there[name])) > 0 for name, value in here.items()}
+
+    def _all(self, x: np.ndarray) -> np.ndarray:
+        full = np.zeros(len(self._is_used))
+        full[self._is_used] = x
+        return full
+
+    def _values(self, x: Any) -> dict[str, jax.Array]:
+        return {
+            name: jnp.asarray(site["value"], float)
+            for name, site in self._trace_at(x).items()
+            if name in self._places or is_derived(site)
+        }
+
+    def _trace_at(self, x: Any) -> dict[str, Site]:
+        def value(site: Site) -> Any:
+            name = site["name"]
+            free = jnp.asarray(x)[self._places[name]].reshape(self._guesses[name].shape)
+            if step := scan_step(site):  # a step's support may depend on the steps before it
+                free = free[step.position]
+            if is_imputed(site) and site["fn"].support.is_discrete:
+                return stand_in(site) + (free > 0.5)  # only so as to see whether it is used
+            return onto_support(site)(free)
+
+        return self._trace(value)
+
+    def _trace(self, value: Callable[[Site], Any]) -> dict[str, Site]:
+        def of_latent(site: Site) -> Any:
+            is_constant = any(isinstance(fn, dist.Delta) for fn in layers(site["fn"]))
+            return None if is_constant else value(site)
+
+        def of_param(site: Site) -> Any:
+            return value(site) if site["type"] == "param" and site["value"] is None else None
+
+        model = handlers.substitute(self._model, substitute_fn=of_param)
+        return Program(model, self._args, self._kwargs, {}, in_data_order=True).trace(of_latent)
+
+    def _guess(self, init_values: Mapping[str, Any]) -> Arrays:
+        """Each parameter's free numbers at the start, from one compiled run of the model."""
+        names: list[str] = []
+
+        def first_value(site: Site) -> jax.Array:
+            free, is_inside, value = _start(site, init_values)
+            # Only in this field does anything but a site's value come out of ``scan``.
+            site["intermediates"] = _Start(free, is_inside)
+            return value
+
+        def run() -> list[Any]:
+            sites = self._trace(first_value)
+            _refuse_params_in_scan(sites)
+            names.extend(n for n, site in sites.items() if _is_free(site))
+            return [sites[name]["intermediates"] for name in names]
+
+        found = jax.device_get(jit_for(0, run)())
+        for name, (_, is_inside) in zip(names, found, strict=True):
+            if name in init_values and not is_inside.all():
+                raise ValueError(
+                    f"init_values[{name!r}] is not strictly inside that site's support. Move it "
+                    "off the boundary; under a nesting prior, a child must exceed its parent."
+                )
+        return {name: free for name, (free, _) in zip(names, found, strict=True)}
+
+
+def _start(site: Site, init_values: Mapping[str, Any]) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A site's free numbers, whether they give the value that was wanted, and what they give."""
+    name = site["name"]
+    if is_latent(site) and site["fn"].support.is_discrete:
+        if is_imputed(site):
+            return jnp.zeros(value_shape(site)), jnp.array(True), stand_in(site)
+        raise ValueError(
+            f"Site {name!r} is discrete and not observed, so it has no gradient. If it is "
+            "data, pass it to obs=. Otherwise sum it out, as dist.MixtureSameFamily does."
+        )
+    transform, value = onto_support(site), _default_value(site)
+    if name in init_values:
+        given, step = as_float_array(init_values[name], f"init_values[{name!r}]"), scan_step(site)
+        shape = (step.length, *value.shape) if step else value.shape
+        try:
+            value = jnp.broadcast_to(jnp.asarray(given, float), shape)
+        except ValueError:
+            raise ValueError(
+                f"init_values[{name!r}] has the shape {given.shape}, but that site has the "
+                f"shape {shape}."
+            ) from None
+        value = value[step.position] if step else value
+    exact = jnp.asarray(transform.inv(value), float)
+    free = jnp.where(jnp.isfinite(exact), exact, 0.0)
+    reached = transform(free)
+    return free, jnp.isfinite(exact).all() & jnp.allclose(reached, value), reached
+
+
+def _default_value(site: Site) -> jax.Array:
+    """The prior's median, or the initial value of a ``param``."""
+    if is_imputed(site):  # as large as the data, and seldom used
+        return stand_in(site)
+    if is_latent(site):
+        try:
+            return jnp.asarray(init_to_median(site, _PRIOR_DRAWS), float)
+        except (NotImplementedError, ValueError, jax.errors.JAXTypeError):  # it cannot be sampled
+            return init_to_feasible(site)
+    if not site["args"] or not jax.tree_util.all_leaves([site["args"][0]]):
+        raise TypeError(
+            f"The initial value of param {site['name']!r} is not an array. fit_mle needs one "
+            "array for each parameter."
+        )
+    return jnp.asarray(site["args"][0], float)
+
+
+def _is_free(site: Site) -> bool:
+    return isinstance(site.get("intermediates"), _Start)
+
+
+def _refuse_params_in_scan(sites: Mapping[str, Site]) -> None:
+    for name, site in sites.items():
+        if site["type"] == "param" and site.get("_control_flow_done") and not _is_free(site):
+            raise ValueError(
+                f"param {name!r} is declared inside scan, where NumPyro cannot change it. Declare "
+                "it before the scan."
+            )

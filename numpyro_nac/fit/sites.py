@@ -1,0 +1,101 @@
+"""Which sites of a model's trace make up its likelihood."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from numpyro_nac.fit.replay import Site, is_latent, layers, unmasked, value_shape
+
+
+def observed_sites(trace: Mapping[str, Site], warn: bool) -> list[str]:
+    """The sites that make up the likelihood. Factors do only where nothing else does."""
+    sites = {name: site for name, site in trace.items() if is_term(site)}
+    factors = [name for name, site in sites.items() if is_factor(site)]
+    observed = [name for name in sites if name not in factors]
+    if not observed:
+        return [name for name in factors if row_shape(sites[name])]
+    plates = {frame for name in observed for frame in sites[name]["cond_indep_stack"]}
+    for name in factors:
+        if warn and plates.intersection(sites[name]["cond_indep_stack"]):
+            warnings.warn(
+                f"Factor {name!r} has a term for each row of the data, but factors are left out "
+                "of the pointwise log-likelihood. If it is part of the likelihood, move it into "
+                "the observed site's distribution before you trust arviz.loo.",
+                stacklevel=3,
+            )
+    return observed
+
+
+def row_shape(site: Site) -> tuple[int, ...]:
+    """The shape of an observed site's log-likelihood."""
+    shape = np.shape(site["value"])
+    return np.broadcast_shapes(site["fn"].batch_shape, shape[: len(shape) - site["fn"].event_dim])
+
+
+def is_term(site: Site) -> bool:
+    """Whether it is an observed site or a factor."""
+    return site["type"] == "sample" and site["is_observed"]
+
+
+def count_rows(trace: Mapping[str, Site]) -> float:
+    """The unmasked rows, each by its weight. Sites in the same plates share their rows."""
+    weights: dict[Any, np.ndarray] = {}
+    for name in observed_sites(trace, warn=False):
+        site = trace[name]
+        own = _row_weights(site)
+        plates = frozenset(frame.name for frame in site["cond_indep_stack"])
+        rows = (plates or name, own.shape)
+        weights[rows] = np.maximum(weights.get(rows, 0.0), own)
+    return float(sum(map(np.sum, weights.values()))) if weights else math.nan
+
+
+def has_data(site: Site) -> np.ndarray:
+    """Over the batch of an observed site's innermost distribution: true where there is a term."""
+    *_, base = layers(site["fn"])
+    shape = np.shape(site["value"])
+    return unmasked(site["fn"], site["value"]) & np.ones(
+        shape[: max(len(shape) - base.event_dim, 0)], bool
+    )
+
+
+def _row_weights(site: Site) -> np.ndarray:
+    """``to_event`` sums rows, but they stay rows. Only scalars that it groups become one."""
+    *_, base = layers(site["fn"])
+    hidden = site["fn"].event_dim - base.event_dim
+    scale = np.asarray(weight(site))
+    weights = has_data(site) * scale.reshape(scale.shape + (1,) * hidden)
+    if base.event_dim:
+        return weights
+    return weights.max(axis=tuple(range(max(weights.ndim - hidden, 1), weights.ndim)), initial=0)
+
+
+def weight(site: Site) -> Any:
+    return 1.0 if site["scale"] is None else site["scale"]
+
+
+def is_derived(site: Site) -> bool:
+    """Whether it is a deterministic site that holds one array."""
+    return site["type"] == "deterministic" and jax.tree_util.all_leaves([site["value"]])
+
+
+def is_imputed(site: Site) -> bool:
+    """Whether it is the latent site that ``obs_mask`` adds, to fill the cells without data."""
+    is_named = is_latent(site) and site["name"].endswith("_unobserved")
+    return is_named and any(isinstance(fn, dist.MaskedDistribution) for fn in layers(site["fn"]))
+
+
+def stand_in(site: Site) -> jax.Array:
+    """Some value that a sample site may take."""
+    fn = site["fn"]
+    value = fn.support.feasible_like(jnp.zeros(value_shape(site)))
+    return jnp.asarray(value, int if fn.support.is_discrete else float)
+
+
+def is_factor(site: Site) -> bool:
+    return any(isinstance(fn, dist.Unit) for fn in layers(site["fn"]))

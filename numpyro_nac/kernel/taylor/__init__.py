@@ -1,0 +1,10 @@
+"""Taylor-mode differentiation of a user's JAX function, to any order.
+
+``jax.experimental.jet`` lacks several common operations, loses ``log1p`` and ``expm1`` near 0, and
+unrolls its recurrences, so that order 50 does not compile.
+"""
+
+from numpyro_nac.kernel.taylor.expansions import differentiate_log, expand, expand_log
+from numpyro_nac.kernel.taylor.interpreter import UnsupportedOperationError
+
+__all__ = ["UnsupportedOperationError", "differentiate_log", "expand", "expand_log"]

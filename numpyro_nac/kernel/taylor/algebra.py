@@ -1,0 +1,214 @@
+"""Elementary functions of truncated Taylor series whose coefficients are arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from numpyro_nac.kernel import series
+from numpyro_nac.kernel.polynomial import convolve, degrees, pad, resize, times
+from numpyro_nac.kernel.taylor import numbers
+from numpyro_nac.kernel.taylor.numbers import Number
+
+
+@dataclass(frozen=True)
+class Taylor:
+    """exp(rate * x) * sum_k terms[k] x^k, up to x^order.
+
+    Terms that are known to be zero are left off. The exponential is kept apart because dividing by
+    its alternating series, as in 1 / (e^t - a), would cancel a bit with every order.
+    """
+
+    terms: Array
+    order: int
+    rate: Array | None = None
+    antilog: Taylor | None = None
+    """For a logarithm, exp(self - value). Rebuilding it, as in exp(logsumexp), would cancel."""
+    logarithm: Callable[[], Taylor] | None = None
+    """For a product of powers and exponentials, log |self|. Finding it from the terms cancels."""
+    source: Taylor | None = None
+    """The y, if there is one, such that this depends on the variable through exp(y) alone."""
+    number: Number | None = None
+    """The value, to more digits."""
+
+    @property
+    def value(self) -> Array:
+        return self.terms[0]
+
+    @property
+    def is_constant(self) -> bool:
+        return len(self.terms) == 1 and self.rate is None
+
+    def coefficients(self) -> Array:
+        """The plain series, which may be shorter than ``order + 1``."""
+        return self.terms if self.rate is None else self._with_rate(0.0)
+
+    def with_value(self, value: Array) -> Taylor:
+        """The same function, given its value to more digits."""
+        value = jnp.broadcast_to(value, self.value.shape)
+        return replace(self, terms=jnp.concatenate([value[None], self.terms[1:]]), number=None)
+
+    def with_number(self, number: Number) -> Taylor:
+        return replace(self.with_value(number.value), number=number)
+
+    def as_number(self) -> Number:
+        return self.number or Number(self.value)
+
+    def __add__(self, other: Any) -> Taylor:
+        x, y = self._align(other)
+        if x.rate is None and y.rate is None:
+            a, b, rate = x.terms, y.terms, None
+        else:
+            rate = lax.stop_gradient(jnp.minimum(x._rate, y._rate))
+            a, b = x._with_rate(rate), y._with_rate(rate)
+        size = max(len(a), len(b))
+        total = Taylor(resize(a, size) + resize(b, size), self.order, rate)
+        moving, shift = (y, x) if x.is_constant else (x, y)
+        return replace(total, antilog=moving.antilog) if shift.is_constant else total
+
+    def __neg__(self) -> Taylor:
+        return Taylor(-self.terms, self.order, self.rate, logarithm=self.logarithm)
+
+    def __sub__(self, other: Any) -> Taylor:
+        return self + -other
+
+    def __mul__(self, other: Any) -> Taylor:
+        x, y = self._align(other)
+        rate = None if x.rate is None and y.rate is None else x._rate + y._rate
+        logarithm = (lambda: log_abs(x) + log_abs(y)) if x.logarithm or y.logarithm else None
+        terms = convolve(x.terms, y.terms)[: self.order + 1]
+        return Taylor(terms, self.order, rate, logarithm=logarithm)
+
+    def __truediv__(self, other: Any) -> Taylor:
+        x, y = self._align(other)
+        if y.logarithm and y.rate is None:  # the terms of a growing power alternate
+            return x * (exp(-y.logarithm()) * jnp.where(y.value < 0, -1.0, 1.0))
+        rate = None if x.rate is None and y.rate is None else x._rate - y._rate
+        terms = times(1 / y.value, x.terms)
+        if len(y.terms) > 1:
+            terms = series.divide(resize(terms, self.order + 1), times(1 / y.value, y.terms))
+        logarithm = (lambda: log_abs(x) - log_abs(y)) if x.logarithm or y.logarithm else None
+        return Taylor(terms, self.order, rate, logarithm=logarithm)
+
+    def constant(self, value: Any) -> Taylor:
+        """``value`` as a series of the same order; a series stays as it is."""
+        if isinstance(value, Taylor):
+            return value
+        number = value if isinstance(value, Number) else Number(value)
+        return Taylor(jnp.asarray(number.value, self.terms.dtype)[None], self.order, number=number)
+
+    @property
+    def _rate(self) -> Any:
+        return 0.0 if self.rate is None else self.rate
+
+    def _with_rate(self, rate: Any) -> Array:
+        excess = jnp.broadcast_to(self._rate - rate, self.value.shape)
+        growth = series.running_product(excess / (degrees(self.order, excess) + 1))
+        return convolve(self.terms, growth)[: self.order + 1]
+
+    def _align(self, other: Any) -> list[Taylor]:
+        pair = self, self.constant(other)
+        shape = jnp.broadcast_shapes(*(x.value.shape for x in pair))
+
+        def broadcast(terms: Array) -> Array:
+            terms = jnp.expand_dims(terms, range(1, len(shape) + 2 - terms.ndim))
+            return jnp.broadcast_to(terms, (len(terms), *shape))
+
+        return [replace(x, terms=broadcast(x.terms)) for x in pair]
+
+
+def exp(x: Taylor) -> Taylor:
+    terms, value = x.coefficients(), jnp.exp(x.value)
+    if x.antilog is not None:
+        result = x.antilog * value
+    elif len(terms) <= 2:
+        result = Taylor(value[None], x.order, resize(terms, 2)[1])
+    else:
+        slope = resize(series.derivative(terms), x.order)
+        result = Taylor(times(value, series.exp_of_integral(slope)), x.order)
+    return replace(result, logarithm=lambda: x)
+
+
+def expm1(x: Taylor) -> Taylor:
+    return (exp(x) - 1.0).with_value(jnp.expm1(x.value))
+
+
+def log_abs(x: Taylor) -> Taylor:
+    if x.logarithm is not None:
+        return x.logarithm()
+    value = x.as_number().log_abs()
+    if x.is_constant:
+        return x.constant(value)
+    slope = _log_slope(x)
+    if x.rate is not None:
+        slope += pad(jnp.broadcast_to(x.rate, x.value.shape)[None], 0, len(slope) - 1)
+    return Taylor(series.integral(slope), x.order).with_value(value)
+
+
+def log(x: Taylor) -> Taylor:
+    result = log_abs(x).with_value(numbers.log(x.as_number()).value)
+    return result if x.is_constant or x.logarithm else replace(result, antilog=x / x.value)
+
+
+def log1p(x: Taylor) -> Taylor:
+    return log((x + 1.0).with_number(numbers.RULES["add"](x.as_number(), Number(1.0))))
+
+
+def power(x: Taylor, exponent: Any) -> Taylor:
+    """x^exponent, for an exponent that is constant in the series' variable."""
+    x, y = x._align(exponent)
+    base, a = x.value, y.value
+    value = numbers.power(x.as_number(), Number(a)).value
+    if len(x.terms) == 1:
+        shape = jnp.ones_like(x.terms)
+    elif len(x.terms) == 2:
+        shape = series.binomial_coefficients(-a, x.order, -x.terms[1] / base)
+    else:
+        shape = series.exp_of_integral(times(a, _log_slope(x)))
+    rate = None if x.rate is None else a * x.rate
+    return Taylor(times(value, shape), x.order, rate, logarithm=lambda: log_abs(x) * a)
+
+
+def integer_power(x: Taylor, exponent: int) -> Taylor:
+    """By squaring, which is safe at x = 0."""
+    if exponent < 0:
+        return x.constant(1.0) / integer_power(x, -exponent)
+    if exponent < 2:
+        return x if exponent else x.constant(jnp.ones_like(x.value))
+    half = integer_power(x, exponent // 2)
+    return half * half * x if exponent % 2 else half * half
+
+
+def logistic(x: Taylor) -> Taylor:
+    # sigmoid(x) = 1 - sigmoid(-x), so take the side on which the exponential is small.
+    sign = jnp.where(x.value < 0, -1.0, 1.0)
+    larger = x.constant(1.0) / (exp(x * -sign) + 1.0)
+    return Taylor((larger * sign).coefficients(), x.order).with_value(lax.logistic(x.value))
+
+
+def from_slope(
+    function: Callable[[Array], Array], slope: Callable[[Taylor], Taylor]
+) -> Callable[[Taylor], Taylor]:
+    """The rule for a function whose derivative is elementary."""
+
+    def rule(x: Taylor) -> Taylor:
+        inner = series.derivative(resize(x.coefficients(), x.order + 1))
+        terms = series.integral(convolve(slope(x).coefficients(), inner)[: x.order])
+        return Taylor(terms, x.order).with_value(function(x.value))
+
+    return rule
+
+
+def _log_slope(x: Taylor) -> Array:
+    """The series of terms' / terms."""
+    if len(x.terms) == 1:
+        return jnp.zeros_like(x.terms)
+    terms = times(1 / x.value, x.terms)
+    if len(terms) == 2:
+        ratios = jnp.broadcast_to(-terms[1], (x.order, *terms.shape[1:]))
+        return -series.running_product(ratios)[1:]
+    return series.divide(resize(series.derivative(terms), x.order), terms)

@@ -1,0 +1,96 @@
+"""The Taylor coefficients of a formula, and of its logarithm."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_nac.kernel import series
+from numpyro_nac.kernel.polynomial import resize
+from numpyro_nac.kernel.taylor import numbers
+from numpyro_nac.kernel.taylor.algebra import Taylor, log, log_abs
+from numpyro_nac.kernel.taylor.interpreter import Mode, run
+from numpyro_nac.kernel.taylor.numbers import Number
+from numpyro_nac.numerics.rounding import ROUGHNESS
+
+_Formula = Callable[..., Array]
+
+# Up to this order, the noise in the log of a series stays harmless.
+_MOST_UNFACTORED = 40
+
+
+def expand(
+    function: _Formula, t: Array, step: Array, order: int, *args: Any, is_rough: bool = False
+) -> Array:
+    """The coefficients of x -> function(t + step * x, *args), on a new first axis."""
+    return _terms(run(function, _variable(t, step, order), Mode(is_rough), *args), order)
+
+
+def differentiate_log(
+    function: _Formula, t: Array, step: Array, order: int, *args: Any, is_rough: bool = False
+) -> list[Array]:
+    """``expand_log`` by JAX's own derivatives, which for two or three terms is far smaller."""
+    if order == 0:
+        return [numbers.log(run(function, Number(t, moves=True), Mode(is_rough), *args)).value]
+    lower = partial(differentiate_log, function, is_rough=is_rough)
+    terms, slopes = jax.jvp(lambda t: lower(t, step, order - 1, *args), (t,), (step,))
+    return [*terms, slopes[-1] / order]
+
+
+def expand_log(
+    function: _Formula, t: Array, step: Array, order: int, *args: Any, is_rough: bool = False
+) -> Array:
+    """``expand`` for the log of a function that falls to 0.
+
+    Where that function is nearly exponential, its log is nearly linear, and taking the log of its
+    series would leave only noise in the higher terms. So the exponential is taken out first.
+    """
+    variable, mode = _variable(t, step, order), Mode(is_rough)
+    result = run(function, variable, mode, *args)
+    source, is_factored = result.source, order > _MOST_UNFACTORED and not result.logarithm
+    if not is_factored or source is None or source.value.shape != t.shape:
+        return _terms(log(result), order)
+
+    def shifted(shift: Array) -> tuple[Array, tuple[Array, Any]]:
+        found = run(function, variable, mode._replace(shift=shift), *args)
+        return _terms(found, order), (resize(found.terms, order + 1), found.rate)
+
+    zero = jnp.zeros((), t.dtype)
+    _, slope, (terms, rate) = jax.jvp(shifted, (zero,), (zero + 1,), has_aux=True)
+    exponent = _terms(source, order)
+    is_linear, ratio = _over_exponential(result.value, exponent, slope)
+    rate = None if rate is None else jnp.where(is_linear, 0.0, rate)
+    logs = _terms(log_abs(Taylor(jnp.where(is_linear, ratio, terms), order, rate)), order)
+    logs += jnp.where(is_linear, exponent, 0.0)
+    return jnp.concatenate([numbers.log(result.as_number()).value[None], logs[1:]])
+
+
+def _over_exponential(value: Array, exponent: Array, slope: Array) -> tuple[Array, Array]:
+    """Where G(w) is nearly linear in w = e^y, and there the series of G(w) / w.
+
+    It takes G's value, and the series of y and of G'(w). The gap D = G / w - G' is of the order
+    of w, and obeys D' = -y' D - (G')', in which nothing is larger than that.
+    """
+    ratio = value * jnp.exp(-exponent[0])
+    is_linear = jnp.abs(ratio - slope[0]) < 0.25 * jnp.abs(slope[0])
+    slope, rates = jnp.where(is_linear, slope, 1.0), series.derivative(exponent)
+    rates = jnp.where(is_linear, rates, 1.0)
+    # The difference keeps only an absolute precision, and -w G'' / 2 is its limit as w falls.
+    gap, limit = jnp.where(is_linear, ratio, 1.0) - slope[0], -slope[1] / (2 * rates[0])
+    noise = 16 * ROUGHNESS * jnp.finfo(value.dtype).eps * jnp.abs(slope[0])
+    gap = jnp.where(jnp.abs(gap - limit) < noise, limit, gap)
+    sources = jnp.concatenate([gap[None], -series.derivative(slope)])
+    gaps = series.feed_back(sources, -rates, 1 / np.maximum(np.arange(len(slope)), 1))
+    return is_linear, slope + gaps
+
+
+def _variable(t: Array, step: Array, order: int) -> Taylor:
+    return Taylor(jnp.stack([t, step]), max(order, 1))
+
+
+def _terms(x: Taylor, order: int) -> Array:
+    return resize(x.coefficients(), order + 1)

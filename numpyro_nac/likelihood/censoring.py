@@ -1,0 +1,251 @@
+"""What is known of each cell, from the masks and the values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from numpyro_nac.arrays.concrete import (
+    as_array,
+    as_float_array,
+    first_index,
+    is_concrete,
+    keep_concrete,
+    where,
+)
+from numpyro_nac.arrays.containers import masked_cells
+from numpyro_nac.arrays.labels import read_labels, refuse_misaligned, refuse_reordered_table
+from numpyro_nac.margins.inspection import interior_point
+from numpyro_nac.tree import Tree
+
+MASKS = ("right_censored", "left_censored", "interval_censored", "missing")
+
+
+class Cells(NamedTuple):
+    """Each cell is observed at ``lower``, which is then ``upper``, or lies in (lower, upper]."""
+
+    lower: Any
+    upper: Any
+    observed: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Censoring:
+    """The masks and bounds given to ``NestedArchimedean``; None where absent."""
+
+    right_censored: Any = None
+    left_censored: Any = None
+    interval_censored: Any = None
+    missing: Any = None
+    upper: Any = None
+    entry: Any = None
+
+    @classmethod
+    def from_arguments(cls, tree: Tree, **arguments: Any) -> Censoring:
+        arrays = {}
+        for name, given in arguments.items():
+            if given is None:
+                continue
+            refuse_reordered_table(given, tree.columns, name)
+            array = _as_mask(given, name) if name in MASKS else as_float_array(given, name)
+            if array.shape[-1:] not in ((), (1,), (tree.dim,)):
+                raise ValueError(
+                    f"{name} has the shape {array.shape}, but its last axis must run over the "
+                    f"tree's {tree.dim} columns. For one value a row, pass {name}[:, None]."
+                )
+            arrays[name] = array
+        if ("upper" in arrays) != ("interval_censored" in arrays):
+            raise ValueError(
+                "interval_censored and upper go together, but only one was given. A marked cell "
+                "lies in (value, upper], so pass both."
+            )
+        refuse_misaligned({name: read_labels(arguments[name]) for name in arrays})
+        censoring = cls(**arrays)
+        for name in ("missing", *MASKS[:-1], "upper", "entry"):
+            array = arrays.get(name, 0.0)
+            if is_concrete(array) and np.isnan(array).any():
+                censoring = censoring._without_blanks(tree, name, arguments[name])
+        return censoring
+
+    @classmethod
+    def ahead_of_value(cls, tree: Tree, **arguments: Any) -> tuple[Censoring, dict[str, Any]]:
+        """The same, but masked entries count as missing, with the cells that ``value`` must mask.
+
+        What is made from a masked array, as by ``value > 5``, is masked wherever that is.
+        """
+        blanks = {name: masked_cells(arguments[name]) for name in (*MASKS[:-1], "entry")}
+        blanks = {name: cells for name, cells in blanks.items() if cells.any()}
+        if blanks:
+            stated = cls.from_arguments(tree, missing=arguments["missing"])
+            shapes = [np.shape(x) for x in (stated.missing, *blanks.values())]
+            if is_concrete(stated) and _broadcasts(tree, shapes):
+                blanks = {name: cells & ~stated.mask("missing") for name, cells in blanks.items()}
+                refuse_misaligned({name: read_labels(x) for name, x in arguments.items()})
+                is_blank = reduce(np.logical_or, blanks.values())
+                missing = stated.with_missing(tree, is_blank).missing
+                return cls.from_arguments(tree, **arguments | {"missing": missing}), blanks
+        return cls.from_arguments(tree, **arguments), {}
+
+    def _without_blanks(self, tree: Tree, name: str, given: Any) -> Censoring:
+        """An argument may be masked, and a mask may be null, only where it plays no part."""
+        array = getattr(self, name)
+        if name == "missing":  # np.isnan of a masked array is masked too, over data that agree
+            is_idle = np.ma.isMaskedArray(given) and given.data == 1
+        else:
+            is_idle = ~self.mask("interval_censored") if name == "upper" else self.mask("missing")
+        try:
+            np.broadcast_shapes(array.shape, np.shape(is_idle))
+        except ValueError:
+            return self  # the caller refuses rows that disagree
+        is_masked = masked_cells(given)
+        if is_masked.any():
+            refuse_blank(tree, name, where(is_idle, False, is_masked))
+        if name not in MASKS:
+            return self
+        return replace(self, **{name: where(np.isnan(array) & is_idle, name == "missing", array)})
+
+    def batch_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The axes before the columns', by the name of what has them."""
+        return {name: a.shape[:-1] for name, a in vars(self).items() if a is not None}
+
+    def with_missing(self, tree: Tree, is_masked: np.ndarray) -> Censoring:
+        """The same, with the cells that a masked array hides as missing too."""
+        for name in MASKS[:-1]:
+            if cell := find_cell(tree, is_masked & self.mask(name)):
+                raise ValueError(
+                    f"value is masked in {cell}, which is also {name}, so its bound may or may not "
+                    f"count. Pass value.data if it does, or clear {name} there if it is missing."
+                )
+        given = np.False_ if self.missing is None else self.missing
+        return replace(self, missing=where(is_masked, True, given))
+
+    def mask(self, name: str) -> Any:
+        array = getattr(self, name)
+        return np.False_ if array is None else keep_concrete(array) != 0
+
+    def refuse_bad_masks(self, tree: Tree) -> None:
+        """Raise for the first fault in masks that are not being traced."""
+        given = {n: a for n in MASKS if (a := getattr(self, n)) is not None and is_concrete(a)}
+        for name, array in given.items():
+            if cell := find_cell(tree, _is_not_binary(np.asarray(array)), array):
+                raise ValueError(
+                    f"{name} is {cell.values[0]} in {cell}, but a mask holds booleans or 0 and 1. "
+                    "If this is a status coded as in R (1 censored, 2 event), pass status == 1."
+                )
+        for first, second in combinations(given, 2):
+            if cell := find_cell(tree, self.mask(first) & self.mask(second)):
+                raise ValueError(
+                    f"Both {first} and {second} are set in {cell}. A cell takes one mask, so "
+                    f"clear one of them there, as in {first} & ~{second}."
+                )
+
+    def has_bad_masks(self) -> Any:
+        """The cells that ``refuse_bad_masks`` is for, traced or not."""
+        given = [name for name in MASKS if getattr(self, name) is not None]
+        is_bad = np.False_
+        for name in given:
+            if getattr(self, name).dtype != bool:
+                is_bad = is_bad | _is_not_binary(keep_concrete(getattr(self, name)))
+        for first, second in combinations(given, 2):
+            is_bad = is_bad | (self.mask(first) & self.mask(second))
+        return is_bad
+
+    def cells(self, value: Any) -> Cells:
+        """All that the row says, its entry included."""
+        right, left, interval, missing = map(self.mask, MASKS)
+        lower = where(left | missing, -np.inf if self.entry is None else self.floor(), value)
+        upper = where(right | missing, np.inf, value)
+        if self.upper is not None:
+            upper = where(interval, self.upper, upper)
+        return Cells(lower, upper, ~(right | left | interval | missing))
+
+    def floor(self) -> Any:
+        """The entry, which a missing cell need not have."""
+        entry = keep_concrete(self.entry)
+        return where(self.mask("missing") & (entry != entry), -np.inf, entry)
+
+    def example(self, low: Any, high: Any) -> Any:
+        """A row that fits the entry and the intervals' upper ends; None if there are neither."""
+        if self.entry is not None:
+            low = where(self.floor() > low, self.floor(), low)
+        if self.upper is not None:
+            upper = keep_concrete(self.upper)
+            high = where(self.mask("interval_censored") & (upper < high), upper, high)
+        return None if self.entry is None and self.upper is None else interior_point(low, high)
+
+    def may_be_two_sided(self, survival: bool, high: Any = np.inf) -> Any:
+        """The cells that can be bounded on the side where the copula has no closed form.
+
+        ``high`` is where the margins end.
+        """
+        far = self.mask("left_censored" if survival else "right_censored")
+        if self.entry is not None and not survival:
+            far = far | self.mask("left_censored") | self.mask("missing")
+        interval = self.mask("interval_censored")
+        if self.upper is not None and survival and is_concrete(self.upper):
+            top = keep_concrete(high) if is_concrete(high) else np.inf
+            interval = interval & (np.asarray(self.upper) < top)
+        return far | interval
+
+
+class FoundCell(NamedTuple):
+    """A cell to name in a message, with its entries in some arrays."""
+
+    place: str
+    values: list[Any]
+
+    def __str__(self) -> str:
+        return self.place
+
+
+def find_cell(tree: Tree, mask: Any, *arrays: Any) -> FoundCell | None:
+    """The first cell at which a mask is true, if it and the arrays can be read.
+
+    Under ``grad`` a comparison is concrete, though the numbers that it compares are not.
+    """
+    if not (is_concrete(mask, arrays) and np.any(mask)):
+        return None
+    mask, _, *full = np.broadcast_arrays(mask, np.empty(tree.dim), *arrays)
+    index = first_index(mask) or ()
+    row = f" of row {', '.join(map(str, index[:-1]))}" if index[:-1] else ""
+    others = f" (and {mask.sum() - 1} more)" if mask.sum() > 1 else ""
+    return FoundCell(f"column {tree.columns[index[-1]]!r}{row}{others}", [a[index] for a in full])
+
+
+def refuse_blank(tree: Tree, name: str, is_needed: Any) -> None:
+    """Raise for an argument's masked cells that play a part."""
+    if cell := find_cell(tree, is_needed):
+        raise ValueError(
+            f"{name} is masked in {cell}, where it is needed. Pass {name}.filled(...), or "
+            "mark the cell as missing in a plain array."
+        )
+
+
+def _broadcasts(tree: Tree, shapes: list[tuple[int, ...]]) -> bool:
+    try:
+        return np.broadcast_shapes((tree.dim,), *shapes)[-1] == tree.dim
+    except ValueError:
+        return False
+
+
+def _is_not_binary(array: Any) -> Any:
+    return (array != 0) & (array != 1)
+
+
+def _as_mask(given: Any, name: str) -> Any:
+    try:
+        array = as_array(given)
+    except TypeError as error:
+        raise TypeError(f"{name} must be an array of booleans: {error}") from None
+    if array.dtype.kind in "US":
+        raise TypeError(
+            f"{name} holds text, such as {array.flat[0]!s:.40}. Pass booleans, true where the "
+            f"cell is {name.replace('_', '-')}."
+        )
+    return array if array.dtype.kind in "biuf" else as_float_array(array, name)

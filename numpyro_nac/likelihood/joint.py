@@ -1,0 +1,304 @@
+"""From cells on the data's scale to the copula's mass: margins, then leaves, edges and root."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from numpyro_nac.arrays.concrete import first_index, hold_unless, is_concrete, keep_concrete, where
+from numpyro_nac.arrays.eager import Whole, held, whole
+from numpyro_nac.generators import nesting
+from numpyro_nac.generators.nodes import NodeGenerators
+from numpyro_nac.likelihood.censoring import Cells
+from numpyro_nac.likelihood.copula import has_cancelled, leaf_arguments, log_copula_derivative
+from numpyro_nac.likelihood.corners import Boxes, log_box_mass, most_error
+from numpyro_nac.margins.columns import Margins
+from numpyro_nac.margins.inspection import interior_point
+from numpyro_nac.numerics.logspace import log1mexp, once
+from numpyro_nac.numerics.rounding import error_from_drift
+from numpyro_nac.tree import Tree
+
+T = TypeVar("T")
+
+MOST_TWO_SIDED = 14
+_LATENT_TIMES = "Sample the times in those cells instead: see 'Latent times' in docs/censoring.md."
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Joint:
+    """The distribution of a complete row."""
+
+    tree: Tree
+    generators: NodeGenerators
+    margins: Margins
+    survival: bool = field(metadata={"static": True})
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        shapes = self.margins.batch_shapes(self.tree).values()
+        return np.broadcast_shapes(self.generators.batch_shape, *shapes)
+
+    def run(self, step: Whole[T], shape: tuple[int, ...], *args: Any) -> T:
+        """``step(self, *args)``, for rows of this shape."""
+        cells = math.prod(shape) * self.tree.dim
+        return step(self, *args, cells=cells, can_flatten=self.margins.can_flatten)
+
+    def is_valid(self) -> Array:
+        """For each batch element, whether the parameters make a distribution."""
+        return self.run(_validity, self.batch_shape)[0]
+
+    def guarded(self, nests: Array) -> "Joint":
+        """The same, but so that invalid parameters send no NaN into any gradient."""
+        generators = self.generators
+        if all(group.batch_shape[:-1] == nests.shape for group in generators.groups):
+            generators = jax.tree.map(lambda x: hold_unless(nests, x), generators)
+        return replace(self, generators=generators, margins=self.margins.guarded(self.tree.dim))
+
+
+@whole()
+def _validity(joint: Joint) -> tuple[Array, Array]:
+    """Whether all the parameters are valid, and whether the generators' are."""
+    nests = nesting.is_valid(joint.tree, joint.generators)
+    return nests & joint.margins.are_valid(joint.tree.dim).all(axis=-1), nests
+
+
+class Side(NamedTuple):
+    """One bound of each cell."""
+
+    value: Any
+    """The bound where it is inside the support, and a harmless stand-in elsewhere."""
+    is_inside: Any
+
+
+class View(NamedTuple):
+    """Cells as the copula sees them: U is at most the near bound, and may be above a far one."""
+
+    near: Side
+    far_bound: Any
+    observed: Any
+    two_sided: Any
+    loglog_u: Array
+    """At the near bound. It is -inf outside the support, which leaves the cell out."""
+    log_density: Array
+    """By row, the margins' own in the observed cells."""
+    is_possible: Array
+    """By row."""
+
+
+def refuse_too_many_corners(count: int, survival: bool) -> None:
+    if count > MOST_TWO_SIDED:
+        side = "above" if survival else "below"
+        raise ValueError(
+            f"A row has {count} cells that are bounded from {side}, which with survival={survival} "
+            f"costs 2^{count} terms; the limit is {MOST_TWO_SIDED} such cells. {_LATENT_TIMES}"
+        )
+
+
+def log_mass(joint: Joint, cells: Cells, most_two_sided: int | None) -> Array:
+    """The log of the joint density in the observed cells, integrated over the others' bounds.
+
+    ``most_two_sided`` sets the number of corners if the cells are traced, and None promises that
+    there are none. A row that has more, or that loses its digits, is NaN.
+    """
+    result, is_lost = log_mass_and_lost(joint, cells, most_two_sided)
+    # Under grad the comparisons are concrete too, but a sampler looking for a start needs the NaN.
+    if is_concrete(result, is_lost) and (row := first_index(is_lost)) is not None:
+        joint.margins.refuse_nan(joint.tree, has_failed=True)
+        raise FloatingPointError(
+            f"The probability of row {', '.join(map(str, row)) or 0} has lost its digits, or the "
+            "row has more two-sided cells than max_two_sided. Its corners may cancel, a parameter "
+            "may be huge, or a margin or generator that is given as a formula may be too far in "
+            "its tail. docs/limits.md has the mend for each."
+        )
+    return result
+
+
+def log_mass_and_lost(
+    joint: Joint, cells: Cells, most_two_sided: int | None, counts: Any = None
+) -> tuple[Array, Array]:
+    """``log_mass`` and the rows that it makes NaN, with no error for those.
+
+    ``counts`` bounds each row's two-sided cells, in place of counting them.
+    """
+    is_valid, nests = joint.run(_validity, joint.batch_shape)
+    needs_guard = not (is_concrete(is_valid) and np.asarray(is_valid).all())
+    joint = joint.guarded(nests) if needs_guard else joint
+    view = view_from_copula(joint, cells)
+    rows = view.loglog_u.shape[:-1]
+    shape = np.broadcast_shapes(is_valid.shape, rows, view.observed.shape[:-1])
+    if needs_guard and np.broadcast_shapes(is_valid.shape, rows) == rows:
+        view = view._replace(loglog_u=hold_unless(jnp.broadcast_to(is_valid, rows), view.loglog_u))
+    if counts is None:
+        counts = count_two_sided(joint, view.two_sided, most_two_sided)
+    refuse_too_many_corners(int(counts.max(initial=0)), joint.survival)
+    is_lost: Any
+    if counts.any():
+        result, is_lost = _log_box_mass(joint, view, counts)
+    else:
+        # A row's series grow with the square of its length.
+        work = math.prod(shape) * joint.tree.dim * max(1, joint.tree.dim / 16)
+        result = _log_copula(joint.tree, joint.generators, view.loglog_u, view.observed, cells=work)
+        is_lost = np.False_ if most_two_sided is None else view.two_sided.any(axis=-1)
+    terms = result, view.log_density, view.is_possible, is_valid, is_lost
+    return _total(*terms, cells=math.prod(shape))
+
+
+_log_copula = Whole(log_copula_derivative)
+
+
+@whole()
+def _total(
+    log_copula: Array, log_density: Array, is_possible: Array, is_valid: Array, is_lost: Array
+) -> tuple[Array, Array]:
+    # Without the barrier, XLA would repeat the tests below all through the gradient.
+    result, is_possible = once(log_copula + log_density), is_possible & is_valid
+    is_lost = is_possible & (is_lost | ~(result < jnp.inf))
+    return jnp.where(is_possible, jnp.where(is_lost, jnp.nan, result), -jnp.inf), is_lost
+
+
+def view_from_copula(joint: Joint, cells: Cells) -> View:
+    """What needs only comparisons is found in NumPy, if the cells and the support are concrete."""
+    low, high = map(keep_concrete, joint.margins.bounds())
+    near_bound, far = (cells.lower, cells.upper) if joint.survival else (cells.upper, cells.lower)
+    near = _side(joint, near_bound)
+    meets_support = where(
+        cells.observed, near.is_inside, (cells.lower < high) & (cells.upper > low)
+    )
+    observed = cells.observed & near.is_inside
+    two_sided = ~cells.observed & (far > low) & (far < high)
+    found = joint.run(
+        _through_margins, _rows(joint, observed), near, observed, meets_support.all(axis=-1)
+    )
+    return View(near, far, observed, two_sided, *found)
+
+
+@whole()
+def _through_margins(
+    joint: Joint, near: Side, observed: Array, meets_support: Array
+) -> tuple[Array, Array, Array]:
+    loglog_u = _loglog_level(joint, near)
+    # An observed cell whose u has rounded to 1 must not pass for one that is left out.
+    loglog_u = jnp.where(observed & (loglog_u == -jnp.inf), jnp.nan, loglog_u)
+    # A hazard beyond the floats is a probability of 0.
+    is_beyond = loglog_u > math.log(jnp.finfo(loglog_u.dtype).max) - 20
+    log_density = jnp.zeros((), loglog_u.dtype)
+    if not joint.margins.are_uniform:
+        by_cell = joint.margins.log_density(_values(joint, near))
+        log_density = jnp.where(observed, by_cell, 0).sum(axis=-1)
+    return loglog_u, log_density, meets_support & ~is_beyond.any(axis=-1)
+
+
+def count_two_sided(joint: Joint, two_sided: Any, most: int | None) -> np.ndarray:
+    """Each row's number of two-sided cells, or the bound on it if they are traced."""
+    counts = np.sum(two_sided, axis=-1) if is_concrete(two_sided) else np.array(most or 0)
+    refuse_too_many_corners(int(counts.max(initial=0)), joint.survival)
+    return counts
+
+
+def _rows(joint: Joint, array: Any) -> tuple[int, ...]:
+    return np.broadcast_shapes(array.shape[:-1], joint.batch_shape)
+
+
+def _side(joint: Joint, bound: Any) -> Side:
+    low, high = map(keep_concrete, joint.margins.bounds())
+    is_inside = (bound > low) & (bound < high)
+    return Side(where(is_inside, bound, held(interior_point(low, high))), is_inside)
+
+
+def _values(joint: Joint, side: Side) -> Array:
+    value = jnp.asarray(side.value, float)
+    return jnp.broadcast_to(value, (*value.shape[:-1], joint.tree.dim))
+
+
+def _loglog_level(joint: Joint, side: Side) -> Array:
+    loglog_u = joint.margins.loglog_level(_values(joint, side), joint.survival)
+    return jnp.where(side.is_inside, loglog_u, -jnp.inf)
+
+
+def _log_box_mass(joint: Joint, view: View, counts: np.ndarray) -> tuple[Array, Array]:
+    """The copula's part of ``log_mass``, and the rows where it cannot be trusted."""
+    boxes, log_jacobian, width_error = make_boxes(joint, view)
+    shape = jnp.broadcast_shapes(boxes.log_t.shape[:-1], joint.generators.batch_shape)
+    if not math.prod(shape):
+        return jnp.zeros(shape), jnp.zeros(shape, bool)
+    rows = Boxes(*(array.reshape(-1, joint.tree.dim) for array in boxes))
+    generators, row_counts = joint.generators.as_rows(shape), np.broadcast_to(counts, shape).ravel()
+    result, error = (
+        x.reshape(shape) for x in log_box_mass(joint.tree, generators, rows, row_counts)
+    )
+    errors = error, width_error, boxes.two_sided, counts
+    return _check_digits(result, log_jacobian, view.loglog_u, *errors, cells=view.loglog_u.size)
+
+
+@whole()
+def _check_digits(
+    result: Array,
+    log_jacobian: Array,
+    loglog_u: Array,
+    error: Array,
+    width_error: Array,
+    two_sided: Array,
+    counts: Array,
+) -> tuple[Array, Array]:
+    """The mass with its Jacobian, and the rows that are lost."""
+    is_kept = (error + width_error < most_error(result.dtype)) & (two_sided.sum(-1) <= counts)
+    result += log_jacobian
+    return result, ~is_kept | has_cancelled(result, log_jacobian, jnp.exp(loglog_u.max(axis=-1)))
+
+
+def make_boxes(joint: Joint, view: View) -> tuple[Boxes, Array, Array]:
+    """The cells in t, the observed ones' log |dt/du|, and the relative error of the widths."""
+    far = _side(joint, where(view.two_sided, view.far_bound, np.nan))
+    tree, generators, rows = joint.tree, joint.generators, _rows(joint, view.loglog_u)
+    levels = view.loglog_u, joint.run(_far_level, rows, far, view.loglog_u)
+    ends = [leaf_arguments(tree, generators, level) for level in levels]
+    rough = []
+    if not generators.are_exact:  # a formula's t may have fewer digits
+        generators, levels = generators.roughened(), jax.lax.stop_gradient(levels)
+        rough = [leaf_arguments(tree, generators, level)[0] for level in levels]
+    return joint.run(_make_boxes, rows, view, far, ends, rough)
+
+
+@whole()
+def _far_level(joint: Joint, far: Side, near_loglog: Array) -> Array:
+    # Beyond this the far corner is nothing beside the near one, and might overflow.
+    return jnp.minimum(_loglog_level(joint, far), jnp.maximum(near_loglog, 0.0) + 20)
+
+
+@whole()
+def _make_boxes(
+    joint: Joint, view: View, far: Side, ends: list[tuple[Array, Array]], rough: list[Array]
+) -> tuple[Boxes, Array, Array]:
+    """``ends`` has ``leaf_arguments`` at both bounds, and ``rough`` their log t once more."""
+    near, _, observed, two_sided, *_ = view
+    near_value, far_value = _values(joint, near), _values(joint, far)
+    (log_t, near_slope), (log_end, far_slope) = ends
+    log_end = jnp.where(two_sided, log_end, 0.0)
+    log_ratio = jnp.where(two_sided, log_t - log_end, -1.0)
+    eps = jnp.finfo(log_t.dtype).eps
+
+    # Where t barely moves, its difference has few digits, and the slope times the span has all.
+    near_speed = near_slope + joint.margins.log_density(near_value)
+    far_speed = far_slope + joint.margins.log_density(far_value)
+    is_sliver = two_sided & near.is_inside & (log_ratio > -(eps ** (1 / 3)))
+    is_sliver &= jnp.abs(near_speed - far_speed) < 10 * eps ** (1 / 3)
+    span = jnp.where(is_sliver, jnp.abs(far_value - near_value), 1.0)
+    is_ordered = ~is_sliver & (log_ratio < 0)
+    log_width = jnp.where(
+        is_sliver,
+        jnp.log(span) + (near_speed + far_speed) / 2,
+        log_end + log1mexp(jnp.where(is_ordered, log_ratio, -1.0)),
+    )
+    noise = eps * (1 + jnp.abs(log_end))
+    weights = jnp.exp(log_ratio), jnp.ones(())
+    for again, found, weight in zip(rough, (log_t, log_end), weights, strict=False):
+        noise += jnp.where(found == -jnp.inf, 0.0, weight * error_from_drift(again - found))
+    error = jnp.where(is_ordered, noise / -jnp.expm1(log_ratio), jnp.inf)
+    error = jax.lax.stop_gradient(jnp.where(is_sliver | ~two_sided, 0.0, error))
+    boxes = Boxes(*jnp.broadcast_arrays(log_t, log_width, observed, two_sided))
+    return boxes, jnp.where(observed, near_slope, 0.0).sum(axis=-1), error.sum(axis=-1)

@@ -1,0 +1,38 @@
+"""The sizes up to which the likelihood is known to keep its range and its digits."""
+
+from numpyro_nac.arrays.concrete import is_double
+from numpyro_nac.generators.base import MOST_IN_A_GROUP
+from numpyro_nac.generators.nodes import NodeGenerators
+from numpyro_nac.kernel.contraction import MOST_DEGREE
+from numpyro_nac.tree import Tree, depths, sizes
+
+_MOST_IN_A_WIDE_TREE_GROUP = 150
+_MOST_IN_FLOAT32 = 100
+_MOST_DEPTH = 50
+
+
+def refuse_large_tree(tree: Tree, generators: NodeGenerators) -> None:
+    root = type(generators.groups[generators.group_of[0]])
+    most = root.most_columns_as_root
+    if not is_double() and tree.dim > _MOST_IN_FLOAT32:
+        raise ValueError(
+            f"The tree has {tree.dim} columns, and the limit in float32 is {_MOST_IN_FLOAT32}. "
+            "Call numpyro.enable_x64() at the start of your program."
+        )
+    if tree.dim > most:
+        raise ValueError(
+            f"The tree has {tree.dim} columns, and the limit under a {root.__name__} root is "
+            f"{most}. Model fewer together, or see docs/limits.md for a root that takes more."
+        )
+    most = MOST_IN_A_GROUP if tree.dim <= MOST_DEGREE else _MOST_IN_A_WIDE_TREE_GROUP
+    for name, size in zip(tree.node_names[1:], sizes(tree)[1:], strict=True):
+        if size > most:
+            raise ValueError(
+                f"Node {name!r} holds {size} columns, and the limit below the root is {most}. "
+                "Split it into sibling groups."
+            )
+    if (depth := depths(tree).max()) > _MOST_DEPTH:
+        raise ValueError(
+            f"The tree is {depth} edges deep, and the limit is {_MOST_DEPTH}. "
+            "Merge nodes whose parameters would be alike."
+        )

@@ -1,0 +1,170 @@
+"""Invert an increasing function, element by element."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from numpyro_nac.numerics.logspace import once
+
+_MOST_STEPS = 200
+# After this many of Halley's steps in a bracket, every other step is a bisection.
+_FREE_STEPS = 8
+
+
+class Search(NamedTuple):
+    """For the zero of an increasing function, one step at a time; see ``find_zero``."""
+
+    x: Array
+    """Where to evaluate next; or, once done, the zero, which is NaN if it was not found."""
+    start: Array
+    low: Array
+    high: Array
+    is_low_blind: Array
+    """Whether that end of the bracket is only a point at which the function was NaN."""
+    is_high_blind: Array
+    last_good: Array
+    last_step: Array
+    steps: Array
+
+    @classmethod
+    def begin(cls, start: Array, low: ArrayLike = -jnp.inf, high: ArrayLike = jnp.inf) -> "Search":
+        low, high, far, zero = (jnp.full_like(start, x) for x in (low, high, jnp.inf, 0))
+        unset = jnp.zeros(start.shape, bool)
+        return cls(start, start, low, high, unset, unset, zero, far, zero)
+
+    def advance(
+        self, value: Array, slope: Array, noise: ArrayLike, last_newton: Array, unit: float = 1.0
+    ) -> tuple["Search", Array]:
+        """The search after seeing the function at ``x``, and whether it is done.
+
+        A Newton step of at most ``last_newton`` ends it, since the next would be about its square.
+        """
+        x, eps, is_nan = self.x, float(jnp.finfo(self.x.dtype).eps), jnp.isnan(value)
+        is_above = jnp.where(is_nan, x > self.last_good, value > 0)
+        low, high = jnp.where(is_above, self.low, x), jnp.where(is_above, x, self.high)
+        is_low_blind = jnp.where(is_above, self.is_low_blind, is_nan)
+        is_high_blind = jnp.where(is_above, is_nan, self.is_high_blind)
+
+        is_open, stride = jnp.isinf(high - low), 4 + 2 * jnp.abs(x - self.start)
+        newton = x - value / slope
+        is_good = (low <= newton) & (newton <= high) & jnp.isfinite(slope)
+        is_good &= jnp.abs(newton - x) <= jnp.where(is_open, stride, self.last_step)
+        fallback = jnp.where(is_open, jnp.where(is_above, x - stride, x + stride), (low + high) / 2)
+        is_zero = jnp.abs(value) <= noise
+        proposal = jnp.where(is_good, newton, jnp.where(is_zero, x, fallback))
+
+        step = jnp.abs(proposal - x)
+        is_close = is_good & (step <= last_newton)
+        is_squeezed = step <= 4 * eps * jnp.maximum(jnp.abs(x), unit)
+        is_lost = is_squeezed & ~is_good & ~is_zero & (is_low_blind | is_high_blind)
+        is_done = is_zero | is_close | is_squeezed
+        is_lost |= ~is_done & (self.steps >= _MOST_STEPS)
+        proposal = jnp.where(is_lost, jnp.nan, proposal)
+        search = Search(
+            proposal,
+            self.start,
+            low,
+            high,
+            is_low_blind,
+            is_high_blind,
+            jnp.where(is_nan, self.last_good, x),
+            jnp.where(is_open, jnp.inf, jnp.where(is_good, 0.7, 1.0) * step),
+            self.steps + 1,
+        )
+        return search, is_done | jnp.isnan(proposal)
+
+
+def solve_increasing(
+    residual: Callable[[Array], Array],
+    start: Array,
+    low: ArrayLike = -jnp.inf,
+    high: ArrayLike = jnp.inf,
+    unit: float = 1.0,
+) -> Array:
+    """The zero of ``residual``, as by ``find_zero``, with implicit derivatives."""
+    start, low, high = lax.stop_gradient(tuple(jnp.broadcast_arrays(start, low, high)))
+
+    def search(function: Callable[[Array], Array], start: Array) -> Array:
+        ones = jnp.ones_like(start)
+        return find_zero(lambda x: jax.jvp(function, (x,), (ones,)), start, low, high, unit)
+
+    return lax.custom_root(residual, start, search, lambda linear, y: y / linear(jnp.ones_like(y)))
+
+
+def halley_slope(value: Array, slope: Array, bend: Array) -> Array:
+    """The slope that makes Newton's step Halley's, for bend = f'' / f'. It is damped far out."""
+    return jnp.clip(slope - value * bend / 2, slope / 2, 2 * slope)
+
+
+def find_zero(
+    value_and_slope: Callable[[Array], tuple[Array, ...]],
+    start: Array,
+    low: ArrayLike = -jnp.inf,
+    high: ArrayLike = jnp.inf,
+    unit: float = 1.0,
+    noise: ArrayLike = 0.0,
+) -> Array:
+    """The zero of an increasing function, to full precision relative to max(|x|, unit).
+
+    It takes Newton steps while they stay in the bracket and shrink. Otherwise it bisects, or
+    doubles its stride if the bracket is still open. A value within ``noise`` counts as zero. The
+    loop is bounded, and an element that does not converge is NaN.
+
+    If the function also gives its bend, f'' / f', the steps are Halley's. Their error is cubed
+    and not squared, so the search ends sooner.
+    """
+    eps = float(jnp.finfo(start.dtype).eps)
+
+    def improve(state: tuple[Search, Array]) -> tuple[Search, Array]:
+        search, was_done = state
+        value, slope, *bend = once(value_and_slope(search.x))
+        last_newton = jnp.clip(jnp.abs(search.x), min(unit, 1.0), 1.0) * eps**0.5 / 8
+        if bend:
+            slope = halley_slope(value, slope, *bend)
+            last_newton = _last_halley(*bend)
+        moved, is_done = search.advance(value, slope, noise, last_newton, unit)
+        return moved._replace(x=jnp.where(was_done, search.x, moved.x)), was_done | is_done
+
+    first = Search.begin(start, low, high), jnp.zeros(start.shape, bool)
+    return lax.while_loop(lambda state: ~state[1].all(), improve, first)[0].x
+
+
+def find_smooth_zero(
+    value_slope_and_bend: Callable[[Array], tuple[Array, Array, Array]],
+    start: Array,
+    low: Array,
+    high: Array,
+    noise: ArrayLike = 0.0,
+) -> Array:
+    """``find_zero`` by Halley's method, for a function that is smooth all over a finite bracket.
+
+    It keeps less than half the state, and so is quicker to run and to compile.
+    """
+    eps = float(jnp.finfo(start.dtype).eps)
+
+    def improve(state: tuple) -> tuple:
+        x, low, high, _, steps = state
+        value, slope, bend = once(value_slope_and_bend(x))
+        step = once(value / halley_slope(value, slope, bend))
+        is_open = jnp.abs(step) > jnp.maximum(_last_halley(bend), 4 * eps * jnp.abs(x))
+        is_open &= jnp.abs(value) > noise
+        low, high = jnp.where(value > 0, low, x), jnp.where(value > 0, x, high)
+        is_good = (low < x - step) & (x - step < high) & ((steps < _FREE_STEPS) | (steps % 2 == 0))
+        x = jnp.where(is_open & ~is_good, (low + high) / 2, x - step)
+        return x, low, high, is_open, steps + 1
+
+    first = start, low, high, jnp.ones(start.shape, bool), jnp.zeros((), np.int32)
+    x, _, _, is_open, _ = lax.while_loop(
+        lambda s: s[3].any() & (s[4] < _MOST_STEPS), improve, first
+    )
+    return jnp.where(is_open, jnp.nan, x)
+
+
+def _last_halley(bend: Array) -> Array:
+    """A step that ends the search. It leaves an error of about bend^2 step^3 / 12."""
+    return float(jnp.finfo(bend.dtype).eps) ** 0.28 / jnp.maximum(jnp.abs(bend), 1.0)
