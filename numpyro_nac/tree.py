@@ -308,7 +308,8 @@ def _place(
     for leaf, node in leaves:
         if leaf not in positions:
             raise ValueError(
-                f"Leaf {leaf!r} of node {names[node]!r} is not a column. {suggest_name(leaf, columns)}"
+                f"Leaf {leaf!r} of node {names[node]!r} is not a column. "
+                f"{suggest_name(leaf, columns)}"
             )
         index = positions[leaf]
         if index in nodes:

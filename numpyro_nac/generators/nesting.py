@@ -161,7 +161,8 @@ def _parameter_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
             if parent is None:
                 yield node, f"{found}, but {text}."
                 continue
-            found += f", and its parent {tree.node_names[tree.parents[node]]!r} has {parent.member(index)}"
+            above = tree.node_names[tree.parents[node]]
+            found += f", and its parent {above!r} has {parent.member(index)}"
             hint = (
                 " nesting_prior gives only valid ones." if type(parent) is type(generator) else ""
             )

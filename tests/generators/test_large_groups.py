@@ -94,27 +94,27 @@ class NoEdge(ChainFamily, OneParameterFamily):
 
     arg_constraints = {"theta": constraints.greater_than_eq(1.0)}
     nesting_order = {"theta": "increasing"}
-    _range = Range(1.0, includes_low=True)
+    theta_range = Range(1.0, includes_low=True)
 
-    def _hazard_links(self):
+    def hazard_links(self):
         return [shifted_power(*ratio(1.0, self.theta))]
 
 
 class NoLongerGumbel(nac.Gumbel):
-    _hazard_links = NoEdge._hazard_links
+    hazard_links = NoEdge.hazard_links
 
 
 class OnlyPsi(OneParameterFamily):
     """Joe's, with neither an edge nor a hazard."""
 
     arg_constraints, nesting_order = NoEdge.arg_constraints, NoEdge.nesting_order
-    _range = NoEdge._range
+    theta_range = NoEdge.theta_range
 
-    def _invert(self, level):
-        return nac.Joe(self.theta, validate_args=False)._invert(level)
+    def invert_level(self, level):
+        return nac.Joe(self.theta, validate_args=False).invert_level(level)
 
-    def _expand_root(self, log_t, order):
-        return nac.Joe(self.theta, validate_args=False)._expand_root(log_t, order)
+    def expand_root(self, log_t, order):
+        return nac.Joe(self.theta, validate_args=False).expand_root(log_t, order)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ import numpyro_nac as nac
 
 @pytest.fixture(scope="module")
 def latent_model():
-    page = (Path(__file__).parents[1] / "docs" / "censoring.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "censoring.md").read_text(encoding="utf-8")
     section = page.split("\n## Latent times\n")[1]
     names = {"jnp": jnp, "np": np, "numpyro": numpyro, "dist": dist, "nac": nac}
     exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], names)

@@ -30,7 +30,7 @@ def structures():
     for file in FILES:
         groups = {}
         for line in (
-            (Path(__file__).parent / "reference" / f"{file}.jsonl").read_text().splitlines()
+            (Path(__file__).parents[1] / "reference" / f"{file}.jsonl").read_text().splitlines()
         ):
             case = json.loads(line)
             key = [case["tree"], [g["family"] for g in case["generators"]], case.get("survival")]
