@@ -1,1 +1,1 @@
-"""Generators, and the copula that a tree of them defines."""
+"""Generators: their protocol, the families, and the edges between them. Start with ``protocol``."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 import jax
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+from numpyro.distributions.constraints import Constraint
 
 from numpyro_nac.arrays.concrete import array_module, as_float_array, first_index, is_concrete, now
 from numpyro_nac.arrays.eager import whole
@@ -20,6 +21,7 @@ from numpyro_nac.compatibility import adopt_release_hooks
 from numpyro_nac.generators import formula, measures
 from numpyro_nac.generators.protocol import Expansion, GeneratorProtocol, Requirement
 from numpyro_nac.kernel.layout import Segments
+from numpyro_nac.kernel.shapes import LeafValues, NodeValues, RowValues
 from numpyro_nac.numerics.logspace import Level
 
 # A group crosses an edge, by a table of its size squared whose entries must stay in range.
@@ -53,7 +55,7 @@ class Generator(GeneratorProtocol):
     0.5
     """
 
-    arg_constraints: ClassVar[Mapping[str, Any]] = {}
+    arg_constraints: ClassVar[Mapping[str, Constraint]] = {}
     nesting_order: ClassVar[Mapping[str, str]] = {}
 
     is_exact: ClassVar[bool] = False
@@ -63,7 +65,7 @@ class Generator(GeneratorProtocol):
     is_rough: bool = False
     """Whether whatever may cancel is computed with added noise; see ``rounding``."""
     works_in_shares: ClassVar[bool] = False
-    """Whether each t can be taken as a share of its node's sum. Then a huge log t never cancels."""
+    """Whether each t can be held as its share, t over its node's sum, so no huge log t cancels."""
     most_valid_columns: ClassVar[float] = np.inf
     """Past this, psi makes no copula."""
     most_columns_as_root: ClassVar[int] = MOST_IN_A_GROUP
@@ -72,7 +74,7 @@ class Generator(GeneratorProtocol):
     prior_scales: ClassVar[Mapping[str, float]] = {}
     """By parameter, the s for which 1 - tau falls as 1 / (1 + distance from the weak end / s)."""
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         adopt_release_hooks(cls)
         jax.tree_util.register_pytree_node(cls, cls.tree_flatten, cls.tree_unflatten)
@@ -176,8 +178,8 @@ class Generator(GeneratorProtocol):
         return self.tree_unflatten(fixed + (("is_rough", True),) * is_rough, values)
 
     def sum_leaves_twice(
-        self, leaves: Segments, loglog_u: Array, observed: Array, count: Array
-    ) -> list[tuple[Array, Array]]:
+        self, leaves: Segments, loglog_u: LeafValues, observed: LeafValues, count: NodeValues
+    ) -> list[tuple[NodeValues, RowValues]]:
         """The log of each node's sum of t over its leaves, and the observed ones' log |dt/du|.
 
         They come once as they are, and once roughened. The parameters are for each node.
@@ -232,7 +234,7 @@ class Generator(GeneratorProtocol):
             return
         requirements = now(self.requirements, True)
         if self.has_inverse:
-            text = "psi_inverse must be the inverse of psi. Mend it, or leave it out"
+            text = "psi_inverse must be the inverse of psi. Correct it, or leave it out"
             requirements.append(Requirement(now(formula.has_right_inverse, self), text))
         for holds, text in requirements:
             index = first_index(~np.broadcast_to(holds, self.batch_shape))
@@ -247,7 +249,7 @@ class Generator(GeneratorProtocol):
             for name, shape in shapes.items()
         }
 
-    def map_parameters(self, function: Callable[[Any, int], Any]) -> Self:
+    def map_parameters(self, function: Callable[[Array, int], object]) -> Self:
         """A copy with ``function(parameter, event_dim)`` for each parameter."""
         values, fixed = self.tree_flatten()
         dims = [constraint.event_dim for constraint in self.arg_constraints.values()]
@@ -262,13 +264,15 @@ class Generator(GeneratorProtocol):
         """One member of a concrete batch."""
         return self.broadcast_to(self.batch_shape).map_parameters(lambda x, _: x[index])
 
-    def tree_flatten(self) -> tuple[list[Any], tuple[tuple[str, Any], ...]]:
+    def tree_flatten(self) -> tuple[list[Any], tuple[tuple[str, object], ...]]:
         others = {*self.arg_constraints, "parameter_labels"}
         fixed = [item for item in vars(self).items() if item[0] not in others]
         return [getattr(self, name) for name in self.arg_constraints], tuple(fixed)
 
     @classmethod
-    def tree_unflatten(cls, fixed: tuple[tuple[str, Any], ...], values: Any) -> Self:
+    def tree_unflatten(
+        cls, fixed: tuple[tuple[str, object], ...], values: Iterable[object]
+    ) -> Self:
         generator = object.__new__(cls)
         vars(generator).update(zip(cls.arg_constraints, values, strict=True), **dict(fixed))
         return generator
@@ -288,8 +292,13 @@ def present_level(loglog_u: Array) -> Level:
 
 
 def sum_inverted(
-    leaves: Segments, loglog_u: Array, observed: Array, log_t: Array, log_slope: Array
-) -> tuple[Array, Array]:
+    leaves: Segments,
+    loglog_u: LeafValues,
+    observed: LeafValues,
+    log_t: LeafValues,
+    log_slope: LeafValues,
+) -> tuple[NodeValues, RowValues]:
+    """Each node's log sum of t, and each row's sum of log |dt/du| over its observed leaves."""
     return (
         leaves.log_sum(jnp.where(loglog_u == -jnp.inf, -jnp.inf, log_t)),
         jnp.sum(jnp.where(observed, log_slope, 0.0), axis=0),

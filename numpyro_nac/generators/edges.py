@@ -44,7 +44,7 @@ def requirements(parent: Generator, child: Generator) -> list[Requirement]:
         return []
     if isinstance(child, ChainFamily) and has_closed_form(parent, child):
         return [child.mixed_edge(parent).requirement]
-    # The margin forgives the rounding of two coefficients that are equal.
+    # Necessary, but not sufficient. The margin forgives the rounding of two equal coefficients.
     return [
         Requirement(
             above <= below + 1e-12, f"a child needs at least its parent's {tail} tail dependence"

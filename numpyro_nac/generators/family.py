@@ -1,7 +1,7 @@
-"""What the built-in families have in common."""
+"""The base classes of families whose series are written out, and their parameters' ranges."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from numpyro_nac.kernel.composition import compose
 from numpyro_nac.kernel.layout import Segments
 from numpyro_nac.kernel.polynomial import pad, times
 from numpyro_nac.kernel.series import Series, divide, integral
+from numpyro_nac.kernel.shapes import LeafValues, NodeValues, RowValues
 from numpyro_nac.numerics.logspace import Level
 from numpyro_nac.numerics.rounding import roughen
 
@@ -29,7 +30,7 @@ class Range(NamedTuple):
     includes_high: bool = False
     excludes_zero: bool = False
 
-    def contains(self, x: Any) -> Any:
+    def contains(self, x: Array | np.ndarray | float) -> Array | np.ndarray | bool:
         x = keep_concrete(x)
         is_above = x >= self.low if self.includes_low else x > self.low
         is_below = x <= self.high if self.includes_high else x < self.high
@@ -50,7 +51,7 @@ class ExactFamily(Generator):
     is_independence: ClassVar[bool] = False
     """Whether psi = e^-t, so that the edge to any child is that child's hazard."""
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         if {"psi", "psi_inverse"} & vars(cls).keys():
             raise TypeError(
@@ -84,22 +85,22 @@ class ExactFamily(Generator):
     def expand_hazard(self, log_t: Array, order: int) -> Expansion:
         # The slope -psi' / psi. This division cancels at high orders, so a closed form is better.
         log_psi, slopes = self.expand_root(log_t, order)
-        log_fall, log_step, fall = compose(slopes, order)
-        fall = roughen(fall) if self.is_rough else fall
-        psi = pad(times(jnp.exp(log_fall + log_step - log_psi), integral(fall)[1:]), 1, 0, 1.0)
-        return jnp.log(-log_psi), (Series(log_fall - log_psi, log_step, divide(fall, psi)),)
+        log_slope, log_step, terms = compose(slopes, order)
+        terms = roughen(terms) if self.is_rough else terms
+        psi = pad(times(jnp.exp(log_slope + log_step - log_psi), integral(terms)[1:]), 1, 0, 1.0)
+        return jnp.log(-log_psi), (Series(log_slope - log_psi, log_step, divide(terms, psi)),)
 
     def loglog_psi(self, log_t: Array) -> Array:
         log_psi, _ = self.expand_root(log_t, 0)
         return jnp.log(jnp.maximum(-log_psi, jnp.finfo(log_psi.dtype).tiny))
 
-    def invert_leaves(self, leaves: Segments, level: Level) -> tuple[Array, Array]:
-        """``_invert`` for each leaf, given parameters for each node."""
+    def invert_leaves(self, leaves: Segments, level: Level) -> tuple[LeafValues, LeafValues]:
+        """``invert_level`` for each leaf, given parameters for each node."""
         return jax.tree.map(leaves.spread, self).invert_level(level)
 
     def sum_leaves(
-        self, leaves: Segments, loglog_u: Array, observed: Array, count: Array
-    ) -> tuple[Array, Array]:
+        self, leaves: Segments, loglog_u: LeafValues, observed: LeafValues, count: NodeValues
+    ) -> tuple[NodeValues, RowValues]:
         """The log of each node's sum of t over its leaves, and the observed ones' log |dt/du|.
 
         With ``works_in_shares``, each dt is divided by its node's sum.
@@ -108,8 +109,8 @@ class ExactFamily(Generator):
         return sum_inverted(leaves, loglog_u, observed, *inverted)
 
     def sum_leaves_twice(
-        self, leaves: Segments, loglog_u: Array, observed: Array, count: Array
-    ) -> list[tuple[Array, Array]]:
+        self, leaves: Segments, loglog_u: LeafValues, observed: LeafValues, count: NodeValues
+    ) -> list[tuple[NodeValues, RowValues]]:
         return [self.sum_leaves(leaves, loglog_u, observed, count)] * 2
 
 
@@ -133,6 +134,7 @@ class OneParameterFamily(ExactFamily):
         if cls.tau_range is None:
             return cls.theta_from_tau(tau)
         is_valid = cls.tau_range.contains(jnp.asarray(tau))
+        # A tau that is out of range gets a stand-in, so that the search still ends.
         theta = cls.theta_from_tau(jnp.where(is_valid, tau, 0.9 * cls.tau_range.high))
         return jnp.where(is_valid, theta, jnp.nan)
 

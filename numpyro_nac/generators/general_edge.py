@@ -4,14 +4,13 @@ The same equation in psi would divide by a series that falls as e^-t, and lose a
 order. The hazards are concave and nearly linear there, so dividing by them is stable.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from numpyro_nac.generators import formula
+from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.protocol import Expansion
 from numpyro_nac.kernel.composition import compose, solve_inner
 from numpyro_nac.kernel.polynomial import pad, times
@@ -20,7 +19,7 @@ from numpyro_nac.numerics.logspace import Level
 from numpyro_nac.numerics.rounding import roughen
 
 
-def expand_general_edge(parent: Any, child: Any, log_t: Array, order: int) -> Expansion:
+def expand_general_edge(parent: Generator, child: Generator, log_t: Array, order: int) -> Expansion:
     """h at t, with its slope to the given order."""
     log_hazard = child.expand_hazard(log_t, 0)[0]
     log_h, _ = parent.invert_level(
@@ -35,12 +34,12 @@ def expand_general_edge(parent: Any, child: Any, log_t: Array, order: int) -> Ex
     return log_h, (_across_small_gaps(parent, child, log_t, log_h, slope) if order else slope,)
 
 
-def _stack(parent: Any, child: Any, shape: tuple[int, ...]) -> Any:
+def _stack(parent: Generator, child: Generator, shape: tuple[int, ...]) -> Generator:
     ends = (generator.broadcast_to(shape) for generator in (parent, child))
     return jax.tree.map(lambda *parameters: jnp.stack(parameters), *ends)
 
 
-def _hazard_slope(generator: Any, log_t: Array, order: int) -> Series:
+def _hazard_slope(generator: Generator, log_t: Array, order: int) -> Series:
     _, slopes = generator.expand_hazard(log_t, order)
     if not slopes:  # independence
         return Series(jnp.zeros_like(log_t), log_t, pad(jnp.ones_like(log_t)[None], 0, order))
@@ -50,25 +49,27 @@ def _hazard_slope(generator: Any, log_t: Array, order: int) -> Series:
     return Series(log_slope, log_step, terms)
 
 
-def _are_one_formula(parent: Any, child: Any) -> bool:
-    ends: list[Any] = [
+def _are_one_formula(parent: Generator, child: Generator) -> bool:
+    """Whether both are the same formula, and differ only in their parameters' values."""
+    ends: list[object] = [
         (jax.tree.structure(g), *map(np.shape, jax.tree.leaves(g))) for g in (parent, child)
     ]
     return not child.is_exact and ends[0] == ends[1]
 
 
 def _across_small_gaps(
-    parent: Any, child: Any, log_t: Array, log_h: Array, slope: Series
+    parent: Generator, child: Generator, log_t: Array, log_h: Array, slope: Series
 ) -> Series:
     """``slope``, found anew where the parameters are so near that the subtraction leaves noise.
 
     The higher terms of h are of the size of the gap, and yet they can outweigh all the rest.
     """
     eps, order = float(jnp.finfo(log_t.dtype).eps), len(slope.coefficients) - 1
-    # At eps^(1/3), the subtraction's error eps / gap equals the expansion's, gap^2.
+    # At eps^(1/3), the subtraction's error eps / gap equals the expansion's, gap^2. Below eps^0.6
+    # the subtraction has under half its digits, so the expansion is taken without a check.
     is_near, is_nearest = (_are_within(parent, child, eps**power) for power in (1 / 3, 0.6))
 
-    def by_flow() -> Series:
+    def by_expansion() -> Series:
         def narrow(above: Array, below: Array) -> Array:
             is_kept = jnp.expand_dims(is_near, range(is_near.ndim, above.ndim))
             return jnp.where(is_kept, below - above, 0.0)
@@ -76,7 +77,8 @@ def _across_small_gaps(
         gap = jax.tree.map(narrow, parent, child)
         middle = jax.tree.map(lambda below, width: below - width / 2, child, gap)
         shift, terms = formula.expand_flow(middle, gap, log_t, slope.log_step, order)
-        # Near an end of its range, a parameter may act faster than its size suggests.
+        # Near an end of its range, a parameter may act faster than its size suggests. So both ways
+        # must agree on h / t, to a little under the largest gap^2, which is eps^(2/3).
         miss = shift * jnp.exp(slope.log_step - log_t) - jnp.expm1(log_h - log_t)
         is_used = is_nearest | is_near & (jnp.abs(miss) < eps**0.7)
         return Series(
@@ -85,10 +87,10 @@ def _across_small_gaps(
             jnp.where(is_used, times(1 / terms[0], terms), slope.coefficients),
         )
 
-    return lax.cond(is_near.any(), by_flow, lambda: slope)
+    return lax.cond(is_near.any(), by_expansion, lambda: slope)
 
 
-def _are_within(parent: Any, child: Any, tolerance: float) -> Array:
+def _are_within(parent: Generator, child: Generator, tolerance: float) -> Array:
     is_within = jnp.ones(child.batch_shape, bool)
     for name, constraint in child.arg_constraints.items():
         above, below = getattr(parent, name), getattr(child, name)

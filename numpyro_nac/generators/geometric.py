@@ -1,8 +1,11 @@
-"""The series that Frank, Joe and AMH share: that of w = z / (1 - z), where z falls as e^-t."""
+"""The series that Frank, Joe and AMH share: that of w = z / (1 - z), where z falls as e^-t.
+
+w is the odds of z, and the sum of a geometric series in it.
+"""
 
 import math
 from abc import abstractmethod
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +20,13 @@ from numpyro_nac.kernel.series import (
     capped_powers,
     constant,
     evaluate_polynomials,
+    factorial_scale,
     feed_back,
     from_log_derivative,
     multiply,
-    reach,
     running_product,
 )
+from numpyro_nac.kernel.shapes import Batched, Coefficients, LeafValues, NodeValues, RowValues
 from numpyro_nac.numerics.logspace import (
     LINEAR,
     Level,
@@ -34,10 +38,14 @@ from numpyro_nac.numerics.logspace import (
 )
 
 _Pair = tuple[Array, Array]
+OffspringLaw = tuple[Array | float, Array | float, Array | float]
 
 
 class GeometricFamily(OneParameterFamily):
-    """A family whose frailty is a whole number: each of a parent's individuals has offspring."""
+    """A family whose frailty is a whole number: each of a parent's individuals has offspring.
+
+    The child's frailty is their total, as in a branching process.
+    """
 
     @abstractmethod
     def log_odds(self, level: Level) -> _Pair:
@@ -47,7 +55,9 @@ class GeometricFamily(OneParameterFamily):
         log_odds, log_slope = self.log_odds(level)
         return log_softplus(log_odds), log_slope
 
-    def sum_leaves(self, leaves: Segments, loglog_u: Array, observed: Array, count: Array) -> _Pair:
+    def sum_leaves(
+        self, leaves: Segments, loglog_u: LeafValues, observed: LeafValues, count: NodeValues
+    ) -> tuple[NodeValues, RowValues]:
         present = loglog_u != -jnp.inf
         level = once(Level.from_loglog(jnp.where(present, loglog_u, -1.0)))
         log_odds, log_slope = jax.tree.map(leaves.spread, self).log_odds(level)
@@ -61,17 +71,20 @@ class GeometricFamily(OneParameterFamily):
         return log_t, jnp.sum(jnp.where(observed, log_slope, 0.0), axis=0)
 
     @abstractmethod
-    def offspring_law(self, parent: Self | None) -> tuple[Any, Any, Any]:
-        """log z, log(1 - z) and b, for offspring whose count has a pgf of slope (1 - z s)^-b."""
+    def offspring_law(self, parent: Self | None) -> OffspringLaw:
+        """log z, log(1 - z) and b, for the number of one individual's offspring.
+
+        Its probability generating function has a slope in proportion to (1 - z s)^-b.
+        """
 
 
 class Odds(NamedTuple):
     """w(t - step * x) = w * (1 + stretch * x * sum_k shape[k] x^k), with shape[0] = 1."""
 
-    log_step: Array
-    stretch: Array
+    log_step: Batched
+    stretch: Batched
     """step / (1 - z)"""
-    shape: Array
+    shape: Coefficients
 
     def coefficients(self, weight: Array | float = 1.0) -> Array:
         """Of 1 + weight * (w(t - step * x) / w - 1)."""
@@ -81,8 +94,10 @@ class Odds(NamedTuple):
 def expand_odds(z: Array, log_complement: Array, order: int) -> Odds:
     """``order`` terms of the shape, given z (which may be negative) and log(1 - z)."""
     # The step is the distance to the pole at z = 1, unless that is too far to keep x^k / k! small.
+    # It is only a scale, so the floor, which avoids 0 / 0 below, costs nothing.
     distance = jnp.maximum(-jnp.log(jnp.abs(lax.stop_gradient(z))), 1e-3)
-    longest = min(reach(order), 0.4 * math.log(jnp.finfo(z.dtype).max))  # the shape gets squared
+    # The shape gets squared, so this and the factorial below stay under half the exponent's range.
+    longest = min(factorial_scale(order), 0.4 * math.log(jnp.finfo(z.dtype).max))
     log_stretch = jnp.log(jnp.minimum(distance, longest) / -jnp.expm1(-distance))
     log_step = lax.stop_gradient(log_complement + log_stretch)
     stretch = jnp.exp(log_step - log_complement)
@@ -96,7 +111,7 @@ def expand_odds(z: Array, log_complement: Array, order: int) -> Odds:
 
 
 def _eulerian_table(size: int) -> np.ndarray:
-    """[k, j]: the share of the orderings of k + 1 things that have j ascents."""
+    """[k, j]: the Eulerian number over (k + 1)!, or the chance of j ascents among k + 1 things."""
     table, j = np.eye(size), np.arange(size)
     for k in range(1, size):
         table[k] = ((j + 1) * table[k - 1] + (k + 1 - j) * np.roll(table[k - 1], 1)) / (k + 1)
@@ -109,9 +124,9 @@ def expand_decaying_slope(
     """A slope that decays at the rate 1 + weight * size / (1 - z), for a multiple ``size`` of z."""
     if order == 0:
         return constant(log_slope)
-    log_decay, share = log1p_product(weight, log_size - log_complement)
+    log_decay, fraction = log1p_product(weight, log_size - log_complement)
     odds = expand_odds(z, log_complement, order)
-    decay = Series(log_decay, odds.log_step, odds.coefficients(share)[:order])
+    decay = Series(log_decay, odds.log_step, odds.coefficients(fraction)[:order])
     return from_log_derivative(log_slope, decay)
 
 
@@ -119,39 +134,42 @@ def expand_sibuya_edge(z: Array, bz: Array, y: Array, ay: Array, order: int) -> 
     """h' for the edge of Frank and of Joe: 1 - e^-h is (1 - z)^a, up to a factor in e^-h.
 
     Here y = -log(1 - z) and b = 1 - a; the products come whole, since a may be 0 / 0.
-    The slope g = h' obeys -g' = g (1 + b w - g).
+    1 - (1 - z)^a generates Sibuya's distribution. The slope g = h' obeys the logistic equation
+    -g' = g (1 + b w - g), which gives its series term by term.
     """
     log_slope = log_exprel(y) - log_exprel(ay)
     if order == 0:
         return constant(log_slope)
     odds = expand_odds(z, -y, order)
-    drag = jnp.exp(odds.log_step + log_slope)
-    drive = times(bz * odds.stretch, odds.coefficients())
+    damping = jnp.exp(odds.log_step + log_slope)
+    forcing = times(bz * odds.stretch, odds.coefficients())
 
-    rates = jnp.concatenate([(drive[0] + drag * jnp.expm1(-log_slope))[None], drive[1:order]])
+    rates = jnp.concatenate(
+        [(forcing[0] + damping * jnp.expm1(-log_slope))[None], forcing[1:order]]
+    )
     grow = _short_logistic_growth if order <= MOST_UNROLLED else _logistic_growth
-    return Series(log_slope, odds.log_step, grow(rates, drag))
+    return Series(log_slope, odds.log_step, grow(rates, damping))
 
 
-def _short_logistic_growth(rates: Array, drag: Array) -> Array:
+def _short_logistic_growth(rates: Coefficients, damping: Batched) -> Coefficients:
     """``_logistic_growth``, unrolled so that each step sums only the terms that are known."""
-    (first, *others), drag = jnp.unstack(once(rates)), once(drag)
+    (first, *others), damping = jnp.unstack(once(rates)), once(damping)
     growth, net_rates = [first], [first]
     for k, rate in enumerate(others, start=2):
-        net_rates.append(once(rate - drag * growth[-1]))
+        net_rates.append(once(rate - damping * growth[-1]))
         total = sum(map(lax.mul, growth, net_rates[-2::-1]), net_rates[-1])
         growth.append(once(total * (1 / k)))
     return jnp.stack([jnp.ones_like(first), *growth])
 
 
 @jax.custom_jvp
-def _logistic_growth(rates: Array, drag: Array) -> Array:
-    """The series G that starts at 1 and obeys G' = G (rates - drag (G - 1))."""
+def _logistic_growth(rates: Coefficients, damping: Batched) -> Coefficients:
+    """The series G that starts at 1 and obeys G' = G (rates - damping (G - 1))."""
 
-    def advance(carry: tuple[Array, Array], step: tuple[Any, Array]) -> tuple[Any, None]:
+    def advance(carry: _Pair, step: tuple) -> tuple[_Pair, None]:
         (known, net_rates), (k, rate) = carry, step  # net_rates has its latest term first
         latest = correlate(known[:-1], net_rates) / k
-        net_rates = jnp.concatenate([rate - drag * latest, net_rates[:-1]])
+        net_rates = jnp.concatenate([rate - damping * latest, net_rates[:-1]])
         return (lax.dynamic_update_slice_in_dim(known, latest, k, 0), net_rates), None
 
     order = len(rates)
@@ -161,7 +179,7 @@ def _logistic_growth(rates: Array, drag: Array) -> Array:
 
 @_logistic_growth.defjvp
 def _logistic_growth_jvp(primals: _Pair, tangents: _Pair) -> _Pair:
-    # The relative change r obeys r' = d rates - d drag (G - 1) - drag G r.
+    # The relative change r obeys r' = d rates - d damping (G - 1) - damping G r.
     growth, order = _logistic_growth(*primals), len(primals[0])
     sources = tangents[0] - times(tangents[1], pad(growth[1:-1], 1, 0))
     relative = feed_back(sources, -primals[1] * growth, 1 / np.arange(1, order + 1))
@@ -169,7 +187,7 @@ def _logistic_growth_jvp(primals: _Pair, tangents: _Pair) -> _Pair:
 
 
 @jax.custom_jvp
-def _geometric_sum(increments: Array, gain: Array) -> Array:
+def _geometric_sum(increments: Coefficients, gain: Batched) -> Coefficients:
     """E / (1 - gain x E), for a series E that is held constant."""
     return feed_back(increments, gain * increments)
 

@@ -7,10 +7,11 @@ parameters alone and it can be sampled exactly. Throughout, b = 1 - a.
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.family import ExactFamily, OneParameterFamily
@@ -23,8 +24,8 @@ from numpyro_nac.kernel.series import (
     Slopes,
     binomial_coefficients,
     constant,
+    factorial_scale,
     from_log_derivative,
-    reach,
     running_product,
 )
 from numpyro_nac.numerics.logspace import Level, log1p_product, log_exprel, log_softplus, softplus
@@ -33,14 +34,15 @@ from numpyro_nac.numerics.logspace import Level, log1p_product, log_exprel, log_
 class Power(NamedTuple):
     """h(t) = t^a"""
 
-    a: Any
-    b: Any
+    a: Array
+    b: Array
 
     def expand(self, log_t: Array) -> tuple[Array, PowerSeries]:
+        """log h(t), and the series of h'."""
         return self.a * log_t, _slope(jnp.log(self.a) - self.b * log_t, log_t, self.b)
 
     def expand_in_shares(self, log_t: Array) -> tuple[Array, PowerSeries]:
-        """``expand``, with the step as a share of t, and the slope as t h' / h."""
+        """``expand``, relative to t and h: the step is over t, and the slope is t h' / h."""
         return self.a * log_t, _slope(jnp.log(self.a), jnp.zeros_like(log_t), self.b)
 
     def invert(self, log_h: Array) -> tuple[Array, Array]:
@@ -52,12 +54,13 @@ class Power(NamedTuple):
 class Shifted(NamedTuple):
     """h(t) = weight * ((1 + t / scale)^a - 1) / a, or its limit, a logarithm, if a is None."""
 
-    log_weight: Any
-    a: Any = None
-    b: Any = 1.0
-    log_scale: Any = 0.0
+    log_weight: Array | float
+    a: Array | float | None = None
+    b: Array | float = 1.0
+    log_scale: Array | float = 0.0
 
     def expand(self, log_t: Array) -> tuple[Array, PowerSeries]:
+        """log h(t), and the series of h'."""
         log_base = softplus(log_t - self.log_scale)
         log_h = self.log_weight + log_softplus(log_t - self.log_scale)
         if self.a is not None:
@@ -66,7 +69,7 @@ class Shifted(NamedTuple):
         return log_h, _slope(log_slope, self.log_scale + log_base, self.b)
 
     def expand_in_shares(self, log_t: Array) -> tuple[Array, PowerSeries]:
-        """``expand``, with the step as a share of t, and the slope as t h' / h."""
+        """``expand``, relative to t and h: the step is over t, and the slope is t h' / h."""
         x = log_t - self.log_scale
         log_size, log_step, log_factor = log_softplus(x), softplus(x) - x, self.log_weight
         if self.a is not None:
@@ -85,6 +88,7 @@ class Shifted(NamedTuple):
 
 
 Link = Power | Shifted
+reach = factorial_scale  # its name in earlier releases, which contributed families may import
 
 
 def shifted_power(a: Array, b: Array) -> Shifted:
@@ -93,6 +97,7 @@ def shifted_power(a: Array, b: Array) -> Shifted:
 
 
 def expand_chain(links: Sequence[Link], log_t: Array) -> Expansion:
+    """The composition of the links, which are given innermost first."""
     slopes = []
     for link in links:
         log_t, slope = link.expand(log_t)
@@ -113,7 +118,7 @@ class ChainFamily(ExactFamily):
     nests_under: ClassVar[tuple[type[ExactFamily], ...]] = ()
     """The other families for which ``mixed_edge`` is written."""
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         if vars(cls).keys() & {"hazard_links", "edge_links", "expand_edge", "expand_root"}:
             cls.works_in_shares = vars(cls).get("works_in_shares", False)
@@ -178,24 +183,28 @@ class ChainFamily(ExactFamily):
         """psi, from its hazard."""
         links, log_psi = self.hazard_links(), -jnp.exp(log_hazard)
         if not links:
+            # psi = e^-t, whose coefficients are step^k / k!.
             terms = running_product(
-                reach(order) / (degrees(order, log_psi) + jnp.ones_like(log_psi))
+                factorial_scale(order) / (degrees(order, log_psi) + jnp.ones_like(log_psi))
             )
             return log_psi, (
-                Series(log_psi, jnp.full_like(log_psi, math.log(reach(order))), terms),
+                Series(log_psi, jnp.full_like(log_psi, math.log(factorial_scale(order))), terms),
             )
         # The outermost link is merged with the exponential.
         log_rate, log_step, b = slopes[-1]
         slope: Series | PowerSeries
         if isinstance(links[-1], Shifted) and links[-1].a is None:
+            # The exponential of a logarithm is a power, as Clayton's psi is.
             slope = _slope(log_rate + log_psi, log_step, jnp.exp(links[-1].log_weight) + 1)
         elif order == 0:
             slope = constant(log_rate + log_psi)
         else:
             # -psi' decays at the rate h' + b / (step (1 - x)).
-            log_excess, share = log1p_product(b, -log_step - log_rate)
+            log_excess, fraction = log1p_product(b, -log_step - log_rate)
             binomial = binomial_coefficients(b, order - 1)
-            decay = Series(log_rate + log_excess, log_step, binomial + times(share, 1 - binomial))
+            decay = Series(
+                log_rate + log_excess, log_step, binomial + times(fraction, 1 - binomial)
+            )
             slope = from_log_derivative(log_rate + log_psi, decay)
         return log_psi, (*slopes[:-1], slope)
 
@@ -211,5 +220,5 @@ _GENERAL_FORMS: dict[str, type] = {
 }
 
 
-def _slope(*fields: Any) -> PowerSeries:
+def _slope(*fields: ArrayLike) -> PowerSeries:
     return PowerSeries(*jnp.broadcast_arrays(*fields))

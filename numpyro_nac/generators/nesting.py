@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax import Array, lax
 from numpyro_nac.arrays.concrete import first_index, is_concrete, now
 from numpyro_nac.generators import edges
 from numpyro_nac.generators.base import Generator
-from numpyro_nac.generators.nodes import NodeGenerators
+from numpyro_nac.generators.nodes import GeneratorArgument, NodeGenerators
 from numpyro_nac.kernel.composition import compose
 from numpyro_nac.kernel.series import restep
 from numpyro_nac.numerics.logspace import Level
@@ -56,7 +56,7 @@ class NestingReport:
         return "\n".join(map(str, self.checks))
 
 
-def check_nesting(tree: Tree, generator: Any) -> NestingReport:
+def check_nesting(tree: Tree, generator: GeneratorArgument) -> NestingReport:
     """Say for each edge whether it is valid, or where it fails.
 
     Known pairs of families are judged by their conditions. For any other, the signs of the edge's
@@ -140,7 +140,7 @@ def _structural_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
 
 def _requirements(
     tree: Tree, generators: NodeGenerators
-) -> list[tuple[np.ndarray, Generator, Generator | None, Any, str]]:
+) -> list[tuple[np.ndarray, Generator, Generator | None, Array | np.ndarray, str]]:
     is_pair = tree.dim <= 2 and tree.num_nodes == 1
     found: list[Any] = []
     for group, generator in enumerate(generators.groups):
@@ -205,7 +205,9 @@ def _failures(nodes: np.ndarray, fails: Any) -> Iterator[tuple[int, tuple[int, .
         yield int(nodes[position]), (*rows, int(position)), words
 
 
-def _wrong_signs(tree: Tree, nodes: np.ndarray, parent: Any, child: Generator) -> _Faults:
+def _wrong_signs(
+    tree: Tree, nodes: np.ndarray, parent: Generator | None, child: Generator
+) -> _Faults:
     is_wrong = np.asarray(now(_has_wrong_sign, parent, child, tuple(sizes(tree)[nodes].tolist())))
     for node, index, row in _failures(nodes, is_wrong.any(axis=(0, 1))):
         order, point = first_index(np.moveaxis(is_wrong, (0, 1), (-2, -1))[index]) or (0, 0)
@@ -214,8 +216,15 @@ def _wrong_signs(tree: Tree, nodes: np.ndarray, parent: Any, child: Generator) -
 
 
 @partial(jax.jit, static_argnums=2)
-def _has_wrong_sign(parent: Any, child: Any, degrees: tuple[int, ...]) -> Array:
-    """By order, grid point and batch element. Rounding noise is too small, or fails to repeat."""
+def _has_wrong_sign(
+    parent: Generator | None, child: Generator, degrees: tuple[int, ...]
+) -> Annotated[Array, "order grid *batch nodes"]:
+    """Where a derivative of the edge, or of psi if there is no parent, has the wrong sign.
+
+    Rounding must not count. So a negative term has to pass sqrt(eps) of the same term of psi, and
+    repeat to 1% at three points. Those are eps^0.75 apart: enough to round differently, and too
+    little to move a true value. All three tolerances are empirical.
+    """
     batch = jnp.broadcast_shapes((len(degrees),), *(g.batch_shape for g in (parent, child) if g))
     eps, degree = float(jnp.finfo(jnp.result_type(float)).eps), max(degrees)
     is_needed = np.arange(degree).reshape(-1, *(1,) * len(batch)) < degrees

@@ -19,7 +19,7 @@ from numpyro_nac.generators.links import Power
 from numpyro_nac.generators.protocol import Expansion
 from numpyro_nac.kernel.layout import Segments, pick
 from numpyro_nac.kernel.polynomial import degrees, times
-from numpyro_nac.kernel.series import Series, constant, reach
+from numpyro_nac.kernel.series import Series, constant, factorial_scale
 from numpyro_nac.numerics.logspace import Level, once, softplus
 from numpyro_nac.numerics.solve import find_smooth_zero
 
@@ -34,12 +34,13 @@ class Point(NamedTuple):
 
     log_value: Array
     elasticity: Array
-    bend: Array
+    """d log value / d log w"""
+    curvature: Array
     """The elasticity's slope over itself."""
 
 
 class Network(NamedTuple):
-    """Its vectors have the units on their first axis."""
+    """The root's network or an edge's. Its vectors have the units on their first axis."""
 
     power: Power
     mix: Array
@@ -78,8 +79,8 @@ class Network(NamedTuple):
 
     def unit_slopes(self, log_w: Array) -> Array:
         """Each unit's part of F', up to a common factor."""
-        log_bases, rises, _ = self.units().bases(log_w)
-        return self.weights * self.a * rises * _grow(self.a, log_bases)[1]
+        log_bases, logistics, _ = self.units().bases(log_w)
+        return self.weights * self.a * logistics * _grow(self.a, log_bases)[1]
 
     def search(self, log_value: Array) -> Array:
         """The log w at which ``Point.log_value`` is this."""
@@ -92,6 +93,7 @@ class Network(NamedTuple):
         log_bases = once(jnp.where(self.a < 0, -jnp.exp(raised), on_edge) / self.a)
         each = once(self.log_scales + log_bases + jnp.log(-jnp.expm1(-log_bases)) + log_excess)
         low, high = _over_units(jnp.minimum, each), _over_units(jnp.maximum, each)
+        # Widened past its own rounding, since the bracket is a single point if all units agree.
         margin = 64 * jnp.finfo(low.dtype).eps * (1 + jnp.abs(low) + jnp.abs(high))
         return _total(self.mix * each), low - margin, high + margin
 
@@ -106,32 +108,36 @@ class Units(NamedTuple):
     """1 / scale, as a constant: derivatives go through ``log_scales``."""
 
     def bases(self, log_w: Array) -> tuple[Array, Array, Array]:
-        """log(1 + w / scale) and its slope in log w, at the raised w; and what is left of it."""
+        """log(1 + w / scale) and its slope in log w, with w raised to a floor; and the excess."""
         raised, log_excess = _raise_to_floor(log_w)
-        log_bases, rises = _log_bases(raised, self.log_scales, self.rates)
-        return log_bases, rises, log_excess
+        log_bases, logistics = _log_bases(raised, self.log_scales, self.rates)
+        return log_bases, logistics, log_excess
 
     @jax.jit
     def evaluate(self, log_w: Array) -> Point:
-        is_root, (log_bases, rises, log_excess) = self.a[0] < 0, self.bases(log_w)
+        is_root, (log_bases, logistics, log_excess) = self.a[0] < 0, self.bases(log_w)
         top, powers, changes = _grow(self.a, log_bases)
-        slopes = self.weights * powers * self.a * rises
+        slopes = self.weights * powers * self.a * logistics
         total, slope = _total(self.weights * changes), _total(slopes)
         # At the root, psi is e^top times this mean, and 1 - total is the same.
         fall = jnp.where(is_root, total, 0.0)
         mean = jnp.where(fall < 0.5, 1 - fall, -_total(self.weights * powers))
+        # What 1 - fall has rounded away, so that the log below acts as log1p.
         rounded_away = lax.stop_gradient(jnp.where(fall < 0.5, ((1 - mean) - fall) / mean, 0.0))
         value = jnp.where(is_root, -top - jnp.log(mean) - rounded_away, total)
         elasticity = slope / (mean * value)
-        bend = _total(slopes * (1 - rises + self.a * rises)) / slope
-        bend += elasticity * (jnp.where(is_root, value, 0.0) - 1)
-        return Point(jnp.log(value) + jnp.where(is_root, 0.0, top) + log_excess, elasticity, bend)
+        curvature = _total(slopes * (1 - logistics + self.a * logistics)) / slope
+        curvature += elasticity * (jnp.where(is_root, value, 0.0) - 1)
+        return Point(
+            jnp.log(value) + jnp.where(is_root, 0.0, top) + log_excess, elasticity, curvature
+        )
 
     def search(self, log_value: Array, start: Array, low: Array, high: Array) -> Array:
         def miss(log_w: Array) -> tuple[Array, Array, Array]:
-            found, elasticity, bend = self.evaluate(log_w)
-            return found - log_value, elasticity, bend
+            found, elasticity, curvature = self.evaluate(log_w)
+            return found - log_value, elasticity, curvature
 
+        # A miss within the rounding of log_value counts as 0; the factor is empirical.
         noise = 16 * jnp.finfo(start.dtype).eps * (1 + jnp.abs(log_value))
         return find_smooth_zero(miss, start, low, high, noise)
 
@@ -170,7 +176,7 @@ def _solve_jvp(
     # All the implicit derivatives come from one evaluation of the networks.
     (path, loglog_u), (d_path, d_log_value) = primals, tangents
     log_w, _ = _solve(leaves, path, loglog_u)
-    (_, elasticity, bend), change = jax.jvp(
+    (_, elasticity, curvature), change = jax.jvp(
         lambda path: _evaluate_path(leaves, path, log_w), (path,), (d_path,)
     )
     powers, d_powers = _spread(leaves, (path.power.a, d_path.power.a))
@@ -180,7 +186,7 @@ def _solve_jvp(
         moves.append((d_log_value - direct) * gain)
         d_log_value = (moves[-1] - by_power) * stretch
     d_log_w = jnp.stack(moves)
-    return (log_w, elasticity), (d_log_w, change.elasticity + elasticity * bend * d_log_w)
+    return (log_w, elasticity), (d_log_w, change.elasticity + elasticity * curvature * d_log_w)
 
 
 def _evaluate_path(leaves: Segments | None, path: Network, log_w: Array) -> Point:
@@ -209,6 +215,7 @@ def _bracket_cells(
     def by_units() -> tuple[Array, Array, Array]:
         return _spread(leaves, network).bracket(log_value)
 
+    # The table takes a search for each knot, which pays only if there are several times more cells.
     if leaves is None or log_value.size < 4 * _KNOTS * leaves.num_nodes:
         return by_units()
     first, least = jax.tree.map(lambda x: x[..., :1], network), log_value.min()
@@ -249,9 +256,9 @@ def _log_bases(log_w: Array, log_scales: Array, rates: Array) -> tuple[Array, Ar
 
 @_log_bases.defjvp
 def _log_bases_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[tuple, tuple]:
-    _, rises = values = _log_bases(*primals)
-    change = rises * (tangents[0] - tangents[1])
-    return values, (change, (1 - rises) * change)
+    _, logistics = values = _log_bases(*primals)
+    change = logistics * (tangents[0] - tangents[1])
+    return values, (change, (1 - logistics) * change)
 
 
 @jax.custom_jvp
@@ -268,6 +275,7 @@ def _grow(a: Array, log_bases: Array) -> tuple[Array, Array, Array]:
     # expm1 without a second exponential, by the Pade approximant e^x = (even + odd) / (even - odd)
     x = growth - origin
     even, odd = 1 + x**2 * (1 / 9 + x**2 / 1008), x * (1 / 2 + x**2 * (1 / 72 + x**2 / 30240))
+    # Its order is (5, 5), so for |x| < 0.2 its error, about 1e-10 x^11, is below rounding.
     near = 2 * odd / (even - odd)
     return top, powers, once(jnp.where(jnp.abs(x) < 0.2, near * floor, powers - floor))
 
@@ -286,24 +294,27 @@ def _mix_powers(log_values: Array, log_steps: Array, exponents: Array, order: in
     log_value = top + jnp.log(_total(jnp.exp(log_values - top)))
     if order == 0:
         return constant(log_value)
-    # A unit's derivatives grow at about the rate (exponent + reach) / step.
+    # A unit's derivatives grow at about the rate (exponent + order / e) / step.
     exponents = jnp.broadcast_to(exponents, log_values.shape)
-    log_shares, damping = log_values - log_value, 1 + lax.stop_gradient(exponents) / reach(order)
+    log_fractions, damping = (
+        log_values - log_value,
+        1 + lax.stop_gradient(exponents) / factorial_scale(order),
+    )
     log_rates = jnp.log(damping) - log_steps
-    log_step = -_over_units(jnp.maximum, lax.stop_gradient(log_shares / order + log_rates))
-    terms = _binomial_terms(order, log_shares, log_rates + log_step, exponents, 1 / damping)
+    log_step = -_over_units(jnp.maximum, lax.stop_gradient(log_fractions / order + log_rates))
+    terms = _binomial_terms(order, log_fractions, log_rates + log_step, exponents, 1 / damping)
     return Series(log_value, log_step, _total(jnp.swapaxes(terms, 0, 1)))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _binomial_terms(
-    order: int, log_share: Array, log_ratio: Array, exponent: Array, step: Array
+    order: int, log_fraction: Array, log_ratio: Array, exponent: Array, step: Array
 ) -> Array:
-    """The coefficients of share * (1 - ratio * step * x)^-exponent, for a constant step.
+    """The coefficients of fraction * (1 - ratio * step * x)^-exponent, for a constant step.
 
-    The share may underflow where the last terms do not, so it enters as ``order`` equal factors.
+    The fraction may underflow where the last terms do not, so it enters as ``order`` equal factors.
     """
-    root, ratio = jnp.exp(log_share / order), step * jnp.exp(log_ratio + log_share / order)
+    root, ratio = jnp.exp(log_fraction / order), step * jnp.exp(log_ratio + log_fraction / order)
 
     def advance(products: Array, k: Array) -> tuple[Array, Array]:
         return products * jnp.stack([ratio * (exponent + k) * (1 / (k + 1)), root]), products
@@ -330,7 +341,8 @@ def _unpack(numbers: Array, count: int, ndim: int) -> tuple[Power, list[Array]]:
 
 
 def _raise_to_floor(log_x: Array) -> tuple[Array, Array]:
-    """log x at or above a floor, under which every network is linear; and what is left of it."""
+    """log x at or above a floor, under which every network is linear; and the excess below it."""
+    # A third of the exponent's range, so that a product of such numbers does not underflow.
     floor = math.log(jnp.finfo(log_x.dtype).tiny) / 3
     is_linear = log_x < floor
     return jnp.where(is_linear, floor, log_x), jnp.where(is_linear, log_x - floor, 0.0)

@@ -95,15 +95,18 @@ def _decode(family: NeuralFamily, raw: Array) -> tuple[Array, Array]:
     tail, strength, shape, scale, mix = jnp.split(weights, np.cumsum([1, 1, width, width]), -1)
     # More levels mean weaker steps, so that the prior on the deepest tau stays about the same.
     depth = int(depths(tree).max())
+    # The constants are empirical. They define what each weight means, so they must not change.
     damping = 0.8 * math.log(depth + 1)
     tail, log_mix = 1.5 * tail - 2.0 - damping, nn.log_softmax(mix)
-    bend = 1.5 * strength + 0.5 * shape - 0.8 - damping
+    logit_b = 1.5 * strength + 0.5 * shape - 0.8 - damping
     power = [nn.sigmoid(-tail), nn.sigmoid(tail)]
 
     # The copula does not identify the scale of t, so the means, and each edge's h'(0), are fixed.
     log_means = 0.5 * (scale - scale.mean(axis=-1, keepdims=True))
-    root = jnp.concatenate([*power, log_mix, -bend, -bend - log_means], axis=-1)[..., :1, :]
-    edges = jnp.concatenate([*power, log_mix, scale, nn.sigmoid(-bend), nn.sigmoid(bend)], axis=-1)
+    root = jnp.concatenate([*power, log_mix, -logit_b, -logit_b - log_means], axis=-1)[..., :1, :]
+    edges = jnp.concatenate(
+        [*power, log_mix, scale, nn.sigmoid(-logit_b), nn.sigmoid(logit_b)], axis=-1
+    )
     # The root's place among the edges holds the identity, which pads the shorter paths.
     identity = np.repeat([1.0, 0.0, -math.log(width), 0.0, 1.0, 0.0], [1, 1] + [width] * 4)
     edges = edges.at[..., 0, :].set(identity.astype(edges.dtype))

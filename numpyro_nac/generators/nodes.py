@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,14 @@ from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.neural import NeuralFamily, NeuralGenerator
 from numpyro_nac.kernel.layout import map_groups, pick
 from numpyro_nac.kernel.rows import as_rows
+from numpyro_nac.kernel.shapes import CellValues
 from numpyro_nac.numerics.logspace import once
 from numpyro_nac.tree import Tree, common_nodes, depths, one_each
+
+GeneratorArgument = Generator | Sequence[Generator] | Mapping[str, Generator]
+"""One generator for the whole tree, or one for each node, in order or by name."""
+
+_Result = TypeVar("_Result")
 
 
 @jax.tree_util.register_dataclass
@@ -31,7 +37,7 @@ class NodeGenerators:
     """Each node's group."""
 
     @classmethod
-    def from_argument(cls, generator: Any, tree: Tree) -> NodeGenerators:
+    def from_argument(cls, generator: GeneratorArgument, tree: Tree) -> NodeGenerators:
         """From one generator, or from a sequence or mapping with one for each node."""
         if isinstance(generator, Sequence | Mapping) and not isinstance(generator, str):
             return cls._from_each(one_each(generator, tree.node_names, "generator", "node"), tree)
@@ -50,7 +56,7 @@ class NodeGenerators:
             raise ValueError("This neural generator is for another tree. Use NeuralFamily(tree).")
         # A group for each depth, so that no node pays for the edges that it does not have.
         levels = depths(tree)
-        groups = [
+        groups: list[Any] = [
             whole.select(np.flatnonzero(levels == level)) for level in range(levels.max() + 1)
         ]
         return cls(
@@ -58,8 +64,8 @@ class NodeGenerators:
         )
 
     @classmethod
-    def _from_each(cls, generators: list[Any], tree: Tree) -> NodeGenerators:
-        members: dict[Any, list[Generator]] = {}
+    def _from_each(cls, generators: list[Generator], tree: Tree) -> NodeGenerators:
+        members: dict[tuple, list[Generator]] = {}
         kinds = []
         for name, generator in zip(tree.node_names, generators, strict=True):
             _require_generator(generator, f"The generator of node {name!r}")
@@ -82,7 +88,7 @@ class NodeGenerators:
                 "Make them broadcast together."
             ) from None
 
-        def stack(*parameters: Any) -> Any:
+        def stack(*parameters: Array) -> Array:
             return array_module(parameters).stack(parameters, axis=len(shape))
 
         groups = [
@@ -125,9 +131,10 @@ class NodeGenerators:
         return self.groups[group], np.searchsorted(self.members(group), nodes)
 
     def members(self, group: int) -> np.ndarray:
+        """The group's nodes, in order."""
         return np.flatnonzero(np.equal(self.group_of, group))
 
-    def select(self, nodes: np.ndarray) -> Any:
+    def select(self, nodes: np.ndarray) -> Generator:
         """One generator for these nodes of one group."""
         generator, positions = self.locate(nodes)
         return generator.map_parameters(
@@ -143,7 +150,7 @@ class NodeGenerators:
         """From a block's (nodes, *event, rows) to (nodes, rows, *event), for ``pick``."""
         return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 1), self)
 
-    def pick(self, nodes: np.ndarray) -> Any:
+    def pick(self, nodes: np.ndarray) -> Generator:
         """``select`` for parameters that have the nodes on their first axis."""
         generator, positions = self.locate(nodes)
         return once(jax.tree.map(lambda x: pick(x, positions), generator))
@@ -156,7 +163,7 @@ class NodeGenerators:
         group = jax.tree.unflatten(jax.tree.structure(self.groups[-1]), joined)
         return NodeGenerators((group,), (0,) * len(order))
 
-    def measure_nodes(self, measure: Callable[[Any], Any]) -> Array:
+    def measure_nodes(self, measure: Callable[[Generator], Array]) -> Array:
         """A measure of each node's generator, on the last axis."""
         parts = [
             jnp.broadcast_to(measure(group), (*self.batch_shape, len(self.members(index))))
@@ -165,12 +172,14 @@ class NodeGenerators:
         order = np.argsort(np.argsort(self.group_of, kind="stable"))
         return jnp.concatenate(parts, axis=-1)[..., order]
 
-    def by_column_pair(self, tree: Tree, measure: Callable[[Any], Any]) -> Array:
+    def by_column_pair(self, tree: Tree, measure: Callable[[Generator], Array]) -> Array:
         """A measure of each pair's lowest common node, as a matrix with ones on its diagonal."""
         matrix = self.measure_nodes(measure)[..., common_nodes(tree)]
         return jnp.where(np.eye(tree.dim, dtype=bool), 1.0, matrix)
 
-    def map_columns(self, tree: Tree, function: Callable[..., Any], *arrays: Any) -> Any:
+    def map_columns(
+        self, tree: Tree, function: Callable[..., _Result], *arrays: CellValues
+    ) -> _Result:
         """``function(generator, *arrays)``, with each column under its own node's generator."""
         nodes = np.array(tree.column_nodes)
         return map_groups(
@@ -193,7 +202,7 @@ class NodeGenerators:
             yield nodes, self.select(np.take(tree.parents, nodes)), self.select(nodes)
 
 
-def row_labels(generator: Any, tree: Tree) -> dict[str, Labels]:
+def row_labels(generator: GeneratorArgument, tree: Tree) -> dict[str, Labels]:
     """The labels of the parameters' rows. Labels of nodes must be in the tree's order."""
     if isinstance(generator, Generator):
         by_node, by_row, members = "columns", "rows", {"": generator}
@@ -211,7 +220,7 @@ def row_labels(generator: Any, tree: Tree) -> dict[str, Labels]:
     return found
 
 
-def _require_generator(generator: Any, label: str) -> None:
+def _require_generator(generator: object, label: str) -> None:
     if isinstance(generator, type) and issubclass(generator, Generator):
         call = f"{generator.__name__}({', '.join(generator.arg_constraints)})"
         raise TypeError(f"{label} is the class {generator.__name__}. Give it parameters: {call}.")

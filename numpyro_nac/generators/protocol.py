@@ -9,8 +9,9 @@ Three conventions hold for every method:
 """
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 from jax import Array
 
 from numpyro_nac.kernel.series import Slopes
@@ -26,7 +27,7 @@ A function that is a chain of simpler ones may give a series for each, the inner
 class Requirement(NamedTuple):
     """A condition on parameters: where it holds, and a clause that states it."""
 
-    holds: Any
+    holds: Array | np.ndarray | bool
     text: str
 
 

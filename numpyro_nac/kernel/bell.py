@@ -1,16 +1,18 @@
-"""Carry a child's polynomial across an edge h, by the polynomial powers of h's Taylor series.
+"""Carry a child's polynomial across an edge h, by Faa di Bruno's formula.
 
-    alpha[k] = sum_j beta[j] j!/k! [x^j] (h(t) - h(t - x))^k
+    alpha[k] = sum_j beta[j] B(j, k),    B(j, k) = j!/k! [x^j] (h(t) - h(t - x))^k
 
-Both polynomials are tilted: a node's variable is -d/dt divided by that node's rate. The rates are
-chosen so that every entry of this map is of moderate size. Its factor `share`, the parent's rate
-times h' over the child's rate, can be tiny, so the caller adds one power of it in logs.
+B is the partial Bell polynomial in |h'|, |h''|, and so on. Each node's z is -d/dt divided by that
+node's rate, which is chosen so that every entry of this map is of moderate size.
+
+The edge's *gain* is the parent's rate times h', over the child's rate. It is at most 1, and
+alpha[k] has it to the power k. It can be tiny, so one power is left for the caller to add in logs.
 """
 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -23,16 +25,17 @@ from numpyro_nac.kernel.series import (
     PowerSeries,
     Series,
     capped_powers,
+    factorial_scale,
     log_combined_rate,
     log_factorials,
     log_growth,
-    reach,
     restep,
 )
+from numpyro_nac.kernel.shapes import Batched, NodeValues, Polynomials
 from numpyro_nac.numerics.logspace import capped_exp, once
 
 
-def child_log_rate(slope: Series | PowerSeries, parent_log_rate: Array, degree: int) -> Array:
+def child_log_rate(slope: Series | PowerSeries, parent_log_rate: Batched, degree: int) -> Batched:
     """The child's rate: the parent's, seen through h, and the curvature of h itself."""
     inherited = parent_log_rate + slope.log_value
     if degree == 1:
@@ -40,7 +43,7 @@ def child_log_rate(slope: Series | PowerSeries, parent_log_rate: Array, degree: 
     return log_combined_rate(inherited, log_curvature(slope, degree))
 
 
-def log_curvature(slope: Series | PowerSeries, degree: int) -> Array:
+def log_curvature(slope: Series | PowerSeries, degree: int) -> Batched:
     """The rate at which an edge's derivatives grow, up to this degree. It is only a scale."""
     slope = lax.stop_gradient(slope)
     if degree == 1:
@@ -51,7 +54,7 @@ def log_curvature(slope: Series | PowerSeries, degree: int) -> Array:
     return (jnp.log(slope.exponent) + math.lgamma(degree - 1)) / (degree - 1) - slope.log_step
 
 
-def root_log_rate(slope: Series | PowerSeries, degree: int) -> Array:
+def root_log_rate(slope: Series | PowerSeries, degree: int) -> Batched:
     """The same for psi, whose exponent is at least 1 if it is a power."""
     slope, order = lax.stop_gradient(slope), max(degree - 1, 1)
     if isinstance(slope, Series):
@@ -63,20 +66,23 @@ def root_log_rate(slope: Series | PowerSeries, degree: int) -> Array:
     return growth - slope.log_step
 
 
-def monomial(count: Array, degree: int) -> Array:
+def monomial(count: NodeValues, degree: int) -> Polynomials:
     """The polynomial z^count."""
     return (degrees(degree + 1, count) == count).astype(count.dtype)
 
 
 def cross_series(
-    beta: Array, slope: Series, log_share: Array, log_rate: Array, sizes: np.ndarray
-) -> Array:
-    """Cross any edge. The cost is cubic in the degree, so small nodes go without their padding."""
-    size, log_reach = len(beta), math.log(reach(len(beta) - 1))
-    k = degrees(size, log_share)
-    log_weights = log_factorials(size, log_share) - k * log_reach
+    beta: Polynomials, slope: Series, log_gain: NodeValues, log_rate: NodeValues, sizes: np.ndarray
+) -> Polynomials:
+    """alpha for any edge. ``sizes`` has each node's own degree, the largest first."""
+    size, log_scale = len(beta), math.log(factorial_scale(len(beta) - 1))
+    k = degrees(size, log_gain)
+    # The formula's j! and k!, each over a power of the scale that keeps it in range.
+    log_weights = log_factorials(size, log_gain) - k * log_scale
     weights = beta * np.exp(log_weights)
-    increments = restep(slope, log_reach - log_rate) * (1 / k[1:])
+    # (h(t) - h(t - x)) / (h' x), with x in units of scale / rate.
+    increments = restep(slope, log_scale - log_rate) * (1 / k[1:])
+    # The cost is cubic in the degree, so nodes of up to half the size go without their padding.
     large = int(np.sum(2 * sizes > sizes[0])) if sizes[0] > 8 else len(sizes)
     parts = [_project_on_powers(weights[:, :large], increments[:, :large])]
     if large < len(sizes):
@@ -84,19 +90,19 @@ def cross_series(
             weights[: sizes[large] + 1, large:], increments[: sizes[large], large:]
         )
         parts.append(resize(small, size))
-    shares = pad(capped_powers(log_share, size - 1), 1, 0, 1.0)
-    return jnp.concatenate(parts, axis=1) * shares * np.exp(-log_weights)
+    gains = pad(capped_powers(log_gain, size - 1), 1, 0, 1.0)
+    return jnp.concatenate(parts, axis=1) * gains * np.exp(-log_weights)
 
 
 def cross_power(
-    beta: Array, slope: PowerSeries, log_share: Array, log_rate: Array, shared: bool
-) -> Array:
-    """Cross a power edge. ``shared`` says that all rows have one exponent, and so one table."""
+    beta: Polynomials, slope: PowerSeries, log_gain: NodeValues, log_rate: NodeValues, shared: bool
+) -> Polynomials:
+    """alpha for an edge whose slope is a power. With ``shared``, all rows have one Bell table."""
     degree = len(beta) - 1
-    k = degrees(degree + 1, log_share)
+    k = degrees(degree + 1, log_gain)
     gaps, orders = np.indices((degree + 1, degree + 1))
 
-    def apply_table(exponent: Array, beta: Array, weights: Array) -> Array:
+    def apply_table(exponent: NodeValues, beta: Polynomials, weights: Polynomials) -> Polynomials:
         def add_diagonal(alpha: Array, step: tuple[Array, Array, Array]) -> tuple[Array, None]:
             gap, diagonal, weight = step
             shifted = lax.dynamic_slice_in_dim(padded, gap, degree + 1)
@@ -107,21 +113,27 @@ def cross_power(
         steps = jnp.arange(degree + 1), diagonals, weights
         return lax.scan(add_diagonal, jnp.zeros_like(beta), steps)[0]
 
-    # A term's weight is curvature^(j - k), so its derivative can ride on beta[j] and alpha[k].
-    log_bend = _log_curvature_share(slope, log_rate, degree)
-    fixed = lax.stop_gradient(log_bend)
-    nudge = log_bend - fixed
-    beta *= jnp.exp(times(nudge, k))
+    # B(j, k) has the factor step_ratio^(j - k), which is one number on each diagonal. It is held
+    # constant there. Its derivative goes onto beta[j] and alpha[k], by a perturbation of value 0.
+    log_step_ratio = _log_step_ratio(slope, log_rate, degree)
+    fixed = lax.stop_gradient(log_step_ratio)
+    perturbation = log_step_ratio - fixed
+    beta *= jnp.exp(times(perturbation, k))
     alpha = _tabulate(apply_table, slope.exponent, shared, beta, capped_exp(k * fixed))
-    return alpha * jnp.exp(times(log_share, np.maximum(k - 1, 0)) - times(nudge, k))
+    return alpha * jnp.exp(times(log_gain, np.maximum(k - 1, 0)) - times(perturbation, k))
 
 
 def cross_power_monomial(
-    count: Array, degree: int, slope: PowerSeries, log_share: Array, log_rate: Array, shared: bool
-) -> Array:
+    count: NodeValues,
+    degree: int,
+    slope: PowerSeries,
+    log_gain: NodeValues,
+    log_rate: NodeValues,
+    shared: bool,
+) -> Polynomials:
     """``cross_power`` for beta = z^count, which needs one row of the table."""
 
-    def table_row(exponent: Array, count: Array) -> Array:
+    def table_row(exponent: NodeValues, count: NodeValues) -> Polynomials:
         table = _power_table(exponent, degree)
         if table.shape[-1] > 1:
             return jnp.take_along_axis(table, count.astype(np.int32)[None, None], axis=0)[0]
@@ -132,34 +144,40 @@ def cross_power_monomial(
         rows = lookup.get(mode="promise_in_bounds", wrap_negative_indices=False)
         return once(jnp.moveaxis(rows, -1, 0))
 
-    k = degrees(degree + 1, log_share)
+    k = degrees(degree + 1, log_gain)
     gaps = jnp.maximum(lax.stop_gradient(count) - k, 0)
-    log_bend = _log_curvature_share(slope, log_rate, degree)
-    weights = capped_exp(times(log_share, np.maximum(k - 1, 0)) + times(log_bend, gaps))
+    log_step_ratio = _log_step_ratio(slope, log_rate, degree)
+    weights = capped_exp(times(log_gain, np.maximum(k - 1, 0)) + times(log_step_ratio, gaps))
     return _tabulate(table_row, slope.exponent, shared, count) * weights
 
 
-def _log_curvature_share(slope: PowerSeries, log_rate: Array, degree: int) -> Array:
-    return math.log(reach(degree)) - slope.log_step - log_rate
+def _log_step_ratio(slope: PowerSeries, log_rate: NodeValues, degree: int) -> NodeValues:
+    """The log of the child's unit of x, scale / rate, over the step of the slope's series."""
+    return math.log(factorial_scale(degree)) - slope.log_step - log_rate
 
 
-def _power_table(exponent: Array, degree: int) -> Array:
-    """s[j + 1, k] = s[j, k - 1] + (j - k + b k) s[j, k] / reach, for h' = (1 - x)^-b.
+def _power_table(exponent: NodeValues, degree: int) -> Annotated[Array, "j k nodes rows"]:
+    """s[j, k] = B(j, k) / scale^(j - k), for h' = (1 - x)^-b and the ``factorial_scale``.
 
-    It stays out of logs: at parent = child its entries are zero and their derivatives are not.
+    One more derivative gives s[j + 1, k] = s[j, k - 1] + (j - k + b k) s[j, k] / scale. The table
+    stays out of logs: at parent = child its entries are zero and their derivatives are not.
     """
     k = degrees(degree + 1, exponent)
 
     def next_row(row: Array, j: Array) -> tuple[Array, Array]:
-        return pad(row[:-1], 1, 0) + (j - k + exponent * k) / reach(degree) * row, row
+        return pad(row[:-1], 1, 0) + (j - k + exponent * k) / factorial_scale(degree) * row, row
 
     first = pad(jnp.ones_like(exponent)[None], 0, degree)
     return lax.scan(next_row, first, jnp.arange(degree + 1, dtype=exponent.dtype))[1]
 
 
 def _tabulate(
-    function: Callable[..., Array], exponent: Array, shared: bool, operand: Array, *constants: Array
-) -> Array:
+    function: Callable[..., Array],
+    exponent: NodeValues,
+    shared: bool,
+    operand: Polynomials | NodeValues,
+    *constants: Polynomials,
+) -> Polynomials:
     """``function(exponent, operand, *constants)``: one table if shared, yet a derivative a row.
 
     Higher derivatives need no such care, since they move a shared exponent in all rows at once.
@@ -170,7 +188,9 @@ def _tabulate(
         return function(exponent[..., :1] if shared else exponent, *rest)
 
     @partial(evaluate.defjvp, symbolic_zeros=True)
-    def evaluate_jvp(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    def evaluate_jvp(
+        primals: tuple[Array, ...], tangents: tuple[Array, ...]
+    ) -> tuple[Array, Array]:
         (b, x, *fixed), (d_b, d_x, *_) = primals, tangents
         b = b[..., :1] if shared else b
         if isinstance(d_b, SymbolicZero):
@@ -186,12 +206,13 @@ def _tabulate(
     return evaluate(exponent, operand, *constants)
 
 
-# With H = x * increments, the residues are r[k, i] = sum_j weights[i + j] [x^j] H^k.
+# Power projection finds sum_j weights[j] [x^j] H^k for every k, with H = x * increments. It goes by
+# the residues r[k, i] = sum_j weights[i + j] [x^j] H^k, each a correlation of the one before.
 _Projection = tuple[Array, Callable[[Array], Array]]
 """r[:, 0], and the map from a series s to sum_j s[j] r[:-1, j + 1]."""
 
 
-def _project_in_loop(weights: Array, increments: Array) -> _Projection:
+def _project_in_loop(weights: Polynomials, increments: Polynomials) -> _Projection:
     degree = len(increments)
 
     def next_power(residue: Array, _: None) -> tuple[Array, Array]:
@@ -201,7 +222,7 @@ def _project_in_loop(weights: Array, increments: Array) -> _Projection:
     return residues[:, 0], lambda s: lax.map(lambda r: correlate(s, r[1:])[0], residues[:-1])
 
 
-def _project_unrolled(weights: Array, increments: Array) -> _Projection:
+def _project_unrolled(weights: Polynomials, increments: Polynomials) -> _Projection:
     """Each residue is a term shorter, which saves two thirds of the work."""
     degree, residues, tails = len(increments), [weights], []
     for size in range(degree, 0, -1):
@@ -212,19 +233,19 @@ def _project_unrolled(weights: Array, increments: Array) -> _Projection:
     return constant_terms, lambda s: jnp.stack([jnp.sum(s * tail, 0) for tail in tails])
 
 
-def _project(weights: Array, increments: Array) -> _Projection:
+def _project(weights: Polynomials, increments: Polynomials) -> _Projection:
     is_short = len(increments) <= MOST_UNROLLED
     return (_project_unrolled if is_short else _project_in_loop)(weights, increments)
 
 
 @jax.custom_jvp
-def _project_on_powers(weights: Array, increments: Array) -> Array:
+def _project_on_powers(weights: Polynomials, increments: Polynomials) -> Polynomials:
     return _project(weights, increments)[0]
 
 
 @partial(_project_on_powers.defjvp, symbolic_zeros=True)
 def _project_on_powers_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Any, Any]
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     (weights, increments), (d_weights, d_increments) = primals, tangents
     projection, against_residues = _project(weights, increments)

@@ -5,18 +5,22 @@ The gradient is more gates of the same kind, so one loop gives both it and the v
 
 import math
 from functools import cached_property, partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax import Array
 
 from numpyro_nac.kernel.schedule import ONE, ZERO, Schedule, Terms, join, schedule
+from numpyro_nac.kernel.shapes import RowValues, WireValues
 
 
 class Circuit:
-    """A circuit that is being built. A wire is a number, and a polynomial an array of wires."""
+    """A circuit that is being built. A wire holds a number for each row, and is named by an int.
+
+    A polynomial is an array of wires. Of the inputs, only the variables get a gradient.
+    """
 
     def __init__(self, num_variables: int, num_constants: int) -> None:
         self.variables = 2 + np.arange(num_variables)
@@ -25,7 +29,9 @@ class Circuit:
         self.layers: list[Terms] = []
         self.reciprocals: list[int] = []
 
-    def add(self, gate: Any, weight: Any, left: Any, right: Any) -> np.ndarray:
+    def add(
+        self, gate: npt.ArrayLike, weight: npt.ArrayLike, left: npt.ArrayLike, right: npt.ArrayLike
+    ) -> np.ndarray:
         """New wires: the k-th sums weight * left * right where ``gate`` is k. All broadcast."""
         terms = Terms(*(array.ravel() for array in np.broadcast_arrays(gate, weight, left, right)))
         wires = np.full(terms.gate.max() + 1, ZERO)
@@ -36,14 +42,17 @@ class Circuit:
         self.layers.append(terms._replace(gate=wires[terms.gate]))
         return wires
 
-    def multiply(self, left: Any, right: Any, weight: Any = 1.0) -> np.ndarray:
+    def multiply(
+        self, left: npt.ArrayLike, right: npt.ArrayLike, weight: npt.ArrayLike = 1.0
+    ) -> np.ndarray:
+        """New wires: weight * left * right, element by element."""
         return self.add(np.arange(np.broadcast(left, right).size), weight, left, right)
 
     def convolve(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """The product of two polynomials."""
         return self.add(np.add.outer(np.arange(len(a)), np.arange(len(b))), 1.0, a[:, None], b)
 
-    def correlate(self, a: np.ndarray, c: np.ndarray, weight: Any) -> np.ndarray:
+    def correlate(self, a: np.ndarray, c: np.ndarray, weight: npt.ArrayLike) -> np.ndarray:
         """b[k] = sum_j a[j] c[k + j] weight[k + j], where ``c`` is zero beyond its end."""
         k, j = np.nonzero(np.add.outer(np.arange(len(c)), np.arange(len(a))) < len(c))
         return self.add(k, np.broadcast_to(weight, len(c))[k + j], a[j], c[k + j])
@@ -69,8 +78,10 @@ class Function:
         self._circuit, self._result = circuit, result
         self._wanted = np.append(result, readings)
 
-    def __call__(self, variables: Array, constants: Array) -> tuple[Array, Array]:
-        """log |result|, and as constants the result and the readings. Arrays are (wires, rows)."""
+    def __call__(
+        self, variables: WireValues, constants: WireValues
+    ) -> tuple[RowValues, WireValues]:
+        """log |result|; and, without derivatives, the result followed by the readings."""
         return _evaluate(self, variables, constants)
 
     @cached_property
@@ -112,7 +123,9 @@ def _adjoint_layers(circuit: Circuit, result: int) -> list[Terms]:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _evaluate(function: Function, variables: Array, constants: Array) -> tuple[Array, Array]:
+def _evaluate(
+    function: Function, variables: WireValues, constants: WireValues
+) -> tuple[RowValues, WireValues]:
     wires = function._value.run(jnp.concatenate([variables, constants]))
     return jnp.log(jnp.abs(wires[0])), wires
 

@@ -1,6 +1,7 @@
 """Compose series, and undo a composition. Each function is given by the series of its slope."""
 
 import math
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +10,18 @@ from jax import Array, lax
 from numpyro_nac.kernel import series
 from numpyro_nac.kernel.bell import child_log_rate
 from numpyro_nac.kernel.polynomial import convolve, correlate, degrees, pad
-from numpyro_nac.kernel.series import Series, Slopes, as_series, log_growth, reach, restep
+from numpyro_nac.kernel.series import Series, Slopes, as_series, factorial_scale, log_growth, restep
+from numpyro_nac.kernel.shapes import Coefficients
 
 _Pair = tuple[Array, Array]
 
 
 def compose(slopes: Slopes, order: int) -> Series:
-    """The slope of a chain of functions, which are given innermost first."""
+    """The slope of a chain of functions, innermost first, by (f o g)' = (f' o g) g'."""
     outer = as_series(slopes[-1], order)
     for slope in reversed(slopes[:-1]):
         inner, log_rate = as_series(slope, order), log_growth(outer) - outer.log_step
-        log_step = math.log(reach(order)) - child_log_rate(inner, log_rate, order + 1)
+        log_step = math.log(factorial_scale(order)) - child_log_rate(inner, log_rate, order + 1)
         inner_terms = restep(inner, log_step)
         outer_terms = restep(outer, log_step + inner.log_value)
         terms = series.multiply(_substitute(outer_terms, series.integral(inner_terms)), inner_terms)
@@ -37,7 +39,7 @@ def solve_inner(outer: Series, whole: Series) -> Series:
     return Series(log_slope, whole.log_step, series.derivative(inner))
 
 
-def _substitute(outer: Array, inner: Array) -> Array:
+def _substitute(outer: Coefficients, inner: Coefficients) -> Coefficients:
     """outer(inner(x)) by Horner's rule, where inner(0) = 0."""
 
     def advance(total: Array, term: Array) -> tuple[Array, None]:
@@ -47,8 +49,13 @@ def _substitute(outer: Array, inner: Array) -> Array:
 
 
 @jax.custom_jvp
-def _revert(outer: Array, whole: Array) -> _Pair:
-    """The H with outer(H) = whole, and powers[m, k] = [x^m] H^k. All three start as x."""
+def _revert(
+    outer: Coefficients, whole: Coefficients
+) -> tuple[Coefficients, Annotated[Array, "m k *batch"]]:
+    """Series reversion: the H with outer(H) = whole, and powers[m, k] = [x^m] H^k.
+
+    All three series start as x.
+    """
     size = len(whole)
 
     def add_order(m: Array, state: _Pair) -> _Pair:

@@ -9,30 +9,38 @@ So whatever underflows is too small to matter, at any distance into the tails.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from numpyro_nac.kernel import bell
 from numpyro_nac.kernel.layout import Stack, pick
 from numpyro_nac.kernel.polynomial import convolve, correlate, degrees, pad, resize
 from numpyro_nac.kernel.quadrature import log_gamma_mean
-from numpyro_nac.kernel.series import Series, Slopes, as_series, log_growth, reach, running_product
+from numpyro_nac.kernel.series import (
+    Series,
+    Slopes,
+    as_series,
+    factorial_scale,
+    log_growth,
+    running_product,
+)
+from numpyro_nac.kernel.shapes import Coefficients, NodeValues, Polynomials, RootValues, RowValues
 from numpyro_nac.numerics.logspace import once
 
-# Up to this degree, the coefficients of the root's polynomial fit in float64.
+# Up to this degree, the root's polynomial fits in float64: exp(-degree / e) is 1e-160 here.
 MOST_DEGREE = 1000
 # More siblings than this are first multiplied in pairs, which bounds the program's length.
 _MOST_FACTORS = 12
 
 
 class Node(NamedTuple):
-    """What the rows say about one stack; arrays are (nodes, rows)."""
+    """What a block of rows says about one stack."""
 
     stack: Stack
-    count: Any
+    count: Annotated[Any, "nodes rows"]
     """How many of the node's own leaves are observed; None if it has none."""
     slopes: Slopes
     """Of the chain of functions that makes up the edge to the parent, or psi at the root."""
@@ -44,7 +52,9 @@ class Node(NamedTuple):
             yield from child.walk()
 
 
-def log_mixed_derivative(root: Node, log_psi: Array, shared: bool) -> tuple[Array, Array]:
+def log_mixed_derivative(
+    root: Node, log_psi: RootValues, shared: bool
+) -> tuple[RowValues, RowValues]:
     """log |d^k psi(t) / dt_1 ... dt_k| over the observed leaves, and whether its sign is wrong.
 
     ``shared`` says that all rows have the same parameters.
@@ -55,6 +65,7 @@ def log_mixed_derivative(root: Node, log_psi: Array, shared: bool) -> tuple[Arra
     slope = as_series(root.slopes[-1], order)
     growth = log_growth(slope)
     growth = jnp.where(jnp.isneginf(growth), 0.0, growth)
+    # moments[k] = |psi^(k)| / (|psi'| rate^(k - 1)) = E[V^k exp(-V t)], scaled, for the frailty V.
     weights = running_product((degrees(order, growth) + 1) * once(jnp.exp(-growth)))
     moments = pad(slope.coefficients * weights, 1, 0)
     log_rate = growth - slope.log_step
@@ -64,6 +75,7 @@ def log_mixed_derivative(root: Node, log_psi: Array, shared: bool) -> tuple[Arra
     else:
         alpha, log_scale = _cross(root._replace(slopes=root.slopes[:-1]), log_rate, shared)
         factors = [alpha]
+    # sum_k beta[k] moments[k], one factor of beta at a time, so that their product is never formed.
     moments = resize(moments, sum(len(factor) - 1 for factor in factors) + 1)
     is_observed = jnp.zeros(log_psi.shape, bool)
     for factor in sorted(factors, key=len, reverse=True):
@@ -75,10 +87,10 @@ def log_mixed_derivative(root: Node, log_psi: Array, shared: bool) -> tuple[Arra
     return result[0], (is_observed & (moments[0] < 0))[0]
 
 
-def _log_wide_derivative(root: Node, log_psi: Array, shared: bool) -> Array:
+def _log_wide_derivative(root: Node, log_psi: RootValues, shared: bool) -> RowValues:
     """The same, for a root whose -psi' is a power, and so the transform of a gamma law."""
     ((log_slope, log_step, shape),) = root.slopes
-    log_unit = jnp.log(lax.stop_gradient(shape) + reach(root.stack.degree))
+    log_unit = jnp.log(lax.stop_gradient(shape) + factorial_scale(root.stack.degree))
     log_rate = log_unit - log_step
     count = root.count if root.stack.most_leaves else jnp.zeros_like(log_rate)
     polynomials, log_scale, is_observed = [], (count - 1) * log_rate, count > 0
@@ -91,11 +103,12 @@ def _log_wide_derivative(root: Node, log_psi: Array, shared: bool) -> Array:
     return jnp.where(is_observed, log_slope + log_mean + log_scale, log_psi)[0]
 
 
-def _has_observed(polynomial: Array) -> Array:
+def _has_observed(polynomial: Polynomials) -> NodeValues:
+    """Each observed leaf gives a factor z, so the constant term is 0 just if there is one."""
     return polynomial[0] == 0
 
 
-def _factors(node: Node, log_rate: Array, shared: bool) -> tuple[list[Array], Array]:
+def _factors(node: Node, log_rate: NodeValues, shared: bool) -> tuple[list[Polynomials], RowValues]:
     """The polynomials whose product is the node's, and each row's log of what was taken out."""
     factors, log_scale = [], jnp.zeros_like(log_rate[0])
     if node.stack.most_leaves:
@@ -108,8 +121,8 @@ def _factors(node: Node, log_rate: Array, shared: bool) -> tuple[list[Array], Ar
     return factors, log_scale
 
 
-def _cross(node: Node, parent_log_rate: Array, shared: bool) -> tuple[Array, Array]:
-    """The node's polynomial in its parent's variable."""
+def _cross(node: Node, parent_log_rate: NodeValues, shared: bool) -> tuple[Polynomials, RowValues]:
+    """The node's alpha, scaled to sum to one, and each row's log of what was taken out."""
     degree, log_rates = node.stack.degree, [parent_log_rate]
     for slope in reversed(node.slopes):
         log_rates.insert(0, bell.child_log_rate(slope, log_rates[0], degree))
@@ -120,21 +133,21 @@ def _cross(node: Node, parent_log_rate: Array, shared: bool) -> tuple[Array, Arr
     has_observed = _has_observed(beta)
     for link, slope in enumerate(node.slopes):
         log_rate = log_rates[link]
-        log_share = log_rates[link + 1] + slope.log_value - log_rate
+        log_gain = log_rates[link + 1] + slope.log_value - log_rate
         if isinstance(slope, Series):
-            beta = bell.cross_series(beta, slope, log_share, log_rate, node.stack.sizes)
+            beta = bell.cross_series(beta, slope, log_gain, log_rate, node.stack.sizes)
         elif link or node.children:
-            beta = bell.cross_power(beta, slope, log_share, log_rate, shared)
+            beta = bell.cross_power(beta, slope, log_gain, log_rate, shared)
         else:
-            beta = bell.cross_power_monomial(node.count, degree, slope, log_share, log_rate, shared)
+            beta = bell.cross_power_monomial(node.count, degree, slope, log_gain, log_rate, shared)
         size = jnp.abs(lax.stop_gradient(beta))
         total = correlate(size, jnp.ones_like(size))[0]
-        log_scale += jnp.sum(jnp.where(has_observed, log_share, 0.0) + jnp.log(total), axis=0)
+        log_scale += jnp.sum(jnp.where(has_observed, log_gain, 0.0) + jnp.log(total), axis=0)
         beta *= 1 / total
     return beta, log_scale
 
 
-def _by_parent(alpha: Array, stack: Stack) -> list[Array]:
+def _by_parent(alpha: Polynomials, stack: Stack) -> list[Polynomials]:
     """A few polynomials for each parent, whose product is that of its children in ``stack``."""
     slots = stack.siblings.table()
     siblings, sizes = _pick_or_one(alpha, slots), np.append(stack.sizes, 0)[slots]
@@ -151,7 +164,7 @@ def _by_parent(alpha: Array, stack: Stack) -> list[Array]:
     ]
 
 
-def _pick_or_one(polynomials: Array, index: np.ndarray) -> Array:
+def _pick_or_one(polynomials: Coefficients, index: np.ndarray) -> Coefficients:
     """Pick along the second axis, with the polynomial 1 where the index is -1."""
     if (index < 0).any():
         one = pad(jnp.ones_like(polynomials[:1, :1]), 0, len(polynomials) - 1)

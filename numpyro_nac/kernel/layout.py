@@ -1,57 +1,64 @@
 """Arrange a tree as stacks of like nodes, so that compile time follows its depth, not its width."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from numpyro_nac.kernel.shapes import NodeValues
 from numpyro_nac.numerics.logspace import once
 
-# A node is padded to at most this many times its size, or else starts another stack.
+_Result = TypeVar("_Result")
+_Items = Annotated[Array, "items rows"]
+
+# A node is padded to at most this many times its size, or else starts another stack. It is an
+# empirical trade of wasted work against compile time.
 _MOST_PADDING = 5
 
 
 class Segments(NamedTuple):
-    """Items on an array's first axis, each owned by one of a stack's nodes."""
+    """Leaves or children on an array's first axis, each owned by one of a stack's nodes."""
 
     owners: np.ndarray
     num_nodes: int
 
-    def spread(self, values: Array, axis: int = 0) -> Array:
+    def spread(
+        self, values: Annotated[Array, "nodes ..."], axis: int = 0
+    ) -> Annotated[Array, "items ..."]:
         """Give each item its owner's value."""
         # Without the barrier, XLA computes a node's value anew for each of its items.
         return pick(once(values), self.owners, axis)
 
-    def sum(self, items: Array) -> Array:
+    def sum(self, items: _Items) -> NodeValues:
         return once(self._reduce(jnp.sum, jax.ops.segment_sum, items))
 
-    def max(self, items: Array) -> Array:
+    def max(self, items: _Items) -> NodeValues:
         """The largest of each node's items, as a constant; -inf if it has none."""
         return self._reduce(jnp.max, jax.ops.segment_max, lax.stop_gradient(items))
 
-    def log_sum(self, terms: Array) -> Array:
+    def log_sum(self, terms: _Items) -> NodeValues:
         """The log of each node's sum of exp(terms), where any or all may be -inf."""
         if self._has_one_each:
             return terms
         top, _, log_total = self.log_sum_parts(terms)
         return top + log_total
 
-    def log_sum_parts(self, terms: Array) -> tuple[Array, Array, Array]:
-        """Each node's largest term, each term less that, and the ``log_sum`` of those lags."""
+    def log_sum_parts(self, terms: _Items) -> tuple[NodeValues, _Items, NodeValues]:
+        """Log-sum-exp in parts: each node's top term, each term less that, and their log sum."""
         top = self.max(terms)
         is_empty = top == -jnp.inf
-        lag = terms - self.spread(jnp.where(is_empty, 0.0, top))
-        return top, lag, jnp.log(jnp.where(is_empty, 1.0, self.sum(jnp.exp(lag))))
+        offsets = terms - self.spread(jnp.where(is_empty, 0.0, top))
+        return top, offsets, jnp.log(jnp.where(is_empty, 1.0, self.sum(jnp.exp(offsets))))
 
-    def log_shares(self, terms: Array) -> tuple[Array, Array]:
-        """``log_sum``, and the log of each term's share of it; 0 for a term of -inf."""
+    def log_shares(self, terms: _Items) -> tuple[NodeValues, _Items]:
+        """``log_sum``, and the log of each term over its node's sum; 0 for a term of -inf."""
         if self._has_one_each:
             return terms, jnp.zeros_like(terms)
-        top, lag, log_total = self.log_sum_parts(terms)
-        return top + log_total, jnp.where(terms == -jnp.inf, 0.0, lag - self.spread(log_total))
+        top, offsets, log_total = self.log_sum_parts(terms)
+        return top + log_total, jnp.where(terms == -jnp.inf, 0.0, offsets - self.spread(log_total))
 
     @property
     def _has_one_each(self) -> bool:
@@ -70,8 +77,8 @@ class Segments(NamedTuple):
         return table
 
     def _reduce(
-        self, whole: Callable[..., Array], each: Callable[..., Array], items: Array
-    ) -> Array:
+        self, whole: Callable[..., Array], each: Callable[..., Array], items: _Items
+    ) -> NodeValues:
         if self.num_nodes == 1:
             return whole(items, axis=0, keepdims=True)
         return each(items, self.owners.astype(np.int32), self.num_nodes, mode="promise_in_bounds")
@@ -164,7 +171,7 @@ def pick(values: Array, index: np.ndarray, axis: int = 0) -> Array:
     )
 
 
-def map_groups(labels: np.ndarray, function: Callable[..., Any], *arrays: Any) -> Any:
+def map_groups(labels: np.ndarray, function: Callable[..., _Result], *arrays: Any) -> _Result:
     """``function(positions, *arrays[..., positions])`` for each label, put back in order."""
     groups = [np.flatnonzero(labels == label) for label in np.unique(labels)]
     if len(groups) == 1:

@@ -11,9 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from numpyro_nac.kernel.shapes import Batched, Coefficients
 from numpyro_nac.numerics.logspace import once
 
 # Up to this many terms, a sum is one fused loop; longer ones would be slow to compile.
@@ -22,43 +24,44 @@ MOST_UNROLLED = 16
 _STRIDE = 4
 
 
-def convolve(a: Array, b: Array) -> Array:
+def convolve(a: Coefficients, b: Coefficients) -> Coefficients:
     """The product's coefficients, c[k] = sum_j a[j] b[k - j]."""
     return _convolve_p.bind(*_align(a, b))
 
 
-def correlate(a: Array, c: Array) -> Array:
+def correlate(a: Coefficients, c: Coefficients) -> Coefficients:
     """b[k] = sum_j a[j] c[k + j], for each k at which all of ``a`` fits inside ``c``."""
     return _correlate_p.bind(*_align(a, c))
 
 
-def times(scalar: Array, a: Array | np.ndarray) -> Array:
+def times(scalar: Batched, a: Coefficients | np.ndarray) -> Coefficients:
     """``scalar * a``. The transpose of a broadcast would be a far slower sum over the degrees."""
     return convolve(scalar[None], jnp.asarray(a))
 
 
-def resize(a: Array, size: int) -> Array:
+def resize(a: Coefficients, size: int) -> Coefficients:
     """Cut off high coefficients, or append zeros."""
     return a[:size] if len(a) >= size else pad(a, 0, size - len(a))
 
 
-def pad(a: Array, before: int, after: int, value: float = 0.0) -> Array:
+def pad(a: Coefficients, before: int, after: int, value: float = 0.0) -> Coefficients:
     """Extend the first axis."""
     widths = [(before, after, 0)] + [(0, 0, 0)] * (a.ndim - 1)
     return lax.pad(a, jnp.asarray(value, a.dtype), widths)
 
 
-def degrees(size: int, like: Array) -> np.ndarray:
+def degrees(size: int, like: Batched) -> np.ndarray:
     """0, 1, ..., size - 1 on a new first axis that broadcasts against ``like``."""
     return np.arange(size, dtype=like.dtype).reshape((size,) + (1,) * like.ndim)
 
 
-def _align(a: Array, b: Array) -> list[Array]:
+def _align(a: Coefficients, b: Coefficients) -> list[Coefficients]:
+    """Broadcast all axes but the terms', and promote to one dtype."""
     shape, dtype = jnp.broadcast_shapes(a.shape[1:], b.shape[1:]), jnp.result_type(a, b)
     return [jnp.broadcast_to(x.astype(dtype), (len(x), *shape)) for x in (a, b)]
 
 
-def _convolve_loop(a: Array, b: Array) -> Array:
+def _convolve_loop(a: Coefficients, b: Coefficients) -> Coefficients:
     short, long = sorted((a, b), key=len)
 
     if len(short) == 1:
@@ -73,10 +76,10 @@ def _convolve_loop(a: Array, b: Array) -> Array:
     return lax.fori_loop(1, len(short), add_term, pad(short[0] * long, 0, len(short) - 1))
 
 
-def _correlate_loop(a: Array, c: Array) -> Array:
+def _correlate_loop(a: Coefficients, c: Coefficients) -> Coefficients:
     size = len(c) - len(a) + 1
 
-    def add_up(a: Array, c: Array, start: Any, count: int) -> Array:
+    def add_up(a: Array, c: Array, start: Array | int, count: int) -> Array:
         a = lax.dynamic_slice_in_dim(a, start, count)
         c = lax.dynamic_slice_in_dim(c, start, count + size - 1)
         # Written in lax, since jax.numpy's indexing would double the time to lower this.
@@ -107,12 +110,13 @@ def _bilinear(
     transpose_first: Callable[[Array, Array], Array],
     transpose_second: Callable[[Array, Array], Array],
 ) -> Primitive:
+    """A primitive that is linear in each operand. ``size`` gives its result's number of terms."""
     primitive = Primitive(name)
 
-    def result_type(x: Any, y: Any) -> Any:
+    def result_type(x: ShapedArray, y: ShapedArray) -> ShapedArray:
         return x.update(shape=(size(x.shape[0], y.shape[0]), *x.shape[1:]), weak_type=False)
 
-    def transpose(cotangent: Any, x: Any, y: Any) -> tuple[Any, Any]:
+    def transpose(cotangent: Any, x: Any, y: Any) -> tuple[Array | None, Array | None]:
         cotangent = ad.instantiate_zeros(cotangent)
         if ad.is_undefined_primal(x):
             return transpose_first(cotangent, y), None

@@ -1,8 +1,8 @@
-"""The root of a very wide Clayton tree, as an integral over its gamma frailty.
+"""The root of a very wide Clayton tree, as an integral over its gamma frailty V.
 
-Beyond about 1,000 leaves, the product of the children's polynomials outgrows the floats. Each
-factor can still be evaluated, and in sqrt(V) every term V^k of the product weighs a bell of
-width 1/2. So the trapezoid rule in sqrt(V) converges geometrically, on O(sqrt(degree)) points.
+Beyond about 1,000 leaves, the product of the children's polynomials outgrows the floats, but each
+factor can still be evaluated. In sqrt(V), every term V^k e^-V is close to a Gaussian of standard
+deviation 1/2. So the trapezoid rule in sqrt(V) converges geometrically, on O(sqrt(degree)) points.
 """
 
 import math
@@ -10,28 +10,33 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from numpyro_nac.kernel.polynomial import degrees
+from numpyro_nac.kernel.shapes import Polynomials, RootValues
 from numpyro_nac.numerics.logspace import log_softplus
 
+# On such a Gaussian the rule's error is about exp(-2 pi^2 (0.5 / spacing)^2), far below rounding.
 _SPACING = 0.2
-# In sqrt(V), how far the grid runs past the outermost bells; and in log sqrt(V), how far towards 0.
+# The grid runs 14 standard deviations past the outermost peaks. Near 0 it is evenly spaced in the
+# log, and for a small shape it passes V = e^-40, below which the mass is less than eps.
 _MARGIN, _DEPTH = 7.0, 20.0
 
 
 def log_gamma_mean(
-    polynomials: list[Array], count: Array, shape: Array, log_unit: Array, degree: int
-) -> Array:
-    """log E[z^(count - 1) prod p(z)], for z = V / unit and V ~ Gamma(shape >= 1).
-
-    The polynomials are (terms, nodes, rows), and the other arrays and the result are (1, rows).
-    """
+    polynomials: list[Polynomials],
+    count: RootValues,
+    shape: RootValues,
+    log_unit: RootValues,
+    degree: int,
+) -> RootValues:
+    """log E[z^(count - 1) prod p(z)], for z = V / unit and V ~ Gamma(shape >= 1)."""
     fixed = lax.stop_gradient(shape)
     offsets = np.arange(-_DEPTH - _MARGIN, math.sqrt(degree) + _MARGIN + 1, _SPACING)
     x = jnp.sqrt(fixed) - 1 + offsets[:, None]
     log_v = 2 * log_softplus(x)
-    # Relative to the mode, so that a large shape does not cancel.
+    # The gamma density times dV/dx, for sqrt(V) = softplus(x), up to a constant. V is taken
+    # relative to its mean, so that a large shape does not cancel.
     log_ratio = log_v - jnp.log(fixed)
     log_weights = shape * log_ratio - fixed * jnp.expm1(log_ratio) - log_v / 2 - jax.nn.softplus(-x)
 

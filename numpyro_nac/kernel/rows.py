@@ -7,7 +7,7 @@ stays proportional to the data, and the tangent is linear, so forward mode and H
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +15,19 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
+from numpyro_nac.kernel.shapes import RowValues
 from numpyro_nac.numerics.logspace import once
 
 # Rows are split over the current mesh's axis of this name, if it has one.
 MESH_AXIS = "rows"
 
+_Result = TypeVar("_Result")
+_RowsFirst = Annotated[Array, "rows ..."]
 
-def as_rows(array: Array, shape: tuple[int, ...], trailing_dims: int = 1) -> Array:
+
+def as_rows(
+    array: Annotated[Array, "*batch ..."], shape: tuple[int, ...], trailing_dims: int = 1
+) -> _RowsFirst:
     """Flatten leading axes that broadcast to ``shape``; to a length of 1 if nothing varies."""
     trailing = array.shape[array.ndim - trailing_dims :]
     if array.size != math.prod(trailing):
@@ -29,7 +35,7 @@ def as_rows(array: Array, shape: tuple[int, ...], trailing_dims: int = 1) -> Arr
     return array.reshape(-1, *trailing)
 
 
-def map_rows(function: Callable[..., Array], block_size: int, *arguments: Any) -> Array:
+def map_rows(function: Callable[..., Array], block_size: int, *arguments: Any) -> RowValues:
     """``function(*arguments)``, which gives one number a row, and each from that row alone.
 
     The arguments are pytrees whose arrays have the rows, or a length of 1, on their first axis.
@@ -50,13 +56,16 @@ def map_rows(function: Callable[..., Array], block_size: int, *arguments: Any) -
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _map_rows(function: Callable[..., Array], block_size: int, *arrays: Array) -> Array:
+def _map_rows(function: Callable[..., Array], block_size: int, *arrays: _RowsFirst) -> RowValues:
     return in_blocks(function, block_size, arrays)
 
 
 @partial(_map_rows.defjvp, symbolic_zeros=True)
 def _map_rows_jvp(
-    function: Callable[..., Array], block_size: int, arrays: tuple[Array, ...], tangents: Any
+    function: Callable[..., Array],
+    block_size: int,
+    arrays: tuple[Array, ...],
+    tangents: tuple[Array, ...],
 ) -> tuple[Array, Array]:
     moving = [
         position
@@ -85,17 +94,20 @@ def _map_rows_jvp(
     return value, sum(changes, jnp.zeros_like(value))
 
 
-def in_blocks(function: Callable[..., Any], block_size: int, arrays: tuple[Array, ...]) -> Any:
+def in_blocks(
+    function: Callable[..., _Result], block_size: int, arrays: tuple[_RowsFirst, ...]
+) -> _Result:
     """Run on blocks with their rows last, and join the results, which have their rows first."""
     num_rows = max(map(len, arrays))
     num_blocks = -(-num_rows // block_size)
     size = -(-num_rows // num_blocks)
-    if num_blocks > 1 and size > 16:  # whole vectors; and a power of two would alias in the cache
+    if num_blocks > 1 and size > 16:
+        # An odd multiple of 8: whole vectors, but no power of two, which would alias in the cache.
         size = 8 * (-(-size // 8) | 1)
         num_blocks = -(-num_rows // size)
     size = min(size, num_rows)
 
-    def run(start: Array | int) -> Any:
+    def run(start: Array | int) -> _Result:
         rows = (a if len(a) == 1 else lax.dynamic_slice_in_dim(a, start, size) for a in arrays)
         moved = (once(jnp.moveaxis(a, 0, -1)) for a in rows)
         return function(*(jnp.broadcast_to(a, (*a.shape[:-1], size)) for a in moved))

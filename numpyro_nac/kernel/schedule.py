@@ -4,12 +4,13 @@ XLA's compile time follows the number of distinct array operations. Here the ope
 tables that NumPy fills in, so the program is the same for every circuit.
 """
 
-from typing import Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from numpyro_nac.kernel.shapes import WireValues
 from numpyro_nac.numerics.logspace import once
 
 # The first two wires hold these numbers. The inputs follow, and then the gates.
@@ -47,12 +48,13 @@ class Schedule(NamedTuple):
     """The first of the slots that each step writes."""
     num_slots: int
     results: np.ndarray
+    """The slots of the wanted wires."""
 
-    def run(self, inputs: Array) -> Array:
-        """The wanted wires, given the inputs. Both are (wires, rows)."""
+    def run(self, inputs: WireValues) -> WireValues:
+        """The wanted wires, given the inputs."""
         largest = jnp.finfo(inputs.dtype).max
 
-        def advance(buffer: Array, step: tuple[Any, ...]) -> tuple[Array, None]:
+        def advance(buffer: Array, step: tuple) -> tuple[Array, None]:
             weights, (lefts, rights), is_reciprocal, start = step
             first, *others = (
                 weights[j][:, None] * (_read(buffer, lefts[j]) * _read(buffer, rights[j]))
@@ -72,14 +74,17 @@ class Schedule(NamedTuple):
         return _read(lax.scan(advance, buffer, steps)[0], self.results)
 
 
-def _read(buffer: Array, slots: Any) -> Array:
+def _read(buffer: Annotated[Array, "slots rows"], slots: Array | np.ndarray) -> Array:
     return buffer.at[slots].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def schedule(
     layers: list[Terms], num_inputs: int, num_wires: int, reciprocals: list[int], wanted: np.ndarray
 ) -> Schedule:
-    """Each layer reads only the inputs and earlier layers. A wire that no term feeds is 0."""
+    """Pack the gates that the wanted wires need into steps, and give each wire a slot.
+
+    Each layer reads only the inputs and earlier layers. A wire that no term feeds is 0.
+    """
     short: list[Terms] = []
     for layer in _prune(layers, wanted, num_wires):
         parts, num_wires = _shorten(layer, num_wires)

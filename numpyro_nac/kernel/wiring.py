@@ -1,13 +1,13 @@
 """The contraction of a whole tree as one circuit, so that its program is the same for any tree.
 
-The mathematics is that of ``contraction`` and ``bell``. A *link* is one function in the chain that
-makes up an edge, and psi is the root's last link. Each link hands the circuit its own numbers (an
-exponent, or a series), its ``share``, and its ``bend``, which is 1 / (step * rate).
+The mathematics is that of ``contraction`` and ``bell``. Here a *link* is any one function in the
+chain that makes up an edge, and psi is the root's last link. Each link hands the circuit its own
+numbers (an exponent, or a series), its gain, and its step ratio, which here is 1 / (step * rate).
 """
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +17,14 @@ from numpyro_nac.kernel import bell
 from numpyro_nac.kernel.circuit import Circuit, Function
 from numpyro_nac.kernel.layout import Outline, pick
 from numpyro_nac.kernel.schedule import ONE, ZERO
-from numpyro_nac.kernel.series import PowerSeries, Series, Slopes, log_combined_rate, reach
+from numpyro_nac.kernel.series import (
+    PowerSeries,
+    Series,
+    Slopes,
+    factorial_scale,
+    log_combined_rate,
+)
+from numpyro_nac.kernel.shapes import NodeValues, RootValues, RowValues
 from numpyro_nac.numerics.logspace import capped_exp, once
 
 
@@ -30,13 +37,14 @@ class Batch(NamedTuple):
     slopes: Slopes
 
 
+_LinkValues = Annotated[Array, "links rows"]
 # For each batch: its nodes, and for each link the length of its series, or 0 for a power.
 _Layout = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
 
 
 class _Wiring(NamedTuple):
     function: Function
-    """Its readings are each edge link's scale, and then each link's flag for 'none observed'."""
+    """Its readings are each link's scale, and then its beta[0]: 0 just if a leaf is observed."""
     above: np.ndarray
     """For each link, the next one towards psi, which is link 0."""
     descent: np.ndarray
@@ -47,14 +55,16 @@ class _Wiring(NamedTuple):
 
 def count_terms(outline: Outline, are_powers: bool) -> int:
     """About how many products the circuit takes for the value."""
+    # Siblings take degree^2 / 2 in all. An edge takes 4 for each entry of a triangular Bell table,
+    # or else a triangular correlation for each order.
     sizes = outline.sizes[1:].astype(float)
     return int(outline.sizes[0] ** 2 / 2 + np.sum(2 * sizes**2 if are_powers else sizes**3 / 6))
 
 
 def log_mixed_derivative(
-    outline: Outline, batches: Sequence[Batch], counts: Array, log_psi: Array
-) -> tuple[Array, Array]:
-    """As in ``contraction``, given each node's count. The root's batch comes first."""
+    outline: Outline, batches: Sequence[Batch], counts: NodeValues, log_psi: RootValues
+) -> tuple[RowValues, RowValues]:
+    """As in ``contraction``, given each node's observed leaves. The root's batch comes first."""
     layout = tuple(
         (tuple(b.nodes.tolist()), tuple(_length(s) for s in b.slopes[::-1])) for b in batches
     )
@@ -67,10 +77,10 @@ def log_mixed_derivative(
     own_rates = [bell.root_log_rate(psi, links[0][1]), *(bell.log_curvature(*e) for e in edges)]
     log_rates = _descend(wiring, *lax.stop_gradient((log_values, jnp.concatenate(own_rates))))
     is_edge = (np.arange(len(log_rates)) > 0)[:, None]
-    log_shares = jnp.where(is_edge, pick(log_rates, wiring.above), 0.0) + log_values - log_rates
+    log_gains = jnp.where(is_edge, pick(log_rates, wiring.above), 0.0) + log_values - log_rates
 
     numbers = [s.exponent if isinstance(s, PowerSeries) else s.coefficients[1:] for s in slopes]
-    variables = [capped_exp(jnp.concatenate([log_shares, -log_steps - log_rates]))]
+    variables = [capped_exp(jnp.concatenate([log_gains, -log_steps - log_rates]))]
     variables += [array.reshape(array.size // counts[0].size, *shape) for array in numbers]
     owners, powers = np.array(
         [(n, k) for n, m in enumerate(outline.leaves) if m for k in range(m + 1)]
@@ -78,10 +88,10 @@ def log_mixed_derivative(
     monomials = (pick(counts, owners) == powers[:, None]).astype(counts.dtype)
     log_sum, wires = wiring.function(jnp.concatenate(variables), monomials)
 
-    result, scales, is_blank = jnp.split(lax.stop_gradient(wires), [1, len(log_rates) + 1])
-    log_scale = jnp.where(is_blank == 0, log_shares, 0.0) - jnp.log(scales)
+    result, scales, constant_terms = jnp.split(lax.stop_gradient(wires), [1, len(log_rates) + 1])
+    log_scale = jnp.where(constant_terms == 0, log_gains, 0.0) - jnp.log(scales)
     log_scale = jnp.concatenate([log_scale, counts * pick(log_rates, wiring.entry)]).sum(axis=0)
-    is_observed = is_blank[0] == 0
+    is_observed = constant_terms[0] == 0
     return jnp.where(is_observed, log_sum + log_scale, log_psi[0]), is_observed & (result[0] < 0)
 
 
@@ -89,7 +99,7 @@ def _length(slope: Series | PowerSeries) -> int:
     return len(slope.coefficients) if isinstance(slope, Series) else 0
 
 
-def _descend(wiring: _Wiring, log_values: Array, log_curvatures: Array) -> Array:
+def _descend(wiring: _Wiring, log_values: _LinkValues, log_curvatures: _LinkValues) -> _LinkValues:
     """Each link's rate: that of the link above, seen through this one, and its own curvature."""
 
     def advance(rates: Array, step: Array) -> tuple[Array, None]:
@@ -127,24 +137,27 @@ def _wire(outline: Outline, layout: _Layout) -> _Wiring:
 
     widths = [count + 1 if count else 0 for count in outline.leaves]
     circuit = Circuit(num_variables, sum(widths))
-    shares, bends = circuit.variables[: 2 * num_links].reshape(2, -1)
+    gains, step_ratios = circuit.variables[: 2 * num_links].reshape(2, -1)
     factors = [[own] if len(own) else [] for own in np.split(circuit.constants, np.cumsum(widths))]
-    scales, is_blank = np.full(num_links, ONE), np.zeros(num_links, int)
+    scales, constant_terms = np.full(num_links, ONE), np.zeros(num_links, int)
     for node in reversed(range(len(chains))):
         beta = _product(circuit, factors[node])
         for link, positions, is_power in reversed(chains[node]):
-            own, is_blank[link] = circuit.variables[positions], beta[0]
+            own, constant_terms[link] = circuit.variables[positions], beta[0]
             if not link:
                 (result,) = circuit.add(
-                    0, 1.0, beta[1:], _moments(circuit, own, is_power, bends[0], len(beta) - 1)
+                    0,
+                    1.0,
+                    beta[1:],
+                    _moments(circuit, own, is_power, step_ratios[0], len(beta) - 1),
                 )
                 break
             cross = _cross_power if is_power else _cross_series
-            alpha = np.append(beta[0], cross(circuit, beta, own, shares[link], bends[link]))
+            alpha = np.append(beta[0], cross(circuit, beta, own, gains[link], step_ratios[link]))
             scales[link] = circuit.scale_of(alpha)
             beta = circuit.multiply(alpha, scales[link])
         factors[outline.parents[node]].append(beta)
-    function = Function(circuit, result, np.append(scales, is_blank))
+    function = Function(circuit, result, np.append(scales, constant_terms))
     return _Wiring(function, above, np.array(descent[1:], int), entry)
 
 
@@ -157,27 +170,30 @@ def _product(circuit: Circuit, factors: list[np.ndarray]) -> np.ndarray:
 
 
 def _moments(
-    circuit: Circuit, own: np.ndarray, is_power: bool, bend: int, count: int
+    circuit: Circuit, own: np.ndarray, is_power: bool, step_ratio: int, count: int
 ) -> np.ndarray:
     """The first ``count`` derivatives of psi, over the first of them and powers of its rate."""
     if not is_power:
         return circuit.multiply(
-            np.append(ONE, own)[:count], circuit.running_product(bend, np.arange(1, count))
+            np.append(ONE, own)[:count], circuit.running_product(step_ratio, np.arange(1, count))
         )
-    moments, factors = [ONE], np.append(circuit.multiply(own, bend), bend)
+    moments, factors = [ONE], np.append(circuit.multiply(own, step_ratio), step_ratio)
     for k in range(count - 1):  # the rising factorial of the exponent
         moments.append(circuit.add(0, [1, k], moments[-1], factors)[0])
     return np.array(moments)
 
 
 def _cross_power(
-    circuit: Circuit, beta: np.ndarray, exponent: np.ndarray, share: int, bend: int
+    circuit: Circuit, beta: np.ndarray, exponent: np.ndarray, gain: int, step_ratio: int
 ) -> np.ndarray:
-    """alpha[1:], by s[j + 1, k] = share s[j, k - 1] + (j - k + exponent k) bend s[j, k]."""
+    """alpha[1:], by the recurrence of the Bell table in ``bell``, with the scales taken in.
+
+    s[j + 1, k] = gain s[j, k - 1] + (j - k + exponent k) step_ratio s[j, k]
+    """
     degree = len(beta) - 1
     table, factors = (
         np.full((degree + 1, degree + 1), ZERO),
-        [share, bend, *circuit.multiply(exponent, bend)],
+        [gain, step_ratio, *circuit.multiply(exponent, step_ratio)],
     )
     table[1, 1] = ONE
     for j in range(1, degree):
@@ -188,15 +204,15 @@ def _cross_power(
 
 
 def _cross_series(
-    circuit: Circuit, beta: np.ndarray, coefficients: np.ndarray, share: int, bend: int
+    circuit: Circuit, beta: np.ndarray, coefficients: np.ndarray, gain: int, step_ratio: int
 ) -> np.ndarray:
-    """alpha[1:], as the constant terms of beta's residues against the powers of h's increment."""
+    """alpha[1:], by the power projection of ``bell``: each is a residue's constant term."""
     degree = len(beta) - 1
-    unit, k = reach(degree), np.arange(1, degree + 1)
-    powers = circuit.running_product(bend, np.full(degree - 1, unit))
+    unit, k = factorial_scale(degree), np.arange(1, degree + 1)
+    powers = circuit.running_product(step_ratio, np.full(degree - 1, unit))
     increments = circuit.multiply(np.append(ONE, coefficients)[:degree], powers, 1 / k)
     residue = circuit.correlate(increments, beta[1:], unit * np.cumprod(k / unit))
-    alpha, increments = [residue[0]], circuit.multiply(increments, share)
+    alpha, increments = [residue[0]], circuit.multiply(increments, gain)
     for order in range(2, degree + 1):
         residue = circuit.correlate(increments, residue[1:], unit / order)
         alpha.append(residue[0])

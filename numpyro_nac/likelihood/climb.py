@@ -3,11 +3,14 @@
 Like nodes are expanded together, as one array. ``by_stacks`` does that level by level, so its
 program grows with the tree's depth and variety. ``in_turn`` finds every t in one loop over the
 nodes, and then expands them all.
+
+A term's *share* is the term over its node's t. With ``works_in_shares``, each node's variable is t
+over its own value, so the huge logs of a large theta never meet in a subtraction.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,11 +24,14 @@ from numpyro_nac.generators.protocol import Expansion
 from numpyro_nac.kernel.contraction import Node
 from numpyro_nac.kernel.layout import Outline, Segments, Stack, pick
 from numpyro_nac.kernel.series import Slopes
+from numpyro_nac.kernel.shapes import NodeValues, RootValues, RowValues
 from numpyro_nac.kernel.wiring import Batch
 from numpyro_nac.numerics.logspace import once
 
 # Series up to this degree are short enough to share the longest one's order.
 _SHORT = 16
+
+_Each = TypeVar("_Each")
 
 # The generators at the upper and at the lower end of each edge.
 _Ends = tuple[Generator, Generator]
@@ -34,14 +40,14 @@ _Ends = tuple[Generator, Generator]
 class Leaves(NamedTuple):
     """For each node of a group: the log of its leaves' total t, and how many are observed."""
 
-    log_t: Array
-    num_observed: Array
+    log_t: NodeValues
+    num_observed: NodeValues
 
 
 def by_stacks(
     root: Stack, generators: NodeGenerators, leaves: dict[int, Leaves]
-) -> tuple[Array, Node, Array | float]:
-    """log psi at the root; the root's node; and, in shares, the log of the observed leaves'."""
+) -> tuple[RootValues, Node, RowValues | float]:
+    """log psi at the root, the root's node, and the log of the observed leaves' shares, or 0."""
 
     def climb(stack: Stack, parent: Generator | None) -> tuple[Array, Node, Array | float]:
         terms, owners, children, count = [], [], [], None
@@ -76,7 +82,7 @@ def by_stacks(
 
 def in_turn(
     outline: Outline, generators: NodeGenerators, leaves: Leaves
-) -> tuple[Array, list[Batch], Array | float]:
+) -> tuple[RootValues, list[Batch], RowValues | float]:
     """The same, with batches in place of the root's node. ``leaves`` has every node's."""
     parents, sizes = np.array(outline.parents), outline.sizes
     alike, in_shares = generators.as_one_group(), generators.work_in_shares
@@ -102,7 +108,7 @@ def in_turn(
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _sum_upwards(outline: Outline, in_shares: bool, own: Array, ends: _Ends) -> Array:
+def _sum_upwards(outline: Outline, in_shares: bool, own: NodeValues, ends: _Ends) -> NodeValues:
     """Each node's log t, where t is its own leaves' sum plus its children's h(t)."""
 
     def add_edge(above: Array, log_t: Array, ends: _Ends) -> Array:
@@ -133,16 +139,19 @@ def _sum_upwards_jvp(
     return log_t, _children_first(outline, lambda above, d, gain: above + gain * d, sources, gains)
 
 
-def _log_edge(in_shares: bool, log_t: Array, ends: _Ends) -> Array:
+def _log_edge(in_shares: bool, log_t: NodeValues, ends: _Ends) -> NodeValues:
     return _expand(*ends, log_t, 0, in_shares)[0]
 
 
 def _children_first(
-    outline: Outline, update: Callable[..., Array], values: Array, each: Any
-) -> Array:
+    outline: Outline,
+    update: Callable[[Array, Array, _Each], Array],
+    values: NodeValues,
+    each: _Each,
+) -> NodeValues:
     """values[parent] = update(values[parent], values[node], each[node - 1]), from the last node."""
 
-    def advance(values: Array, step: tuple[Array, Array, Any]) -> tuple[Array, None]:
+    def advance(values: Array, step: tuple[Array, Array, _Each]) -> tuple[Array, None]:
         node, parent, own = step
         above, below = (lax.dynamic_index_in_dim(values, index) for index in (parent, node))
         updated = once(update(above, below, jax.tree.map(lambda x: x[None], own)))
@@ -157,26 +166,31 @@ def _siblings(outline: Outline) -> Segments:
     return Segments(np.array(outline.parents[1:]), len(outline.parents))
 
 
-def _log_shares(outline: Outline, own: Array, log_h: Array, log_t: Array) -> tuple[Array, Array]:
+def _log_shares(
+    outline: Outline, own: NodeValues, log_h: NodeValues, log_t: NodeValues
+) -> tuple[NodeValues, NodeValues]:
     """The own leaves' and each edge's log share of their node's t; 0 for a term of -inf.
 
     A huge log t has lost its last digits, so the shares are scaled to add up to one.
     """
     siblings, is_empty = _siblings(outline), log_t == -jnp.inf
     top = jnp.where(is_empty, 0.0, lax.stop_gradient(log_t))
-    own_lag, lag = own - top, log_h - pick(top, siblings.owners)
-    log_total = jnp.log(jnp.where(is_empty, 1.0, jnp.exp(own_lag) + siblings.sum(jnp.exp(lag))))
+    own_offset, offset = own - top, log_h - pick(top, siblings.owners)
+    log_total = jnp.log(
+        jnp.where(is_empty, 1.0, jnp.exp(own_offset) + siblings.sum(jnp.exp(offset)))
+    )
     return (
-        jnp.where(own == -jnp.inf, 0.0, own_lag - log_total),
-        jnp.where(log_h == -jnp.inf, 0.0, lag - pick(log_total, siblings.owners)),
+        jnp.where(own == -jnp.inf, 0.0, own_offset - log_total),
+        jnp.where(log_h == -jnp.inf, 0.0, offset - pick(log_total, siblings.owners)),
     )
 
 
 def _expand(
-    parent: Generator | None, generator: Any, log_t: Array, order: int, in_shares: bool
+    parent: Generator | None, generator: Any, log_t: NodeValues, order: int, in_shares: bool
 ) -> Expansion:
     """The edge from ``parent``, or psi if there is none."""
     is_empty = log_t == -jnp.inf  # all the node's cells are left out
+    # Any finite stand-in will do, since its value is replaced and no derivative is taken in it.
     log_t, order = jnp.where(is_empty, -3.0, log_t), int(order)
     if in_shares:
         log_value, slopes = generator.expand_in_shares(parent, log_t, order)
@@ -187,6 +201,7 @@ def _expand(
     return jnp.where(is_empty, 0.0 if parent is None else -jnp.inf, log_value), slopes
 
 
-def _rescale(slopes: Slopes, log_share: Array) -> Slopes:
+def _rescale(slopes: Slopes, log_share: NodeValues) -> Slopes:
+    """Turn t h' / h into t h' over the parent's t, given h's share of that."""
     (slope,) = slopes
     return (slope._replace(log_value=slope.log_value + log_share),)

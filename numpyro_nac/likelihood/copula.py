@@ -7,13 +7,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from numpyro_nac.generators import edges
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel import contraction, wiring
 from numpyro_nac.kernel.layout import Outline, Segments, pick
 from numpyro_nac.kernel.rows import as_rows, map_rows
+from numpyro_nac.kernel.shapes import Batched, CellValues, LeafValues, RowValues
 from numpyro_nac.kernel.wiring import Batch
 from numpyro_nac.likelihood import climb
 from numpyro_nac.likelihood.climb import Leaves
@@ -24,8 +25,8 @@ from numpyro_nac.tree import Tree
 
 
 def log_copula_derivative(
-    tree: Tree, generators: NodeGenerators, loglog_u: Array, observed: Array
-) -> Array:
+    tree: Tree, generators: NodeGenerators, loglog_u: CellValues, observed: CellValues
+) -> Batched:
     """The log of the copula at u, differentiated once in each observed cell.
 
     Cells come as log(-log u), so -inf leaves a cell out. Leading axes broadcast.
@@ -34,8 +35,8 @@ def log_copula_derivative(
 
 
 def log_argument_derivative(
-    tree: Tree, generators: NodeGenerators, log_t: Array, observed: Array
-) -> Array:
+    tree: Tree, generators: NodeGenerators, log_t: CellValues, observed: CellValues
+) -> Batched:
     """The same for cells given as log t, and differentiated in -t, where t = psi^-1(u)."""
     return _log_derivative(tree, generators, log_t, observed, are_levels=False)
 
@@ -46,17 +47,20 @@ def may_cancel(tree: Tree, generators: NodeGenerators) -> bool:
     return not (generators.are_exact and all(edges.has_closed_form(*pair) for pair in pairs))
 
 
-def has_cancelled(result: Array, log_jacobian: Array, hazard: Array) -> Array:
+def has_cancelled(result: Batched, log_jacobian: Batched, hazard: Batched) -> Batched:
     """Whether the leaves' log |dt/du|, which grows with theta, has swamped the result.
 
     The row's hazard, -log u, sets the scale too, since the margins' log density is that large.
     """
     scale = jnp.maximum(jnp.maximum(jnp.abs(result), hazard), 1.0)
+    # The sum keeps the Jacobian's rounding, eps times its size; 8 is a safety factor.
     return 8 * jnp.finfo(result.dtype).eps * jnp.abs(log_jacobian) > most_drift(result) * scale
 
 
 @jax.jit
-def leaf_arguments(tree: Tree, generators: NodeGenerators, loglog_u: Array) -> tuple[Array, Array]:
+def leaf_arguments(
+    tree: Tree, generators: NodeGenerators, loglog_u: CellValues
+) -> tuple[CellValues, CellValues]:
     """log t and log |dt/du| of each cell. A cell that is left out has t = 0."""
     present = loglog_u != -jnp.inf
     log_t, log_slope = generators.map_columns(
@@ -69,8 +73,12 @@ def leaf_arguments(tree: Tree, generators: NodeGenerators, loglog_u: Array) -> t
 
 @partial(jax.jit, static_argnames="are_levels")
 def _log_derivative(
-    tree: Tree, generators: NodeGenerators, cells: Array, observed: Array, are_levels: bool
-) -> Array:
+    tree: Tree,
+    generators: NodeGenerators,
+    cells: CellValues,
+    observed: CellValues,
+    are_levels: bool,
+) -> Batched:
     shape = jnp.broadcast_shapes(generators.batch_shape, cells.shape[:-1], observed.shape[:-1])
     if math.prod(shape) == 0:
         return jnp.zeros(shape, cells.dtype)
@@ -89,7 +97,7 @@ class _Sums(NamedTuple):
 
     leaves: dict[int, Leaves]
     """By group."""
-    log_jacobian: Array
+    log_jacobian: RowValues
 
 
 def _block(
@@ -98,10 +106,14 @@ def _block(
     shared: bool,
     are_levels: bool,
     generators: NodeGenerators,
-    cells: Array,
-    observed: Array,
-) -> Array:
-    """Arrays come with their rows last."""
+    cells: LeafValues,
+    observed: LeafValues,
+) -> RowValues:
+    """The log derivative of each row of a block: -inf if it is negative, NaN if digits are lost.
+
+    ``shared`` says that all rows have the same parameters, and ``are_levels`` that the cells hold
+    log(-log u), and not log t.
+    """
     generators = generators.by_node()
     at_leaves = generators.as_one_group() if design.climbs_in_turn else generators
     sums, rough_sums = _sum_leaves(tree, are_levels, at_leaves, cells, observed)
@@ -113,7 +125,8 @@ def _block(
         is_kept = jnp.abs(again - result) < most_drift(result) * jnp.maximum(jnp.abs(result), 1.0)
         is_kept = (is_kept | (again == result)) & (is_negative == is_negative_again)
     if are_levels:
-        # In shares only the gradient cancels, and it is kept while it has three digits.
+        # In shares only the gradient cancels, and it is kept while it has three digits: in float64,
+        # the factor moves the limit to where eps times the size is about 1e-3.
         size = 5e-5 * _log_units(sums.leaves[0]) if generators.work_in_shares else sums.log_jacobian
         is_kept &= ~has_cancelled(result, size, -log_cdf)
     # Added, and not selected, or XLA would repeat these tests all through the gradient.
@@ -121,9 +134,13 @@ def _block(
 
 
 def _sum_leaves(
-    tree: Tree, are_levels: bool, generators: NodeGenerators, cells: Array, observed: Array
+    tree: Tree,
+    are_levels: bool,
+    generators: NodeGenerators,
+    cells: LeafValues,
+    observed: LeafValues,
 ) -> list[_Sums]:
-    """Once as they are, and once roughened."""
+    """The leaves' sums by node: once as they are, and once roughened."""
     column_nodes, sums = np.array(tree.column_nodes), [_Sums({}, jnp.zeros_like(cells[0]))] * 2
     for group in np.unique(np.take(generators.group_of, column_nodes)).tolist():
         columns = np.flatnonzero(np.take(generators.group_of, column_nodes) == group)
@@ -146,7 +163,7 @@ def _sum_leaves(
     return sums
 
 
-def _log_units(leaves: Leaves) -> Array:
+def _log_units(leaves: Leaves) -> RowValues:
     """The log of the product, over the observed leaves, of their node's sum of t."""
     log_t, count = leaves
     return jnp.sum(count * jnp.where(count > 0, log_t, 0.0), axis=0)
@@ -154,7 +171,7 @@ def _log_units(leaves: Leaves) -> Array:
 
 def _from_leaves(
     design: Design, shared: bool, generators: NodeGenerators, sums: _Sums
-) -> tuple[Array, Array, Array]:
+) -> tuple[RowValues, RowValues, RowValues]:
     """The log of the derivative's size, whether it is negative, and the log of the copula."""
     if design.climbs_in_turn:
         leaves = sums.leaves[0]  # one group, with every node

@@ -8,12 +8,13 @@ lies between that rule and Simpson's, and their gap bounds the error.
 
 import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from numpyro_nac.arrays.eager import is_staged
 from numpyro_nac.generators.nodes import NodeGenerators
@@ -22,6 +23,7 @@ from numpyro_nac.numerics.logspace import log_add
 from numpyro_nac.numerics.rounding import error_from_drift
 from numpyro_nac.tree import Tree
 
+# The two Gauss-Legendre points of [0, 1]. Each has the weight 1/2.
 _GAUSS_POINTS = (0.5 - math.sqrt(1 / 12), 0.5 + math.sqrt(1 / 12))
 # Outside jit, a group of rows is padded to a multiple of at least this many cells of corners.
 _LEAST_CELLS = 4096
@@ -45,7 +47,7 @@ class Boxes(NamedTuple):
         return jnp.maximum(jnp.cumsum(self.two_sided, axis=-1) - 1, 0)
 
 
-def most_error(dtype: Any) -> float:
+def most_error(dtype: DTypeLike) -> float:
     """The estimated error in a log mass beyond which its row is given up."""
     return 1e-4 if dtype == jnp.float64 else 1e-2
 
@@ -97,7 +99,8 @@ def _log_box_mass(
     """``order`` has each row's place among all the groups' rows."""
     parts = {k: Boxes(*(array[rows][:, None] for array in boxes)) for k, rows in groups.items()}
     evaluate = partial(_evaluate, tree, groups)
-    # A formula works on t itself, and so has less range than a log.
+    # About 8,000 e-folds in float64, and 100 for a formula, which works on t itself and so has less
+    # range than a log. Both exponents are empirical.
     depth = float(jnp.finfo(boxes.log_t.dtype).eps) ** (-0.25 if generators.are_exact else -0.13)
     probes = {k: _probe_points(part, k, depth) for k, part in parts.items() if k}
     probed = evaluate(*lax.stop_gradient((generators, probes))) if probes else {}
@@ -135,7 +138,7 @@ def _evaluate(
 
 
 def _probe_points(boxes: Boxes, count: int, depth: float) -> tuple[Array, Array]:
-    """-F' across each cell in turn. The others sit at their near ends, where it bends most.
+    """-F' across each cell in turn. The others sit at their near ends, where it curves most.
 
     There -F' may be infinite if t = 0, so such an end is taken ``depth`` e-folds below the row.
     """
@@ -155,15 +158,18 @@ def _choose_rules(boxes: Boxes, probed: Array | None) -> tuple[Array, Array]:
     drops = probed[:, 1:].reshape(len(probed), -1, 4) - probed[:, :1, None]
     first, second, middle, end = jnp.moveaxis(jnp.exp(drops), -1, 0)
     eps = jnp.finfo(probed.dtype).eps
+    # Simpson's rule over Gauss's, less 1. -F' is taken relative to its value at the near end.
     gap = jnp.abs((1 + 4 * middle + end) / (3 * (first + second)) - 1)
     is_used = jnp.arange(gap.shape[1]) < boxes.two_sided.sum(axis=-1)
     rule_error = jnp.where(is_used & (gap == gap), gap + eps, jnp.inf)
+    # The factor by which a subtraction magnifies rounding, (a + b) / (a - b), judged from -F'.
     log_loss = jnp.where(is_used & (end < 2), jnp.log((1 + end) / jnp.maximum(1 - end, eps)), 0.0)
 
     # The candidates give the rule to the j cells that it suits best, for each j.
     cheaper = jnp.argsort(jnp.argsort(rule_error, axis=1), axis=1)
     takes = cheaper[:, None] < jnp.arange(gap.shape[1] + 1)[:, None]
     errors = jnp.where(takes, rule_error[:, None], 0.0).sum(axis=-1)
+    # 1e3 eps is an empirical allowance for the rounding of one corner.
     rounding = 1e3 * eps * jnp.exp(jnp.where(takes, 0.0, log_loss[:, None]).sum(axis=-1))
     best = jnp.argmin(errors + rounding, axis=1, keepdims=True)
     by_rule = jnp.take_along_axis((cheaper < best)[:, None], boxes.rank, axis=-1, mode="clip")
@@ -171,10 +177,12 @@ def _choose_rules(boxes: Boxes, probed: Array | None) -> tuple[Array, Array]:
 
 
 def _is_far(boxes: Boxes, count: int) -> Array:
+    """Each corner's cells at their far end. Bit j of its number is for the cell of rank j."""
     return boxes.two_sided & ((jnp.arange(2**count)[:, None] >> boxes.rank) & 1 == 1)
 
 
 def _corners(boxes: Boxes, count: int, by_rule: Array) -> tuple[Array, Array]:
+    """log t at each corner, and the cells to differentiate: the observed, and the Gauss rule's."""
     near = jnp.where(by_rule, boxes.at(_GAUSS_POINTS[0]), boxes.log_t)
     far = jnp.where(by_rule, boxes.at(_GAUSS_POINTS[1]), boxes.at(1.0))
     return jnp.where(_is_far(boxes, count), far, near), boxes.observed | by_rule
@@ -183,6 +191,7 @@ def _corners(boxes: Boxes, count: int, by_rule: Array) -> tuple[Array, Array]:
 def _add_corners(
     boxes: Boxes, corners: Array, by_rule: Array, rule_error: Array
 ) -> tuple[Array, Array]:
+    """Each row's log mass by inclusion and exclusion, and an estimate of its error."""
     size = corners.shape[1]
     if size == 1:
         return corners[:, 0], rule_error
@@ -198,7 +207,8 @@ def _add_corners(
     log_weight = jnp.where(by_rule, boxes.log_width - math.log(2), 0.0).sum(axis=(1, 2))
     log_mass = top[:, 0] + jnp.log(jnp.where(is_positive, total, 1.0)) + log_weight
 
-    # A log carries the rounding of its own size, and that of each derivative's terms.
+    # A log carries the rounding of its own size, and that of each derivative's terms. The 4s are
+    # empirical. The corners' errors are taken as independent, so they add in squares.
     terms = jnp.where(boxes.observed | by_rule, 4 + jnp.abs(boxes.at(1.0)), 0.0).sum(axis=-1)
     noise = jnp.exp(shifted) * (4 * jnp.abs(corners) + terms) + jnp.abs(jnp.expm1(shifted))
     noise = jnp.where(is_used & jnp.isfinite(corners), noise, 0.0)

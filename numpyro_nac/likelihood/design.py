@@ -14,6 +14,7 @@ from numpyro_nac.kernel.layout import Outline, Stack, plan
 from numpyro_nac.kernel.wiring import count_terms
 from numpyro_nac.tree import Tree
 
+# These four are empirical, from timings on a CPU.
 # Blocks of under about 4,000 cells were much slower, and larger ones than this slightly so.
 _CELLS_A_BLOCK = 5500
 # A circuit's tables are built in Python, which takes about a second at this many products.
@@ -25,6 +26,8 @@ _LEAST_ROWS = 32
 
 
 class Design(NamedTuple):
+    """How one tree's likelihood is to be computed."""
+
     outline: Outline
     root: Stack
     climbs_in_turn: bool
@@ -43,6 +46,7 @@ def choose(tree: Tree, generators: NodeGenerators, num_rows: int) -> Design:
     is_wired = prefers_circuit(terms, num_rows, len(stacks))
     # Enough rows to fill vector loops, and few enough to stay in the cache and in memory.
     rows = int(np.clip(_CELLS_A_BLOCK // root.degree, 64, 256))
+    # A row's Bell tables and root polynomial. A block holds at most about 2^21 such numbers.
     entries = sum(len(s.nodes) * (s.degree + 1) ** 2 for s in stacks) + root.degree**2 // 8
     block_size = int(np.clip(2**21 // (1 + (terms // 4 if is_wired else entries)), 1, rows))
     in_turn = is_wired and len(stacks) > 1 and generators.are_alike

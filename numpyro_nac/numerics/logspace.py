@@ -6,7 +6,7 @@ Their derivatives are stated, which is both safer and shorter than differentiati
 import math
 from collections.abc import Callable
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-# Below this, log(f(exp(x))) = x to double precision for any f(y) = y + O(y^2).
+# Below this, log(f(exp(x))) = x to double precision for any f(y) = y + O(y^2), as e^-40 is 4e-18.
 LINEAR = -40.0
 
 _Function = Callable[[Array], Array]
@@ -38,6 +38,7 @@ def _with_slope(slope: Callable[[Array, Array], Array]) -> Callable[[_Function],
 @_with_slope(lambda x, value: -jnp.exp(x - value))
 def log1mexp(x: Array) -> Array:
     """log(1 - e^x) for x < 0."""
+    # The forms meet at e^x = 1/2: above it 1 - e^x would cancel, and below it the log would.
     is_near, power = x > -math.log(2), jnp.exp(x)
     rest = jnp.where(is_near, -jnp.expm1(x), 1 - power)
     # The second term restores what 1 - power has rounded away.
@@ -67,6 +68,7 @@ def log_softplus(x: Array) -> Array:
 
 
 def _log_exprel_slope(x: Array, _: Array) -> Array:
+    """1 / (1 - e^-x) - 1 / x. That cancels near 0, where its Bernoulli series takes over."""
     is_small = jnp.abs(x) < 0.05
     small, size = jnp.where(is_small, x, 0.0), jnp.where(is_small, 1.0, jnp.abs(x))
     series = small * (1 / 12 - small**2 * (1 / 720 - small**2 * (1 / 30240 - small**2 / 1209600)))
@@ -79,11 +81,12 @@ def _log_exprel_slope(x: Array, _: Array) -> Array:
 def log_exprel(x: Array) -> Array:
     """log((e^x - 1) / x), smooth through 0."""
     size = jnp.abs(x)
+    # Below 0.02, the first term left out, x^8 / 9,676,800, is far under rounding.
     series = x / 2 + x**2 * (1 / 24 - x**2 * (1 / 2880 - x**2 / 181440))
     return jnp.where(size < 0.02, series, jnp.maximum(x, 0.0) + jnp.log(-expm1(-size) / size))
 
 
-def polynomial(coefficients: Any, x: Array) -> Array:
+def polynomial(coefficients: np.ndarray, x: Array) -> Array:
     """``jnp.polyval`` for fixed coefficients. It and each derivative compile to a single loop."""
 
     def horner(x: Array) -> Array:
@@ -94,7 +97,7 @@ def polynomial(coefficients: Any, x: Array) -> Array:
 
 def mean_decay(x: Array) -> Array:
     """(1 - e^-x) / x, for x >= 0."""
-    is_small = x < 1e-3  # there the quotient's derivative would cancel
+    is_small = x < 1e-3  # there the quotient's derivative would cancel, and x^5 / 720 < eps
     small, large = jnp.where(is_small, x, 0.0), jnp.where(is_small, 1.0, x)
     series = 1 - small * (1 / 2 - small * (1 / 6 - small * (1 / 24 - small / 120)))
     return jnp.where(is_small, series, -expm1(-large) / large)
@@ -174,7 +177,7 @@ def capped_exp(x: Array) -> Array:
 
 
 def log1p_product(weight: ArrayLike, log_x: Array) -> tuple[Array, Array]:
-    """log(1 + weight * x), and the second term's share of that sum.
+    """log(1 + weight * x), and the fraction of that sum that is weight * x.
 
     The weight stays out of logs, so the derivatives in it survive at weight = 0.
     """

@@ -1,7 +1,10 @@
-"""Estimate rounding error by computing twice: once as usual, and once with every step roughened.
+"""Estimate rounding error by computing twice: once as usual, and once with added noise.
 
-A bound that is carried step by step would grow exponentially along a series' recurrence, whether
-or not the error does. Noise goes through the same recurrence as the rounding itself.
+The second run is *roughened*: each step gets a small relative error, as in stochastic arithmetic.
+The *drift* is the difference between the two results.
+
+A bound that is carried step by step would grow exponentially along a series' recurrence, whether or
+not the error does. Noise goes through the same recurrence as the rounding itself.
 """
 
 import jax.numpy as jnp
@@ -30,10 +33,14 @@ def roughen(x: Array, keep_short: bool = False) -> Array:
 
 
 def most_drift(like: Array) -> float:
-    """How far roughening may move a log that is still to be trusted: 5e-7 in float64."""
+    """How far roughening may move a log that is still to be trusted: 5e-7 in float64.
+
+    The true error is about ``ROUGHNESS`` times smaller, which leaves half the digits. The exponent
+    is a choice of tolerance, and is not derived.
+    """
     return float(jnp.finfo(like.dtype).eps) ** 0.4
 
 
 def error_from_drift(drift: Array) -> Array:
-    """A cautious estimate of a result's error, from how far roughening moved it."""
+    """A result's error, from its drift: that over ``ROUGHNESS``, times a safety factor of 8."""
     return lax.stop_gradient(jnp.abs(drift)) * (8 / ROUGHNESS)

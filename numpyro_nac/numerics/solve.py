@@ -1,4 +1,7 @@
-"""Invert an increasing function, element by element."""
+"""Invert an increasing function element by element, by safeguarded Newton or Halley steps.
+
+Here *curvature* means f'' / f'.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,6 +14,7 @@ from jax.typing import ArrayLike
 
 from numpyro_nac.numerics.logspace import once
 
+# A bound for searches that fail. Bisection alone takes about 53 steps to use up float64's digits.
 _MOST_STEPS = 200
 # After this many of Halley's steps in a bracket, every other step is a bisection.
 _FREE_STEPS = 8
@@ -24,11 +28,13 @@ class Search(NamedTuple):
     start: Array
     low: Array
     high: Array
-    is_low_blind: Array
+    is_low_nan: Array
     """Whether that end of the bracket is only a point at which the function was NaN."""
-    is_high_blind: Array
+    is_high_nan: Array
     last_good: Array
+    """The last x at which the function was not NaN. A NaN is taken to lie beyond the zero."""
     last_step: Array
+    """The longest Newton step to accept next. It must shrink, or the search might cycle."""
     steps: Array
 
     @classmethod
@@ -47,8 +53,8 @@ class Search(NamedTuple):
         x, eps, is_nan = self.x, float(jnp.finfo(self.x.dtype).eps), jnp.isnan(value)
         is_above = jnp.where(is_nan, x > self.last_good, value > 0)
         low, high = jnp.where(is_above, self.low, x), jnp.where(is_above, x, self.high)
-        is_low_blind = jnp.where(is_above, self.is_low_blind, is_nan)
-        is_high_blind = jnp.where(is_above, is_nan, self.is_high_blind)
+        is_low_nan = jnp.where(is_above, self.is_low_nan, is_nan)
+        is_high_nan = jnp.where(is_above, is_nan, self.is_high_nan)
 
         is_open, stride = jnp.isinf(high - low), 4 + 2 * jnp.abs(x - self.start)
         newton = x - value / slope
@@ -60,9 +66,10 @@ class Search(NamedTuple):
 
         step = jnp.abs(proposal - x)
         is_close = is_good & (step <= last_newton)
-        is_squeezed = step <= 4 * eps * jnp.maximum(jnp.abs(x), unit)
-        is_lost = is_squeezed & ~is_good & ~is_zero & (is_low_blind | is_high_blind)
-        is_done = is_zero | is_close | is_squeezed
+        # A step of a few units in the last place cannot improve x.
+        is_at_precision = step <= 4 * eps * jnp.maximum(jnp.abs(x), unit)
+        is_lost = is_at_precision & ~is_good & ~is_zero & (is_low_nan | is_high_nan)
+        is_done = is_zero | is_close | is_at_precision
         is_lost |= ~is_done & (self.steps >= _MOST_STEPS)
         proposal = jnp.where(is_lost, jnp.nan, proposal)
         search = Search(
@@ -70,8 +77,8 @@ class Search(NamedTuple):
             self.start,
             low,
             high,
-            is_low_blind,
-            is_high_blind,
+            is_low_nan,
+            is_high_nan,
             jnp.where(is_nan, self.last_good, x),
             jnp.where(is_open, jnp.inf, jnp.where(is_good, 0.7, 1.0) * step),
             self.steps + 1,
@@ -96,9 +103,9 @@ def solve_increasing(
     return lax.custom_root(residual, start, search, lambda linear, y: y / linear(jnp.ones_like(y)))
 
 
-def halley_slope(value: Array, slope: Array, bend: Array) -> Array:
-    """The slope that makes Newton's step Halley's, for bend = f'' / f'. It is damped far out."""
-    return jnp.clip(slope - value * bend / 2, slope / 2, 2 * slope)
+def halley_slope(value: Array, slope: Array, curvature: Array) -> Array:
+    """The slope that makes Newton's step Halley's, kept within a factor of 2 of the true one."""
+    return jnp.clip(slope - value * curvature / 2, slope / 2, 2 * slope)
 
 
 def find_zero(
@@ -115,18 +122,19 @@ def find_zero(
     doubles its stride if the bracket is still open. A value within ``noise`` counts as zero. The
     loop is bounded, and an element that does not converge is NaN.
 
-    If the function also gives its bend, f'' / f', the steps are Halley's. Their error is cubed
+    If the function also gives its curvature, f'' / f', the steps are Halley's. Their error is cubed
     and not squared, so the search ends sooner.
     """
     eps = float(jnp.finfo(start.dtype).eps)
 
     def improve(state: tuple[Search, Array]) -> tuple[Search, Array]:
         search, was_done = state
-        value, slope, *bend = once(value_and_slope(search.x))
+        value, slope, *curvature = once(value_and_slope(search.x))
+        # Newton's method squares the error, so a step under sqrt(eps) leaves only rounding.
         last_newton = jnp.clip(jnp.abs(search.x), min(unit, 1.0), 1.0) * eps**0.5 / 8
-        if bend:
-            slope = halley_slope(value, slope, *bend)
-            last_newton = _last_halley(*bend)
+        if curvature:
+            slope = halley_slope(value, slope, *curvature)
+            last_newton = _last_halley(*curvature)
         moved, is_done = search.advance(value, slope, noise, last_newton, unit)
         return moved._replace(x=jnp.where(was_done, search.x, moved.x)), was_done | is_done
 
@@ -135,7 +143,7 @@ def find_zero(
 
 
 def find_smooth_zero(
-    value_slope_and_bend: Callable[[Array], tuple[Array, Array, Array]],
+    value_slope_and_curvature: Callable[[Array], tuple[Array, Array, Array]],
     start: Array,
     low: Array,
     high: Array,
@@ -149,9 +157,9 @@ def find_smooth_zero(
 
     def improve(state: tuple) -> tuple:
         x, low, high, _, steps = state
-        value, slope, bend = once(value_slope_and_bend(x))
-        step = once(value / halley_slope(value, slope, bend))
-        is_open = jnp.abs(step) > jnp.maximum(_last_halley(bend), 4 * eps * jnp.abs(x))
+        value, slope, curvature = once(value_slope_and_curvature(x))
+        step = once(value / halley_slope(value, slope, curvature))
+        is_open = jnp.abs(step) > jnp.maximum(_last_halley(curvature), 4 * eps * jnp.abs(x))
         is_open &= jnp.abs(value) > noise
         low, high = jnp.where(value > 0, low, x), jnp.where(value > 0, x, high)
         is_good = (low < x - step) & (x - step < high) & ((steps < _FREE_STEPS) | (steps % 2 == 0))
@@ -165,6 +173,9 @@ def find_smooth_zero(
     return jnp.where(is_open, jnp.nan, x)
 
 
-def _last_halley(bend: Array) -> Array:
-    """A step that ends the search. It leaves an error of about bend^2 step^3 / 12."""
-    return float(jnp.finfo(bend.dtype).eps) ** 0.28 / jnp.maximum(jnp.abs(bend), 1.0)
+def _last_halley(curvature: Array) -> Array:
+    """A step that ends the search. It leaves an error of about curvature^2 step^3 / 12.
+
+    That is at most eps^0.84 / 12, or some 30 eps in float64.
+    """
+    return float(jnp.finfo(curvature.dtype).eps) ** 0.28 / jnp.maximum(jnp.abs(curvature), 1.0)

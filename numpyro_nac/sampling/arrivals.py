@@ -1,14 +1,18 @@
 """Exact draws from the frailty construction, in loops of fixed length.
 
-Given its node's frailty V, a leaf has t = E / V: a waiting time in a Poisson process of rate V. The
-frailties themselves need rejection or unbounded sums, so they are integrated out, and each edge
-maps its parent's arrivals to its own. An arrival of the parent founds a cluster. With N arrivals so
-far in K clusters, the old clusters stay silent up to the base y with probability y^-(N - K a).
+Given its node's frailty V, a leaf has t = E / V for a standard exponential E: a waiting time in a
+Poisson process of rate V. The frailties themselves need rejection or unbounded sums, so they are
+integrated out, and each edge maps its parent's arrivals to its own.
+
+Each arrival of the parent founds a cluster of the child's arrivals. So the child's next arrival is
+the earlier of a new cluster's and an old one's. For a link that raises its base to the power a,
+let there be N arrivals so far in K clusters. The chance that the old clusters have no arrival while
+the base grows by the factor y is y^-(N - K a).
 """
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +26,12 @@ from numpyro_nac.generators.neural import NeuralGenerator
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel.layout import Outline, Stack, plan
 from numpyro_nac.kernel.rows import in_blocks
+from numpyro_nac.kernel.shapes import LeafValues, NodeValues
 from numpyro_nac.numerics.logspace import Level, log1mexp, log_add, log_exprel, log_softplus
 from numpyro_nac.sampling import mixtures
 from numpyro_nac.tree import Tree, sizes
+
+_Stream = Annotated[Array, "arrivals nodes rows"]
 
 
 def can_draw(tree: Tree, generators: NodeGenerators) -> bool:
@@ -51,11 +58,12 @@ def draw(key: Array, tree: Tree, generators: NodeGenerators, num_rows: int) -> A
         own = jax.tree.unflatten(structure, parameters).by_node()
         return _Block(tree, own, keys, len(rows)).draw().T
 
+    # A block has about 2^14 cells.
     return in_blocks(block, 2**14 // tree.dim + 1, (jnp.arange(num_rows), *leaves))
 
 
 class _Block:
-    """Streams of arrivals are arrays of (arrivals, nodes, rows), in logs."""
+    """The draws for one block of rows. Streams of arrivals are in logs."""
 
     def __init__(
         self, tree: Tree, generators: NodeGenerators, keys: Iterator[Array], size: int
@@ -86,7 +94,11 @@ class _Block:
         columns, values = zip(*self._descend(root, None, source), strict=True)
         return jnp.concatenate(values)[np.argsort(np.concatenate(columns))]
 
-    def _descend(self, stack: Stack, parent: Any, source: Array) -> Iterator[tuple[Any, Array]]:
+    def _descend(
+        self, stack: Stack, parent: Any, source: _Stream
+    ) -> Iterator[tuple[np.ndarray, LeafValues]]:
+        """The columns at or below a stack, and their log t, given the parents' arrivals."""
+        generator: Any  # of one of the kinds that can_draw accepts
         generator, stream = self.generators.pick(stack.nodes), source
         if self.is_discrete:
             restarts = np.array([np.isin(range(stack.degree), self.starts[n]) for n in stack.nodes])
@@ -103,12 +115,12 @@ class _Block:
         for child in stack.children:
             run = np.minimum(np.arange(child.degree)[:, None], child.sizes - 1)
             owners = child.siblings.owners
-            share = stream[self.node_offsets[child.nodes] + run, owners]
-            yield from self._descend(child, self.generators.pick(stack.nodes[owners]), share)
+            run_of_child = stream[self.node_offsets[child.nodes] + run, owners]
+            yield from self._descend(child, self.generators.pick(stack.nodes[owners]), run_of_child)
 
     def _through_network(
-        self, stack: Stack, generator: NeuralGenerator, is_root: bool, source: Array
-    ) -> Array:
+        self, stack: Stack, generator: NeuralGenerator, is_root: bool, source: _Stream
+    ) -> _Stream:
         """Through the node's own network, and then its power w = t^alpha."""
         network, key = generator.networks()[-1], next(self.keys)
         if is_root:
@@ -120,7 +132,7 @@ class _Block:
             stream = mixtures.waiting_times(key, source, network, noise)
         return _waiting_times(stream, network.power, self._log_exponentials(stack))
 
-    def _log_exponentials(self, stack: Stack) -> Array:
+    def _log_exponentials(self, stack: Stack) -> _Stream:
         return log_exponentials(next(self.keys), (stack.degree, len(stack.nodes), self.size))
 
 
@@ -130,7 +142,7 @@ def log_exponentials(key: Array, shape: tuple[int, ...]) -> Array:
     return jnp.log(jnp.maximum(draws, jnp.finfo(draws.dtype).eps / 2))
 
 
-def _waiting_times(parent_gaps: Array, link: Link, noise: Array) -> Array:
+def _waiting_times(parent_gaps: _Stream, link: Link, noise: _Stream) -> _Stream:
     """Waiting times at the child's frailty, from those at the parent's.
 
     Those are memoryless, so one that loses to an old cluster is dropped.
@@ -139,7 +151,7 @@ def _waiting_times(parent_gaps: Array, link: Link, noise: Array) -> Array:
     log_slope, log_base, b = link.expand(first)[1]
     a = 0.0 if link.a is None else link.a
 
-    def advance(state: tuple[Array, ...], step: tuple[Array, ...]) -> tuple[Any, Array]:
+    def advance(state: tuple[Array, ...], step: tuple[Array, ...]) -> tuple[tuple, Array]:
         (log_base, log_size, clusters), (arrivals, parent_gap, log_e) = state, step
         # These are logs of the growth in log y, by a new cluster and by an old one.
         by_new = parent_gap - log_size
@@ -156,10 +168,12 @@ def _waiting_times(parent_gaps: Array, link: Link, noise: Array) -> Array:
     return jnp.concatenate([first[None], rest])
 
 
-def _first_arrivals(parent_times: Array, parent: Any, child: Any, noise: Array) -> Array:
+def _first_arrivals(
+    parent_times: _Stream, parent: GeometricFamily | None, child: GeometricFamily, noise: _Stream
+) -> _Stream:
     """When each of a whole-number frailty's individuals first arrives; inf after the last.
 
-    Each of the parent's individuals has a litter, and arrives with the first of it.
+    Each of the parent's individuals has a cluster of offspring, and arrives with the first of them.
     """
     is_finite = parent_times < jnp.inf
     loglog_u = jnp.where(is_finite, parent_times, 0.0)
@@ -168,27 +182,27 @@ def _first_arrivals(parent_times: Array, parent: Any, child: Any, noise: Array) 
     births = jnp.where(is_finite, child.invert_level(Level.from_loglog(loglog_u))[0], jnp.inf)
     log_z, log_complement, b = child.offspring_law(parent)
 
-    def advance(state: tuple[Array, Array], step: tuple[Array, Array]) -> tuple[Any, Array]:
-        (time, litters), (arrivals, log_e) = state, step
+    def advance(state: tuple[Array, Array], step: tuple[Array, Array]) -> tuple[tuple, Array]:
+        (time, clusters), (arrivals, log_e) = state, step
         decayed = Level.from_loglog(time)
         log_base = log_add(log_complement, log_z + decayed.log_complement)
-        log_growth = log_e - jnp.log(arrivals - litters + litters * b)
-        # The base y = 1 - z e^-t grows by this share of what it has left, or else never gets there.
-        log_share = log_base - log_z - decayed.log + log_growth + log_exprel(jnp.exp(log_growth))
-        wait = jnp.where(log_share < 0, Level.from_log_complement(log_share).loglog, jnp.inf)
-        by_old, by_new = log_add(time, wait), _at(births, litters)
+        log_growth = log_e - jnp.log(arrivals - clusters + clusters * b)
+        # The base y = 1 - z e^-t grows by this fraction of what it has left, or never gets there.
+        log_fraction = log_base - log_z - decayed.log + log_growth + log_exprel(jnp.exp(log_growth))
+        wait = jnp.where(log_fraction < 0, Level.from_log_complement(log_fraction).loglog, jnp.inf)
+        by_old, by_new = log_add(time, wait), _at(births, clusters)
         time = jnp.minimum(by_old, by_new)
-        return (time, litters + (by_new <= by_old)), time
+        return (time, clusters + (by_new <= by_old)), time
 
     steps = jnp.arange(1, len(noise), dtype=noise.dtype), noise[1:]
     _, rest = lax.scan(advance, (births[0], jnp.ones(births[0].shape, np.int32)), steps)
     return jnp.concatenate([births[:1], rest])
 
 
-def _restart(times: Array, restarts: np.ndarray, noise: Array) -> Array:
+def _restart(times: _Stream, restarts: np.ndarray, noise: _Stream) -> _Stream:
     """First arrivals of the same individuals in independent runs, each timed from its own start."""
 
-    def advance(state: tuple[Array, ...], step: tuple[Array, Array]) -> tuple[Any, Array]:
+    def advance(state: tuple[Array, ...], step: tuple[Array, Array]) -> tuple[tuple, Array]:
         (clock, elapsed, met, awaited), (is_start, log_e) = state, step
         elapsed, awaited = jnp.where(is_start, -jnp.inf, elapsed), jnp.where(is_start, met, awaited)
         upcoming = _at(times, met)
@@ -204,5 +218,5 @@ def _restart(times: Array, restarts: np.ndarray, noise: Array) -> Array:
     return lax.scan(advance, (never, never, none, none), (jnp.asarray(restarts), noise))[1]
 
 
-def _at(stream: Array, position: Array) -> Array:
+def _at(stream: _Stream, position: NodeValues) -> NodeValues:
     return jnp.take_along_axis(stream, position[None], axis=0, mode="clip")[0]

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_nac.generators.nodes import NodeGenerators
+from numpyro_nac.kernel.shapes import CellValues
 from numpyro_nac.likelihood.copula import leaf_arguments, log_argument_derivative
 from numpyro_nac.likelihood.corners import Boxes, log_box_mass, most_error
 from numpyro_nac.numerics.logspace import log_add
@@ -17,7 +18,7 @@ from numpyro_nac.sampling.arrivals import log_exponentials
 from numpyro_nac.tree import Tree
 
 
-def draw(key: Array, tree: Tree, generators: NodeGenerators, boxes: Boxes, most: int) -> Array:
+def draw(key: Array, tree: Tree, generators: NodeGenerators, boxes: Boxes, most: int) -> CellValues:
     """log t for every cell, given boxes that have at most ``most`` two-sided cells a row."""
     noise = log_exponentials(key, boxes.log_t.shape)
     if most:  # these go first, so that the others need no corners
@@ -26,10 +27,12 @@ def draw(key: Array, tree: Tree, generators: NodeGenerators, boxes: Boxes, most:
 
 
 def _first(pending: Array) -> Array:
+    """A mask of each row's first pending cell."""
     return pending & (jnp.cumsum(pending, axis=-1) == 1)
 
 
 def _of_cell(values: Array, cell: Array) -> Array:
+    """Each row's value in the one cell that the mask picks."""
     return jnp.where(cell, values, 0.0).sum(axis=-1)
 
 
@@ -49,7 +52,9 @@ class _Progress(NamedTuple):
 
 
 @jax.jit
-def _draw_one_sided(tree: Tree, generators: NodeGenerators, boxes: Boxes, noise: Array) -> Array:
+def _draw_one_sided(
+    tree: Tree, generators: NodeGenerators, boxes: Boxes, noise: CellValues
+) -> CellValues:
     """Each row goes at its own pace, so that one long search does not hold up the others."""
     eps, nodes = float(jnp.finfo(noise.dtype).eps), jnp.array(tree.column_nodes)
     marginal_draws, _ = leaf_arguments(tree, generators, noise)
@@ -73,13 +78,16 @@ def _draw_one_sided(tree: Tree, generators: NodeGenerators, boxes: Boxes, noise:
 
         # The log of the conditional hazard up to that distance must be log E.
         log_hazard = jnp.log(jnp.maximum(whole - beyond, 0.0))
+        # The hazard is a difference of two log masses, so it has their rounding, with a margin.
         rounding = 32 * eps * (1 + jnp.abs(whole))
         is_close = jnp.abs(whole - beyond - jnp.exp(log_e)) < rounding
         value = jnp.where(is_close, 0.0, log_hazard - log_e)
         slope = jnp.exp(distance + density - beyond - log_hazard)
         # Between logs this large the slope is noise, and a steep one would pass for convergence.
         slope = jnp.where(eps * jnp.abs(beyond) < 0.01, slope, jnp.nan)
-        slope = _bent_slope(value, slope, density - beyond - log_rate)
+        slope = _halley_gamma_slope(value, slope, density - beyond - log_rate)
+        # A Newton step of eps^0.4 leaves about eps^0.8, and a miss of eps^0.6 counts as 0. Both
+        # stop short of full precision, which a difference of log masses does not have.
         last_newton = jnp.where(jnp.abs(value) <= eps**0.4, eps**0.4, -1.0)
         search, is_done = search.advance(value, slope, eps**0.6, last_newton)
 
@@ -102,41 +110,42 @@ def _draw_one_sided(tree: Tree, generators: NodeGenerators, boxes: Boxes, noise:
     return lax.while_loop(lambda progress: ~progress.observed.all(), advance, first).log_t
 
 
-def _bent_slope(value: Array, slope: Array, log_decay: Array) -> Array:
+def _halley_gamma_slope(value: Array, slope: Array, log_decay: Array) -> Array:
     """The slope that makes Newton's step Halley's, were the cell's frailty a gamma variable.
 
     Then the hazard is k log(1 + y), its rate has decayed by 1 / (1 + y), and its log has the second
     derivative slope * (decay - slope) in the log distance. A rate that has grown has no frailty.
     """
-    bent = halley_slope(value, slope, jnp.exp(log_decay) - slope)
-    return jnp.where(log_decay <= 0, bent, slope)
+    corrected = halley_slope(value, slope, jnp.exp(log_decay) - slope)
+    return jnp.where(log_decay <= 0, corrected, slope)
 
 
 def _draw_two_sided(
-    tree: Tree, generators: NodeGenerators, boxes: Boxes, noise: Array, most: int
+    tree: Tree, generators: NodeGenerators, boxes: Boxes, noise: CellValues, most: int
 ) -> Boxes:
+    """The boxes, with every two-sided cell drawn in turn and then marked as observed."""
     size, eps = len(noise), float(jnp.finfo(noise.dtype).eps)
     thrice = jax.tree.map(lambda x: x if len(x) == 1 else jnp.concatenate([x] * 3), generators)
 
     def search(boxes: Boxes, cell: Array, log_e: Array) -> Array:
-        log_share = -jnp.exp(log_e)
+        log_uniform = -jnp.exp(log_e)
 
         def excess(distance: Array) -> tuple[Array, Array]:
-            """The log of the box's mass up to that distance, less that of a uniform share."""
+            """The log of the box's mass up to that distance, over a uniform fraction of all."""
             part = boxes._replace(log_width=jnp.where(cell, distance[:, None], boxes.log_width))
             log_t = jnp.where(cell, part.at(1.0), boxes.log_t)
             end = Boxes(log_t, boxes.log_width, boxes.observed | cell, boxes.two_sided & ~cell)
             joined = Boxes(*map(jnp.concatenate, zip(boxes, part, end, strict=True)))
             masses, errors = log_box_mass(tree, thrice, joined, np.full(3 * size, most))
             (whole, within, density), errors = masses.reshape(3, size), errors.reshape(3, size)
-            value, error = within - whole - log_share, errors[0] + errors[1]
+            value, error = within - whole - log_uniform, errors[0] + errors[1]
             # A lost sum is a tiny one, which is still right about the direction.
             is_sure = (error < 2 * most_error(noise.dtype)) | (jnp.abs(value) > error)
             value = jnp.where(is_sure, jnp.where(jnp.abs(value) < error, 0.0, value), jnp.nan)
             return jnp.where(cell.any(axis=-1), value, 0.0), jnp.exp(distance + density - within)
 
         width = _of_cell(boxes.log_width, cell)
-        return find_zero(excess, width + log_share, high=width, noise=eps**0.6)
+        return find_zero(excess, width + log_uniform, high=width, noise=eps**0.6)
 
     def draw_next(boxes: Boxes) -> Boxes:
         """Draw each row's first two-sided cell, and call it observed."""

@@ -4,6 +4,8 @@ The root's frailty is a mixture of gammas, so each row picks one. An edge is a s
 functions, so its child's frailty is a sum of independent ones, whose arrivals are superposed.
 """
 
+from typing import Annotated
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax, nn
@@ -21,13 +23,18 @@ def pick_component(key: Array, root: Network, shape: tuple[int, ...]) -> Shifted
     return Shifted(jnp.log(shapes), log_scale=log_scale)
 
 
-def waiting_times(key: Array, parent_gaps: Array, edge: Network, noise: Array) -> Array:
+def waiting_times(
+    key: Array,
+    parent_gaps: Annotated[Array, "arrivals nodes rows"],
+    edge: Network,
+    noise: Annotated[Array, "arrivals units nodes rows"],
+) -> Annotated[Array, "arrivals nodes rows"]:
     """Waiting times in w at the child's frailty, from those at the parent's; all in logs.
 
     Each step is a race from the time T. A new cluster comes when h(T + wait) - h(T) is the parent's
     gap, and belongs to a unit in proportion to the units' slopes there. A unit's old clusters stay
     silent with probability (1 + wait / (scale + T))^-rate, where rate = N - K a counts its N
-    arrivals in K clusters. ``noise`` holds log E, as (arrivals, units, nodes, rows).
+    arrivals in K clusters. ``noise`` holds the logs of standard exponentials.
     """
     width = noise.shape[1]
 

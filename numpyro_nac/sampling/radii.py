@@ -2,7 +2,7 @@
 
 The t of n exchangeable columns are a radius R times a uniform point of the simplex. R exceeds x
 with the probability p_0 + ... + p_(n-1), where p_k = [z^k] psi(x - x z): the inverse Williamson
-transform, as in McNeil and Neslehova (2009).
+transform. The R package copula gives the same formula under ``pacR``.
 
 The root's radius is shared out as if all columns were its own. A child's n columns get the total
 G, which is a Gamma(n) variable over the parent's frailty V. The mean of (1 - h(t) / G)_+^(n - 1)
@@ -11,7 +11,7 @@ is then exp(-V h(t)), the child's generator given V. So that power serves as the
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_nac.generators import edges
+from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel import series
 from numpyro_nac.kernel.composition import compose
@@ -27,6 +28,7 @@ from numpyro_nac.kernel.layout import Outline, Segments, Stack, plan
 from numpyro_nac.kernel.polynomial import degrees, pad
 from numpyro_nac.kernel.rows import in_blocks
 from numpyro_nac.kernel.series import Slopes
+from numpyro_nac.kernel.shapes import LeafValues, NodeValues
 from numpyro_nac.numerics.rounding import most_drift
 from numpyro_nac.numerics.solve import find_zero
 from numpyro_nac.sampling.arrivals import log_exponentials
@@ -50,15 +52,20 @@ def draw(key: Array, tree: Tree, generators: NodeGenerators, num_rows: int) -> A
 
     entries = sum(len(stack.nodes) * (stack.degree + 1) ** 2 for stack in root.walk())
     noise = log_exponentials(key, (num_rows, tree.dim + tree.num_nodes))
+    # A block's series products have at most about 2^21 entries, which bounds its memory.
     return in_blocks(block, int(np.clip(2**21 // entries, 1, 128)), (noise, *parameters))
 
 
 def _draw_block(
-    tree: Tree, root: Stack, generators: NodeGenerators, for_columns: Array, for_nodes: Array
-) -> Array:
+    tree: Tree,
+    root: Stack,
+    generators: NodeGenerators,
+    for_columns: LeafValues,
+    for_nodes: NodeValues,
+) -> LeafValues:
     """The noise is log E, with the rows last.
 
-    One E a column serves every simplex above it, since shares of gammas are independent of totals.
+    One E a column serves every simplex above it, since ratios of gammas are independent of totals.
     """
     parents, owners = np.array(tree.parents), np.array(tree.column_nodes)
     _, *stacks = root.walk()
@@ -72,9 +79,9 @@ def _draw_block(
     log_scales = jnp.broadcast_to(log_radius - log_totals[:1], totals.shape)  # R over the total
     for stack in stacks:
         nodes, above = stack.nodes, parents[stack.nodes]
-        log_share, ends = log_scales[above] + log_totals[nodes], [above, nodes]
-        law = partial(_child_law, stack.sizes, log_share)
-        log_radius = _search(law, list(map(generators.pick, ends)), for_nodes[nodes], log_share)
+        log_total, ends = log_scales[above] + log_totals[nodes], [above, nodes]
+        law = partial(_child_law, stack.sizes, log_total)
+        log_radius = _search(law, list(map(generators.pick, ends)), for_nodes[nodes], log_total)
         log_scales = log_scales.at[nodes].set(log_radius - log_totals[nodes])
     return log_scales[owners] + for_columns
 
@@ -91,23 +98,25 @@ class _Law(NamedTuple):
     """The overshoot's slope in log x."""
 
 
-def _root_law(size: int, generator: Any, log_x: Array) -> _Law:
+def _root_law(size: int, generator: Generator, log_x: Array) -> _Law:
     log_psi, slopes = generator.expand_root(log_x, size - 1)
     terms = jnp.where(log_psi == -jnp.inf, 0.0, _terms(slopes, log_x, size, 0.0))
     survival, never = jnp.exp(log_psi) + terms[:-1].sum(axis=0), jnp.full_like(log_x, -jnp.inf)
     return _Law(survival, size * terms[-1], never, jnp.ones_like(log_x))
 
 
-def _child_law(sizes: np.ndarray, log_share: Array, parent: Any, child: Any, log_x: Array) -> _Law:
+def _child_law(
+    sizes: np.ndarray, log_total: NodeValues, parent: Generator, child: Generator, log_x: NodeValues
+) -> _Law:
     degree, size = int(sizes.max()), sizes[:, None].astype(log_x.dtype)
     log_h, slopes = edges.expand_edge(parent, child, log_x, degree - 1)
     # Past the end h stands in for G, which keeps the survival continuous.
-    k, log_unit = degrees(degree + 1, log_x), jnp.maximum(log_h, log_share)
+    k, log_unit = degrees(degree + 1, log_x), jnp.maximum(log_h, log_total)
     terms = _terms(slopes, log_x, degree, log_unit)
     base = jnp.concatenate([-jnp.expm1(log_h - log_unit)[None], terms])
     chances = _power(jnp.where(k <= size, base, 0.0), sizes[:, None] - 1)
     survival, last = (jnp.where(chosen, chances, 0.0).sum(0) for chosen in (k < size, k == size))
-    return _Law(survival, size * last, log_h - log_share, terms[0] * jnp.exp(log_unit - log_h))
+    return _Law(survival, size * last, log_h - log_total, terms[0] * jnp.exp(log_unit - log_h))
 
 
 def _terms(slopes: Slopes, log_x: Array, size: int, log_unit: Array | float) -> Array:
@@ -129,13 +138,16 @@ def _power(base: Array, exponents: np.ndarray) -> Array:
     return lax.scan(square, one, (exponents >> places) % 2 == 1)[0]
 
 
-def _search(law: Callable[..., _Law], generators: list[Any], log_e: Array, start: Array) -> Array:
+def _search(
+    law: Callable[..., _Law], generators: list[Generator], log_e: NodeValues, start: NodeValues
+) -> NodeValues:
     """The log x at which the radius has the cumulative hazard E, or else ends."""
     eps, drift, e = float(jnp.finfo(start.dtype).eps), most_drift(start), jnp.exp(log_e)
 
     def value_and_slope(log_x: Array) -> tuple[Array, Array]:
         survival, density, overshoot, elasticity = law(*generators, log_x)
         hazard = -jnp.log(jnp.clip(survival, 0.0, 1.0))
+        # The survival is a sum of probabilities, so a small hazard is known only to some eps.
         miss = jnp.where(jnp.abs(hazard - e) < 32 * eps, 0.0, jnp.log(hazard) - log_e)
         ends_first = overshoot > miss
         slope = jnp.where(ends_first, elasticity, density / (survival * hazard))

@@ -1,7 +1,6 @@
-"""Draws of whole rows, on the data's scale."""
+"""Draw whole rows by the first method that applies, and put them on the data's scale."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +10,15 @@ from jax import Array, lax
 from numpyro_nac.arrays.concrete import first_index, is_concrete
 from numpyro_nac.arrays.eager import Whole, whole
 from numpyro_nac.generators import nesting
+from numpyro_nac.generators.nodes import NodeGenerators
+from numpyro_nac.kernel.shapes import CellValues
 from numpyro_nac.likelihood import joint as likelihood
 from numpyro_nac.likelihood.censoring import Cells
 from numpyro_nac.likelihood.corners import Boxes
 from numpyro_nac.likelihood.joint import Joint
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.sampling import arrivals, inversion, radii
+from numpyro_nac.tree import Tree
 
 _invert = Whole(inversion.draw, static=(4,))
 
@@ -58,14 +60,14 @@ def sample_within(
     return jnp.where(cells.observed, cells.lower, jnp.where(skip, jnp.nan, draws))
 
 
-def refuse_failed(draws: Any, sample_axes: int) -> Any:
+def refuse_failed(draws: Array, sample_axes: int) -> Array:
     """``draws``, unless they are concrete and one is NaN. The rows follow the sample's axes."""
     if is_concrete(draws) and (index := first_index(np.isnan(draws))) is not None:
         row = ", ".join(map(str, index[sample_axes:-1])) or 0
         raise FloatingPointError(
             f"A draw for row {row} could not be made. The row is impossible, its parameters are "
             "invalid, it has more two-sided cells than max_two_sided, or its probability has lost "
-            "its digits. docs/limits.md has the mend for each."
+            "its digits. docs/limits.md has the remedy for each."
         )
     return draws
 
@@ -84,5 +86,5 @@ def _quantiles(margins: Margins, loglog_u: Array, survival: bool) -> Array:
 
 
 @jax.jit
-def _levels(tree: Any, generators: Any, log_t: Array) -> Array:
+def _levels(tree: Tree, generators: NodeGenerators, log_t: CellValues) -> CellValues:
     return lax.stop_gradient(generators).map_columns(tree, lambda g, x: g.loglog_psi(x), log_t)

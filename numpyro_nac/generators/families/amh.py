@@ -1,7 +1,7 @@
 """The family of Ali, Mikhail and Haq."""
 
 import math
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +9,7 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from numpyro_nac.generators.family import Range
-from numpyro_nac.generators.geometric import GeometricFamily, expand_odds
+from numpyro_nac.generators.geometric import GeometricFamily, OffspringLaw, expand_odds
 from numpyro_nac.generators.protocol import Expansion
 from numpyro_nac.kernel.contraction import MOST_DEGREE
 from numpyro_nac.kernel.polynomial import degrees
@@ -39,11 +39,13 @@ class AMH(GeometricFamily):
     nesting_order = {"theta": "increasing"}
     theta_range = Range(0.0, 1.0, includes_low=True)
     pair_range = Range(-1.0, 1.0, includes_low=True)
+    # The lower end is tau at theta = -1, less a margin for its rounding.
     tau_range = Range((5 - 8 * math.log(2)) / 3 - 1e-15, 1 / 3, includes_low=True)
     has_lower_tail = has_upper_tail = False
     most_columns_as_root = MOST_DEGREE
 
     def kendall_tau(self) -> Array:
+        # The closed form cancels near 0. There its series takes over, and 0.3^30 is about eps.
         theta, k = jnp.asarray(self.theta), np.arange(30.0, 0.0, -1.0)
         is_small = jnp.abs(theta) < 0.3
         near = theta * polynomial(4 / (3 * k * (k + 1) * (k + 2)), theta)
@@ -75,8 +77,8 @@ class AMH(GeometricFamily):
         odds = expand_odds(self.theta * jnp.exp(-t), log_complement, order + 1)
         coefficients = (degrees(order + 1, log_psi) + 1) * odds.shape
         if order == 1:  # (1 + z) / (1 - z), which for a pair may be all but 0
-            bend = odds.stretch * (1 + self.theta + self.theta * jnp.expm1(-t))
-            coefficients = coefficients.at[1].set(bend)
+            first_term = odds.stretch * (1 + self.theta + self.theta * jnp.expm1(-t))
+            coefficients = coefficients.at[1].set(first_term)
         return log_psi, (Series(log_psi - log_complement, odds.log_step, coefficients),)
 
     def expand_hazard(self, log_t: Array, order: int) -> Expansion:
@@ -95,7 +97,7 @@ class AMH(GeometricFamily):
         odds = expand_odds(z, log_complement, order)
         return log_h, (Series(-log_complement, odds.log_step, odds.coefficients(z)),)
 
-    def offspring_law(self, parent: Self | None) -> tuple[Any, Any, Any]:
+    def offspring_law(self, parent: Self | None) -> OffspringLaw:
         above = 0.0 if parent is None else parent.theta
         log_room = jnp.log1p(-above)
         return jnp.log(self.theta - above) - log_room, jnp.log1p(-self.theta) - log_room, 2.0

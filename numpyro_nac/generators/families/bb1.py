@@ -72,9 +72,9 @@ class BB1(ChainFamily):
         (p, b), q = ratio(parent.delta, self.delta), 1 / self.delta
         excess = parent.delta * (parent.theta - self.theta) / self.theta
         log_w = q * log_t
-        fall = binomial_coefficients(-q, order + 1)[1:]
-        base = pad(times(lax.logistic(log_w), fall), 1, 0, 1.0)
-        log_slope = series.divide(series.derivative(pad(fall, 1, 0)), base)
+        power_terms = binomial_coefficients(-q, order + 1)[1:]
+        base = pad(times(lax.logistic(log_w), power_terms), 1, 0, 1.0)
+        log_slope = series.divide(series.derivative(pad(power_terms, 1, 0)), base)
         first = jnp.exp(log_softplus(log_w) + softplus(-log_w))
         logarithm = jnp.concatenate([first[None], series.integral(log_slope)[1:]])
         change = series.multiply(

@@ -12,6 +12,7 @@ from numpyro_nac.generators.family import OneParameterFamily, Range, ratio
 from numpyro_nac.generators.links import ChainFamily, Link, MixedEdge, Shifted, shifted_power
 from numpyro_nac.generators.protocol import Requirement
 from numpyro_nac.kernel.layout import Segments
+from numpyro_nac.kernel.shapes import LeafValues, NodeValues, RowValues
 from numpyro_nac.numerics.logspace import expm1
 
 
@@ -52,18 +53,19 @@ class Clayton(ChainFamily, OneParameterFamily):
         return [shifted_power(*ratio(parent.theta, self.theta))]
 
     def sum_leaves(
-        self, leaves: Segments, loglog_u: Array, observed: Array, count: Array
-    ) -> tuple[Array, Array]:
-        # The sum of expm1(power), scaled by its largest term: no logarithm for each leaf.
+        self, leaves: Segments, loglog_u: LeafValues, observed: LeafValues, count: NodeValues
+    ) -> tuple[NodeValues, RowValues]:
+        # t = expm1(power), for power = -theta log u. The sum is scaled by its largest term, which
+        # needs no logarithm for each leaf. |dt/du| = theta e^power / u.
         hazard = jnp.exp(loglog_u)
         power = leaves.spread(self.theta) * hazard
         top = jnp.maximum(leaves.max(power), 0.0)
-        lag = power - leaves.spread(top)
-        total = leaves.sum(expm1(lag) - leaves.spread(expm1(-top)))
+        offset = power - leaves.spread(top)
+        total = leaves.sum(expm1(offset) - leaves.spread(expm1(-top)))
         # psi is smooth at 0, so a floor far below theta costs no digits and keeps the log finite.
         floor = lax.stop_gradient(jnp.minimum(self.theta, 1)) * jnp.finfo(top.dtype).eps ** 2
         log_total = jnp.log(jnp.maximum(total, floor + jnp.finfo(top.dtype).tiny))
-        log_jacobian = jnp.sum(jnp.where(observed, lag + hazard, 0.0), axis=0)
+        log_jacobian = jnp.sum(jnp.where(observed, offset + hazard, 0.0), axis=0)
         log_jacobian += jnp.sum(count * (jnp.log(self.theta) - log_total), axis=0)
         return top + log_total, log_jacobian
 

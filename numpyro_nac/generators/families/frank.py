@@ -1,7 +1,7 @@
 """Frank's family."""
 
 import math
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +10,12 @@ from numpyro.distributions import constraints
 from scipy.special import zeta
 
 from numpyro_nac.generators.family import Range, ratio
-from numpyro_nac.generators.geometric import GeometricFamily, expand_odds, expand_sibuya_edge
+from numpyro_nac.generators.geometric import (
+    GeometricFamily,
+    OffspringLaw,
+    expand_odds,
+    expand_sibuya_edge,
+)
 from numpyro_nac.generators.protocol import Expansion
 from numpyro_nac.kernel.contraction import MOST_DEGREE
 from numpyro_nac.kernel.series import Series, constant
@@ -58,6 +63,7 @@ class Frank(GeometricFamily):
 
     def kendall_tau(self) -> Array:
         # 1 - 4 (1 - D(theta)) / theta, with the Debye function D as a series in theta or e^-theta.
+        # At the switch their ratios are 1 / pi^2 and e^-2, so 20 terms reach rounding in both.
         theta, k = jnp.asarray(self.theta), np.arange(1.0, 21.0)
         is_small = jnp.abs(theta) < 2
         small = jnp.where(is_small, theta, 0.0)
@@ -79,15 +85,17 @@ class Frank(GeometricFamily):
     def log_odds(self, level: Level) -> tuple[Array, Array]:
         return self.log_odds_of(level.log, level.loglog, mean_decay(-level.log))
 
-    def log_odds_of(self, log_u: Array, log_scale: Array, factor: Any) -> tuple[Array, Array]:
+    def log_odds_of(
+        self, log_u: Array, log_scale: Array, factor: Array | float
+    ) -> tuple[Array, Array]:
         """The same, for 1 - u = factor * e^log_scale."""
         # e^t - 1 = (1 - e^(-theta (1 - u))) / (e^(theta u) - 1)
         u, complement = once((jnp.exp(log_u), factor * jnp.exp(log_scale)))
         above, below = self._parts
         size = above + below
         log_slope = once(-log_u - above * u - jnp.log(mean_decay(size * u)))
-        log_fall = jnp.log(factor * mean_decay(size * complement)) + below * complement
-        return log_scale + log_fall + log_slope, log_slope
+        log_numerator = jnp.log(factor * mean_decay(size * complement)) + below * complement
+        return log_scale + log_numerator + log_slope, log_slope
 
     @property
     def _parts(self) -> tuple[Array, Array]:
@@ -118,8 +126,8 @@ class Frank(GeometricFamily):
         decayed = Level.from_loglog(log_t)
         y = log_add(decayed.log, self.theta + decayed.log_complement)
         # That is exprel(theta) (1 - e^-t) / exprel(y), with e^theta cancelled where it is large.
-        log_share = -softplus(decayed.log - self.theta - decayed.log_complement)
-        positive = log_exprel(-self.theta) - log_exprel(-y) + log_share
+        log_fraction = -softplus(decayed.log - self.theta - decayed.log_complement)
+        positive = log_exprel(-self.theta) - log_exprel(-y) + log_fraction
         negative = log_exprel(self.theta) - log_exprel(y) + decayed.log_complement
         return jnp.where(self.theta < 0, negative, positive)
 
@@ -133,13 +141,14 @@ class Frank(GeometricFamily):
         log_hazard = Level.from_both(state.log_psi, self.log_psi_complement(log_t)).loglog
         return log_hazard, (self._edge_slope(0.0, state, order),)
 
-    def _edge_slope(self, above: Any, state: State, order: int) -> Series:
+    def _edge_slope(self, above: Array | float, state: State, order: int) -> Series:
+        """The series of h', from a parent whose theta is ``above``."""
         theta, psi, unit = self.theta, jnp.exp(state.log_psi), jnp.exp(state.log_ratio)
         return expand_sibuya_edge(
             theta * unit, (theta - above) * unit, theta * psi, above * psi, order
         )
 
-    def offspring_law(self, parent: Self | None) -> tuple[Any, Any, Any]:
+    def offspring_law(self, parent: Self | None) -> OffspringLaw:
         b = (
             1.0
             if parent is None

@@ -35,9 +35,9 @@ class InverseGaussian(ChainFamily, OneParameterFamily):
             softplus(log_t - self._log_scale),
         )
         log_h = log_t + log1p_product(2 * gain, -softplus(log_base / 2))[0]
-        log_slope, share = log1p_product(gain, -log_base / 2)
-        binomial = binomial_coefficients(jnp.full((1,) * share.ndim, 0.5, share.dtype), order)
-        terms = pad(times(share, binomial)[1:], 1, 0, 1.0)
+        log_slope, fraction = log1p_product(gain, -log_base / 2)
+        binomial = binomial_coefficients(jnp.full((1,) * fraction.ndim, 0.5, fraction.dtype), order)
+        terms = pad(times(fraction, binomial)[1:], 1, 0, 1.0)
         return log_h, (Series(log_slope, self._log_scale + log_base, terms),)
 
     @property

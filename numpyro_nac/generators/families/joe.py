@@ -1,7 +1,7 @@
 """Joe's family."""
 
 import math
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +12,7 @@ from scipy.special import zeta
 from numpyro_nac.generators.family import Range, ratio
 from numpyro_nac.generators.geometric import (
     GeometricFamily,
+    OffspringLaw,
     expand_decaying_slope,
     expand_sibuya_edge,
 )
@@ -37,8 +38,10 @@ class Joe(GeometricFamily):
 
     def kendall_tau(self) -> Array:
         # 1 - x (digamma(1 + x) - digamma(2)) / (x - 1) at x = 2 / theta, as a series about x = 1.
+        # Its coefficients zeta(k, 2) fall as 2^-k and |1 - x| <= 1, so 63 terms reach rounding.
         x = jnp.divide(2, self.theta)
         tau = 1 - x * polynomial(zeta(np.arange(64.0, 1.0, -1.0), 2.0), 1 - x)
+        # Exactly 0 at independence, with the derivative kept.
         return tau - lax.stop_gradient(jnp.where(self.theta == 1, tau, 0.0))
 
     def tail_dependence(self) -> tuple[Array, Array]:
@@ -51,10 +54,10 @@ class Joe(GeometricFamily):
 
     def log_odds(self, level: Level) -> tuple[Array, Array]:
         # z = e^-t = 1 - (1 - u)^theta. It is linear in a tiny u, which can thus be scaled up.
-        is_sure, least = level.loglog < LINEAR, math.log(jnp.finfo(level.log.dtype).tiny) / 2
+        is_near_one, least = level.loglog < LINEAR, math.log(jnp.finfo(level.log.dtype).tiny) / 2
         log_u = jnp.where(level.log < least, least, level.log)
-        log_complement = once(log1mexp(jnp.where(is_sure, -1.0, log_u)))
-        log_complement = jnp.where(is_sure, level.loglog, log_complement)
+        log_complement = once(log1mexp(jnp.where(is_near_one, -1.0, log_u)))
+        log_complement = jnp.where(is_near_one, level.loglog, log_complement)
         log_z = once(jnp.log(-expm1(self.theta * log_complement)) + (level.log - log_u))
         log_slope = jnp.log(self.theta) + (self.theta - 1) * log_complement - log_z
         return self.theta * log_complement - log_z, log_slope
@@ -80,5 +83,5 @@ class Joe(GeometricFamily):
         decay, y = jnp.exp(z.log), -gap.log
         return log_h, (expand_sibuya_edge(decay, b * decay, y, a * y, order),)
 
-    def offspring_law(self, parent: Self | None) -> tuple[Any, Any, Any]:
+    def offspring_law(self, parent: Self | None) -> OffspringLaw:
         return 0.0, -jnp.inf, ratio(1.0 if parent is None else parent.theta, self.theta)[1]

@@ -26,6 +26,6 @@ class Nelsen9(OneParameterFamily):
         t = jnp.exp(log_t)
         log_psi, log_rate = -jnp.expm1(t) / self.theta, t - jnp.log(self.theta)
         # psi'' / -psi' = e^t / theta - 1
-        bend = 1 - self.theta - self.theta * jnp.expm1(-t)
-        terms = jnp.stack([jnp.ones_like(bend), bend])[: order + 1]
+        first_term = 1 - self.theta - self.theta * jnp.expm1(-t)
+        terms = jnp.stack([jnp.ones_like(first_term), first_term])[: order + 1]
         return log_psi, (Series(log_psi + log_rate, -log_rate, terms),)

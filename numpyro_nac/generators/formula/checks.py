@@ -1,6 +1,8 @@
 """Whether a formula can be expanded, and has the ends and the inverse of a generator."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +12,11 @@ from numpyro_nac.generators.formula.evaluation import evaluate, hazard_near, psi
 from numpyro_nac.generators.formula.inverse import MOST_MISS
 from numpyro_nac.kernel import taylor
 
+if TYPE_CHECKING:  # base imports this module
+    from numpyro_nac.generators.base import Generator
 
-def refuse_unsupported(generator: Any) -> None:
+
+def refuse_unsupported(generator: Generator) -> None:
     """Raise if psi is not a scalar formula in operations that have Taylor rules."""
     family, one = type(generator).__name__, jnp.ones(())
     # Shapes alone, since a sharded parameter would bring its mesh into these traces.
@@ -35,9 +40,11 @@ def refuse_unsupported(generator: Any) -> None:
 
 
 @jax.jit
-def has_right_ends(generator: Any) -> tuple[Array, Array]:
+def has_right_ends(generator: Generator) -> tuple[Array, Array]:
     """Whether psi(0) = 1, and whether psi falls to 0."""
     info = jnp.finfo(jnp.result_type(float))
+    # Stand-ins for both ends lie well inside the floats, so that a formula may scale or square
+    # them. They and the tolerances are empirical, and only meant to catch a wrong formula.
     points = jnp.array([0.0, info.tiny**0.9, 1.0, 30.0, info.max**0.2, info.max**0.4, jnp.inf])
     points = points.reshape(-1, *(1,) * len(generator.batch_shape))
     zero, near_zero, one, *far, end = evaluate(lax.stop_gradient(generator), "psi", points)
@@ -52,7 +59,7 @@ def has_right_ends(generator: Any) -> tuple[Array, Array]:
 
 
 @jax.jit
-def has_right_inverse(generator: Any) -> Array:
+def has_right_inverse(generator: Generator) -> Array:
     """False where the user's inverse misses at every level, as rounding alone would not."""
     u = jnp.array([0.1, 0.5, 0.9]).reshape(-1, *(1,) * len(generator.batch_shape))
     t = evaluate(generator, "psi_inverse", u)

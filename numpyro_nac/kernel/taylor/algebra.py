@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from numpyro_nac.kernel import series
 from numpyro_nac.kernel.polynomial import convolve, degrees, pad, resize, times
+from numpyro_nac.kernel.shapes import Batched, Coefficients
 from numpyro_nac.kernel.taylor import numbers
 from numpyro_nac.kernel.taylor.numbers import Number
 
@@ -23,9 +24,9 @@ class Taylor:
     its alternating series, as in 1 / (e^t - a), would cancel a bit with every order.
     """
 
-    terms: Array
+    terms: Coefficients
     order: int
-    rate: Array | None = None
+    rate: Batched | None = None
     antilog: Taylor | None = None
     """For a logarithm, exp(self - value). Rebuilding it, as in exp(logsumexp), would cancel."""
     logarithm: Callable[[], Taylor] | None = None
@@ -36,18 +37,18 @@ class Taylor:
     """The value, to more digits."""
 
     @property
-    def value(self) -> Array:
+    def value(self) -> Batched:
         return self.terms[0]
 
     @property
     def is_constant(self) -> bool:
         return len(self.terms) == 1 and self.rate is None
 
-    def coefficients(self) -> Array:
+    def coefficients(self) -> Coefficients:
         """The plain series, which may be shorter than ``order + 1``."""
         return self.terms if self.rate is None else self._with_rate(0.0)
 
-    def with_value(self, value: Array) -> Taylor:
+    def with_value(self, value: Batched) -> Taylor:
         """The same function, given its value to more digits."""
         value = jnp.broadcast_to(value, self.value.shape)
         return replace(self, terms=jnp.concatenate([value[None], self.terms[1:]]), number=None)
@@ -58,7 +59,7 @@ class Taylor:
     def as_number(self) -> Number:
         return self.number or Number(self.value)
 
-    def __add__(self, other: Any) -> Taylor:
+    def __add__(self, other: Operand) -> Taylor:
         x, y = self._align(other)
         if x.rate is None and y.rate is None:
             a, b, rate = x.terms, y.terms, None
@@ -73,17 +74,17 @@ class Taylor:
     def __neg__(self) -> Taylor:
         return Taylor(-self.terms, self.order, self.rate, logarithm=self.logarithm)
 
-    def __sub__(self, other: Any) -> Taylor:
+    def __sub__(self, other: Taylor | Array | float) -> Taylor:
         return self + -other
 
-    def __mul__(self, other: Any) -> Taylor:
+    def __mul__(self, other: Operand) -> Taylor:
         x, y = self._align(other)
         rate = None if x.rate is None and y.rate is None else x._rate + y._rate
         logarithm = (lambda: log_abs(x) + log_abs(y)) if x.logarithm or y.logarithm else None
         terms = convolve(x.terms, y.terms)[: self.order + 1]
         return Taylor(terms, self.order, rate, logarithm=logarithm)
 
-    def __truediv__(self, other: Any) -> Taylor:
+    def __truediv__(self, other: Operand) -> Taylor:
         x, y = self._align(other)
         if y.logarithm and y.rate is None:  # the terms of a growing power alternate
             return x * (exp(-y.logarithm()) * jnp.where(y.value < 0, -1.0, 1.0))
@@ -94,7 +95,7 @@ class Taylor:
         logarithm = (lambda: log_abs(x) - log_abs(y)) if x.logarithm or y.logarithm else None
         return Taylor(terms, self.order, rate, logarithm=logarithm)
 
-    def constant(self, value: Any) -> Taylor:
+    def constant(self, value: Operand) -> Taylor:
         """``value`` as a series of the same order; a series stays as it is."""
         if isinstance(value, Taylor):
             return value
@@ -105,12 +106,13 @@ class Taylor:
     def _rate(self) -> Any:
         return 0.0 if self.rate is None else self.rate
 
-    def _with_rate(self, rate: Any) -> Array:
+    def _with_rate(self, rate: Array | float) -> Coefficients:
+        """The terms of the same function, if exp(rate * x) were the factor kept apart."""
         excess = jnp.broadcast_to(self._rate - rate, self.value.shape)
         growth = series.running_product(excess / (degrees(self.order, excess) + 1))
         return convolve(self.terms, growth)[: self.order + 1]
 
-    def _align(self, other: Any) -> list[Taylor]:
+    def _align(self, other: Operand) -> list[Taylor]:
         pair = self, self.constant(other)
         shape = jnp.broadcast_shapes(*(x.value.shape for x in pair))
 
@@ -119,6 +121,9 @@ class Taylor:
             return jnp.broadcast_to(terms, (len(terms), *shape))
 
         return [replace(x, terms=broadcast(x.terms)) for x in pair]
+
+
+Operand = Taylor | Number | Array | float
 
 
 def exp(x: Taylor) -> Taylor:
@@ -158,7 +163,7 @@ def log1p(x: Taylor) -> Taylor:
     return log((x + 1.0).with_number(numbers.RULES["add"](x.as_number(), Number(1.0))))
 
 
-def power(x: Taylor, exponent: Any) -> Taylor:
+def power(x: Taylor, exponent: Operand) -> Taylor:
     """x^exponent, for an exponent that is constant in the series' variable."""
     x, y = x._align(exponent)
     base, a = x.value, y.value
@@ -203,7 +208,7 @@ def from_slope(
     return rule
 
 
-def _log_slope(x: Taylor) -> Array:
+def _log_slope(x: Taylor) -> Coefficients:
     """The series of terms' / terms."""
     if len(x.terms) == 1:
         return jnp.zeros_like(x.terms)

@@ -11,6 +11,7 @@ from jax import Array
 
 from numpyro_nac.kernel import series
 from numpyro_nac.kernel.polynomial import resize
+from numpyro_nac.kernel.shapes import Batched, Coefficients
 from numpyro_nac.kernel.taylor import numbers
 from numpyro_nac.kernel.taylor.algebra import Taylor, log, log_abs
 from numpyro_nac.kernel.taylor.interpreter import Mode, run
@@ -19,20 +20,20 @@ from numpyro_nac.numerics.rounding import ROUGHNESS
 
 _Formula = Callable[..., Array]
 
-# Up to this order, the noise in the log of a series stays harmless.
+# Up to this order, the noise in the log of a series stays harmless. The limit is empirical.
 _MOST_UNFACTORED = 40
 
 
 def expand(
-    function: _Formula, t: Array, step: Array, order: int, *args: Any, is_rough: bool = False
-) -> Array:
+    function: _Formula, t: Batched, step: Batched, order: int, *args: Any, is_rough: bool = False
+) -> Coefficients:
     """The coefficients of x -> function(t + step * x, *args), on a new first axis."""
     return _terms(run(function, _variable(t, step, order), Mode(is_rough), *args), order)
 
 
 def differentiate_log(
-    function: _Formula, t: Array, step: Array, order: int, *args: Any, is_rough: bool = False
-) -> list[Array]:
+    function: _Formula, t: Batched, step: Batched, order: int, *args: Any, is_rough: bool = False
+) -> list[Batched]:
     """``expand_log`` by JAX's own derivatives, which for two or three terms is far smaller."""
     if order == 0:
         return [numbers.log(run(function, Number(t, moves=True), Mode(is_rough), *args)).value]
@@ -42,8 +43,8 @@ def differentiate_log(
 
 
 def expand_log(
-    function: _Formula, t: Array, step: Array, order: int, *args: Any, is_rough: bool = False
-) -> Array:
+    function: _Formula, t: Batched, step: Batched, order: int, *args: Any, is_rough: bool = False
+) -> Coefficients:
     """``expand`` for the log of a function that falls to 0.
 
     Where that function is nearly exponential, its log is nearly linear, and taking the log of its
@@ -55,7 +56,8 @@ def expand_log(
     if not is_factored or source is None or source.value.shape != t.shape:
         return _terms(log(result), order)
 
-    def shifted(shift: Array) -> tuple[Array, tuple[Array, Any]]:
+    # The function is G(w), for w = e^y. Its derivative in a shift of w is the series of G'(w).
+    def shifted(shift: Array) -> tuple[Array, tuple[Array, Array | None]]:
         found = run(function, variable, mode._replace(shift=shift), *args)
         return _terms(found, order), (resize(found.terms, order + 1), found.rate)
 
@@ -69,18 +71,22 @@ def expand_log(
     return jnp.concatenate([numbers.log(result.as_number()).value[None], logs[1:]])
 
 
-def _over_exponential(value: Array, exponent: Array, slope: Array) -> tuple[Array, Array]:
+def _over_exponential(
+    value: Batched, exponent: Coefficients, slope: Coefficients
+) -> tuple[Batched, Coefficients]:
     """Where G(w) is nearly linear in w = e^y, and there the series of G(w) / w.
 
     It takes G's value, and the series of y and of G'(w). The gap D = G / w - G' is of the order
     of w, and obeys D' = -y' D - (G')', in which nothing is larger than that.
     """
     ratio = value * jnp.exp(-exponent[0])
+    # Nearly linear means that G / w is within a quarter of G'; the fraction is empirical.
     is_linear = jnp.abs(ratio - slope[0]) < 0.25 * jnp.abs(slope[0])
     slope, rates = jnp.where(is_linear, slope, 1.0), series.derivative(exponent)
     rates = jnp.where(is_linear, rates, 1.0)
     # The difference keeps only an absolute precision, and -w G'' / 2 is its limit as w falls.
     gap, limit = jnp.where(is_linear, ratio, 1.0) - slope[0], -slope[1] / (2 * rates[0])
+    # Well above the noise of a roughened run, so that both runs take the same branch.
     noise = 16 * ROUGHNESS * jnp.finfo(value.dtype).eps * jnp.abs(slope[0])
     gap = jnp.where(jnp.abs(gap - limit) < noise, limit, gap)
     sources = jnp.concatenate([gap[None], -series.derivative(slope)])
@@ -88,9 +94,9 @@ def _over_exponential(value: Array, exponent: Array, slope: Array) -> tuple[Arra
     return is_linear, slope + gaps
 
 
-def _variable(t: Array, step: Array, order: int) -> Taylor:
+def _variable(t: Batched, step: Batched, order: int) -> Taylor:
     return Taylor(jnp.stack([t, step]), max(order, 1))
 
 
-def _terms(x: Taylor, order: int) -> Array:
+def _terms(x: Taylor, order: int) -> Coefficients:
     return resize(x.coefficients(), order + 1)

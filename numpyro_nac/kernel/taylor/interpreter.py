@@ -1,16 +1,20 @@
-"""Run a jaxpr on Taylor series."""
+"""Run a jaxpr on Taylor series.
+
+A variable holds a ``Taylor`` series, a ``Number`` or a plain array, and *moves* if it depends on t.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
+from jax.typing import ArrayLike
 
 from numpyro_nac.kernel.polynomial import pad, resize
 from numpyro_nac.kernel.taylor import algebra, numbers
@@ -18,7 +22,10 @@ from numpyro_nac.kernel.taylor.algebra import Taylor, exp, from_slope, log, powe
 from numpyro_nac.kernel.taylor.numbers import Number
 from numpyro_nac.numerics.rounding import roughen
 
+# A scan is unrolled, so a longer one would be slow to compile.
 _MOST_SCAN_STEPS = 64
+
+_Value = TypeVar("_Value", Taylor, Number)
 
 
 class UnsupportedOperationError(NotImplementedError):
@@ -34,7 +41,7 @@ class Mode(NamedTuple):
     """Add this to each exponential that has no other inside it."""
 
 
-def run(function: Callable[..., Array], t: Taylor | Number, mode: Mode, *args: Any) -> Any:
+def run(function: Callable[..., Array], t: _Value, mode: Mode, *args: Any) -> _Value:
     """``function(t, *args)``, as a series or as a number."""
     closed = jax.make_jaxpr(function)(t.value, *args)
     (result,) = _run(closed, [t, *jax.tree.leaves(args)], mode)
@@ -55,7 +62,8 @@ def _run(closed: Any, inputs: Sequence[Any], mode: Mode) -> list[Any]:
     return [read(v) for v in jaxpr.outvars]
 
 
-def _apply(jaxpr: Any, equation: Any, inputs: list[Any], mode: Mode) -> list[Any]:
+def _apply(jaxpr: Jaxpr, equation: Any, inputs: list[Any], mode: Mode) -> list[Any]:
+    """One equation's outputs, by the rules for series if any input is one."""
     name, params = equation.primitive.name, equation.params
     moving = [x for x in inputs if isinstance(x, Taylor)]
     # A custom_jvp's rule is kept for numbers, since its body may have a kink that it does not.
@@ -69,8 +77,8 @@ def _apply(jaxpr: Any, equation: Any, inputs: list[Any], mode: Mode) -> list[Any
     return [_finish(name, x, inputs, mode) if isinstance(x, Taylor) else x for x in outputs]
 
 
-def _apply_to_numbers(jaxpr: Any, equation: Any, inputs: list[Any], mode: Mode) -> list[Any]:
-    """Any operation will do here."""
+def _apply_to_numbers(jaxpr: Jaxpr, equation: Any, inputs: list[Any], mode: Mode) -> list[Any]:
+    """An equation that has no series among its inputs, and so needs no Taylor rule."""
     name, moves = equation.primitive.name, any(map(_moves, inputs))
     is_real = [jnp.issubdtype(v.aval.dtype, jnp.floating) for v in equation.outvars]
     has_split = name in ("exp", "expm1") or any(isinstance(x, Number) for x in inputs)
@@ -81,7 +89,7 @@ def _apply_to_numbers(jaxpr: Any, equation: Any, inputs: list[Any], mode: Mode) 
     else:
         outputs = _evaluate(jaxpr, equation, *map(_value, inputs))
 
-    def finish(x: Any) -> Any:
+    def finish(x: Number | Array) -> Number | Array:
         number = replace(_number(x), moves=moves)
         number = number.roughened() if mode.is_rough and name not in _EXACT else number
         return number if moves or isinstance(x, Number) else number.value
@@ -104,10 +112,10 @@ def _finish(name: str, result: Taylor, inputs: list[Any], mode: Mode) -> Taylor:
     return replace(result.with_number(number) if number else result, source=source)
 
 
-def _apply_to_series(jaxpr: Any, equation: Any, inputs: list[Any], mode: Mode) -> list[Any]:
+def _apply_to_series(jaxpr: Jaxpr, equation: Any, inputs: list[Any], mode: Mode) -> list[Any]:
     name, params = equation.primitive.name, equation.params
     evaluate = partial(_evaluate, jaxpr, equation)
-    if name in _FLAT or not any(
+    if name in _PIECEWISE_CONSTANT or not any(
         jnp.issubdtype(v.aval.dtype, jnp.inexact) for v in equation.outvars
     ):
         return evaluate(*map(_value, inputs))
@@ -133,7 +141,7 @@ def _apply_to_series(jaxpr: Any, equation: Any, inputs: list[Any], mode: Mode) -
     raise UnsupportedOperationError(name)
 
 
-def _evaluate(jaxpr: Any, equation: Any, *inputs: Any) -> list[Any]:
+def _evaluate(jaxpr: Jaxpr, equation: JaxprEqn, *inputs: Any) -> list[Any]:
     """One equation on plain arrays, with any custom derivative intact."""
     given = {
         v: x for v, x in zip(equation.invars, inputs, strict=True) if not isinstance(v, Literal)
@@ -177,11 +185,11 @@ def _value(x: Any) -> Any:
     return x.value if isinstance(x, Taylor | Number) else x
 
 
-def _moves(x: Any) -> bool:
+def _moves(x: object) -> bool:
     return isinstance(x, Number) and x.moves
 
 
-def _number(x: Any) -> Number:
+def _number(x: Taylor | Number | ArrayLike) -> Number:
     if isinstance(x, Taylor):
         return x.as_number()
     return x if isinstance(x, Number) else Number(jnp.asarray(x))
@@ -210,6 +218,7 @@ def _linear(function: Callable[..., list[Any]], inputs: Sequence[Any]) -> list[A
 
 
 def _bilinear(function: Callable[..., list[Any]], x: Taylor, y: Taylor) -> Taylor:
+    """The Cauchy product of two series under a bilinear function, such as a matrix product."""
     size, right = x.order + 1, resize(y.coefficients(), x.order + 1)
 
     def horner(total: Array, left: Array) -> tuple[Array, None]:
@@ -298,14 +307,14 @@ _CALLS = {
     "remat2",
     "checkpoint",
 }
-# Constant near almost every point.
-_FLAT = {"sign", "stop_gradient"}
-_MOVES = {
+_PIECEWISE_CONSTANT = {"sign", "stop_gradient"}
+# These only select or rearrange elements.
+_COPIES = {
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "pad", "tile", "copy"),
     *("concatenate", "stack", "unstack", "split", "slice", "dynamic_slice", "gather", "sort"),
     *("dynamic_update_slice", "scatter", "convert_element_type"),
     *("reduce_max", "reduce_min", "select_n", "clamp"),
 }
-_PIECEWISE_LINEAR = {*_MOVES, "scatter-add", "scatter_add", "reduce_sum", "cumsum", "dot_general"}
+_PIECEWISE_LINEAR = {*_COPIES, "scatter-add", "scatter_add", "reduce_sum", "cumsum", "dot_general"}
 # These round nothing themselves.
-_EXACT = {*_MOVES, *_FLAT, "neg", "abs", "max", "min", "cond", "scan"}
+_EXACT = {*_COPIES, *_PIECEWISE_CONSTANT, "neg", "abs", "max", "min", "cond", "scan"}

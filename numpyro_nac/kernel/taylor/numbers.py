@@ -44,7 +44,8 @@ class Number:
             *jnp.broadcast_arrays(jnp.asarray(whole, jnp.result_type(self.rest)), self.rest)
         )
 
-    def _parts(self) -> tuple[Any, Any]:
+    def _parts(self) -> tuple[Array, Array]:
+        """The whole part and the rest. A modest plain value splits at the nearest integer."""
         if self.whole is not None:
             return self.whole, self.rest
         fixed = lax.stop_gradient(self.rest)
@@ -81,6 +82,7 @@ def _divide(x: Number, y: Number) -> Number:
 
 def _exp(x: Number) -> Number:
     value = x.value
+    # Near 0, e^x is held as 1 + expm1(x).
     is_small = jnp.abs(value) < 0.5
     rest = jnp.where(is_small, jnp.expm1(value), jnp.exp(value))
     return Number(rest, is_small.astype(rest.dtype), lambda: value)
@@ -113,6 +115,7 @@ def _log_abs(whole: Array, rest: Array) -> Array:
     """log |whole + rest|, by one logarithm. Near 1 it is 2 atanh(r / (2 + r)), as a series."""
     s = whole * rest / (2 + whole * rest)
     q = s * s
+    # For |rest| < 0.1, the first term left out is q^6 / 13 < 4e-17.
     series = 2 * s * (1 + q * (1 / 3 + q * (1 / 5 + q * (1 / 7 + q * (1 / 9 + q / 11)))))
     is_near_one = (jnp.abs(whole) == 1) & (jnp.abs(rest) < 0.1)
     return jnp.where(is_near_one, series, jnp.log(jnp.abs(whole + rest)))
