@@ -24,7 +24,6 @@ _RELEASE_HOOKS = {
     "_expand_edge": "expand_edge",
     "_expand_hazard": "expand_hazard",
     "_loglog_psi": "loglog_psi",
-    "_sum_leaves": "sum_leaves",
     "_requirements": "requirements",
     "_hazard_links": "hazard_links",
     "_edge_links": "edge_links",

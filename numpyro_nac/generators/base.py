@@ -178,7 +178,7 @@ class Generator(GeneratorProtocol):
         return self.tree_unflatten(fixed + (("is_rough", True),) * is_rough, values)
 
     def sum_leaves_twice(
-        self, leaves: Segments, loglog_u: LeafValues, observed: LeafValues, count: NodeValues
+        self, leaves: Segments, level: Level, observed: LeafValues, count: NodeValues
     ) -> list[tuple[NodeValues, RowValues]]:
         """The log of each node's sum of t over its leaves, and the observed ones' log |dt/du|.
 
@@ -186,10 +186,8 @@ class Generator(GeneratorProtocol):
         """
         least = formula.least_loglog(self)
         least = leaves.spread(least) if self.arg_constraints else least
-        both = formula.invert_twice(
-            jax.tree.map(leaves.spread, self), present_level(loglog_u), least
-        )
-        return [sum_inverted(leaves, loglog_u, observed, *inverted) for inverted in both]
+        both = formula.invert_twice(jax.tree.map(leaves.spread, self), present_level(level), least)
+        return [sum_inverted(leaves, level, observed, *inverted) for inverted in both]
 
     @classmethod
     def parameter_from_tau(cls, tau: Array) -> Array:
@@ -286,20 +284,21 @@ def _parameter_from_tau(family: type[Generator], tau: Array) -> Array:
     return family.parameter_from_tau(tau)
 
 
-def present_level(loglog_u: Array) -> Level:
+def present_level(level: Level) -> Level:
     """The cells' levels, with a harmless stand-in for those that are left out."""
-    return Level.from_loglog(jnp.where(loglog_u == -jnp.inf, -1.0, loglog_u))
+    is_absent = level.loglog == -jnp.inf
+    return Level(jnp.where(is_absent, -1.0, level.log), jnp.where(is_absent, 0.0, level.loglog))
 
 
 def sum_inverted(
     leaves: Segments,
-    loglog_u: LeafValues,
+    level: Level,
     observed: LeafValues,
     log_t: LeafValues,
     log_slope: LeafValues,
 ) -> tuple[NodeValues, RowValues]:
     """Each node's log sum of t, and each row's sum of log |dt/du| over its observed leaves."""
     return (
-        leaves.log_sum(jnp.where(loglog_u == -jnp.inf, -jnp.inf, log_t)),
+        leaves.log_sum(jnp.where(level.loglog == -jnp.inf, -jnp.inf, log_t)),
         jnp.sum(jnp.where(observed, log_slope, 0.0), axis=0),
     )

@@ -99,19 +99,19 @@ class ExactFamily(Generator):
         return jax.tree.map(leaves.spread, self).invert_level(level)
 
     def sum_leaves(
-        self, leaves: Segments, loglog_u: LeafValues, observed: LeafValues, count: NodeValues
+        self, leaves: Segments, level: Level, observed: LeafValues, count: NodeValues
     ) -> tuple[NodeValues, RowValues]:
         """The log of each node's sum of t over its leaves, and the observed ones' log |dt/du|.
 
         With ``works_in_shares``, each dt is divided by its node's sum.
         """
-        inverted = self.invert_leaves(leaves, present_level(loglog_u))
-        return sum_inverted(leaves, loglog_u, observed, *inverted)
+        inverted = self.invert_leaves(leaves, present_level(level))
+        return sum_inverted(leaves, level, observed, *inverted)
 
     def sum_leaves_twice(
-        self, leaves: Segments, loglog_u: LeafValues, observed: LeafValues, count: NodeValues
+        self, leaves: Segments, level: Level, observed: LeafValues, count: NodeValues
     ) -> list[tuple[NodeValues, RowValues]]:
-        return [self.sum_leaves(leaves, loglog_u, observed, count)] * 2
+        return [self.sum_leaves(leaves, level, observed, count)] * 2
 
 
 class OneParameterFamily(ExactFamily):

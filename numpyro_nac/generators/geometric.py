@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from numpyro_nac.generators.base import present_level
 from numpyro_nac.generators.family import OneParameterFamily
 from numpyro_nac.kernel.layout import Segments
 from numpyro_nac.kernel.polynomial import MOST_UNROLLED, correlate, degrees, pad, times
@@ -56,10 +57,9 @@ class GeometricFamily(OneParameterFamily):
         return log_softplus(log_odds), log_slope
 
     def sum_leaves(
-        self, leaves: Segments, loglog_u: LeafValues, observed: LeafValues, count: NodeValues
+        self, leaves: Segments, level: Level, observed: LeafValues, count: NodeValues
     ) -> tuple[NodeValues, RowValues]:
-        present = loglog_u != -jnp.inf
-        level = once(Level.from_loglog(jnp.where(present, loglog_u, -1.0)))
+        present, level = level.loglog != -jnp.inf, once(present_level(level))
         log_odds, log_slope = jax.tree.map(leaves.spread, self).log_odds(level)
         log_odds = once(jnp.where(present, log_odds, -jnp.inf))
         # Where all of a node's odds are tiny, t is linear in them, so they can be scaled up.

@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,22 +23,25 @@ from numpyro_nac.numerics.logspace import Level
 from numpyro_nac.numerics.rounding import most_drift
 from numpyro_nac.tree import Tree
 
+Scale = Literal["log u", "loglog u", "log t"]
+"""What the cells hold. A cell is left out by u = 1, which is t = 0."""
+
 
 def log_copula_derivative(
-    tree: Tree, generators: NodeGenerators, loglog_u: CellValues, observed: CellValues
+    tree: Tree, generators: NodeGenerators, levels: CellValues, observed: CellValues, scale: Scale
 ) -> Batched:
     """The log of the copula at u, differentiated once in each observed cell.
 
-    Cells come as log(-log u), so -inf leaves a cell out. Leading axes broadcast.
+    log u spares a logarithm and an exponential, if 1 - u cannot underflow. Leading axes broadcast.
     """
-    return _log_derivative(tree, generators, loglog_u, observed, are_levels=True)
+    return _log_derivative(tree, generators, levels, observed, scale)
 
 
 def log_argument_derivative(
     tree: Tree, generators: NodeGenerators, log_t: CellValues, observed: CellValues
 ) -> Batched:
     """The same for cells given as log t, and differentiated in -t, where t = psi^-1(u)."""
-    return _log_derivative(tree, generators, log_t, observed, are_levels=False)
+    return _log_derivative(tree, generators, log_t, observed, "log t")
 
 
 def may_cancel(tree: Tree, generators: NodeGenerators) -> bool:
@@ -71,20 +74,20 @@ def leaf_arguments(
     return jnp.where(present, log_t, -jnp.inf), log_slope
 
 
-@partial(jax.jit, static_argnames="are_levels")
+@partial(jax.jit, static_argnames="scale")
 def _log_derivative(
     tree: Tree,
     generators: NodeGenerators,
     cells: CellValues,
     observed: CellValues,
-    are_levels: bool,
+    scale: Scale,
 ) -> Batched:
     shape = jnp.broadcast_shapes(generators.batch_shape, cells.shape[:-1], observed.shape[:-1])
     if math.prod(shape) == 0:
         return jnp.zeros(shape, cells.dtype)
     design = choose(tree, generators, math.prod(shape))
     return map_rows(
-        partial(_block, tree, design, math.prod(generators.batch_shape) == 1, are_levels),
+        partial(_block, tree, design, math.prod(generators.batch_shape) == 1, scale),
         design.block_size,
         jax.tree.map(lambda x: x.astype(cells.dtype), generators.as_rows(shape)),
         as_rows(cells, shape),
@@ -104,19 +107,18 @@ def _block(
     tree: Tree,
     design: Design,
     shared: bool,
-    are_levels: bool,
+    scale: Scale,
     generators: NodeGenerators,
     cells: LeafValues,
     observed: LeafValues,
 ) -> RowValues:
     """The log derivative of each row of a block: -inf if it is negative, NaN if digits are lost.
 
-    ``shared`` says that all rows have the same parameters, and ``are_levels`` that the cells hold
-    log(-log u), and not log t.
+    ``shared`` says that all rows have the same parameters.
     """
     generators = generators.by_node()
     at_leaves = generators.as_one_group() if design.climbs_in_turn else generators
-    sums, rough_sums = _sum_leaves(tree, are_levels, at_leaves, cells, observed)
+    sums, rough_sums = _sum_leaves(tree, scale, at_leaves, cells, observed)
     result, is_negative, log_cdf = _from_leaves(design, shared, generators, sums)
     is_kept = jnp.ones_like(is_negative)
     if may_cancel(tree, generators) and not generators.are_rough:
@@ -124,7 +126,7 @@ def _block(
         again, is_negative_again, _ = _from_leaves(design, shared, *rough)
         is_kept = jnp.abs(again - result) < most_drift(result) * jnp.maximum(jnp.abs(result), 1.0)
         is_kept = (is_kept | (again == result)) & (is_negative == is_negative_again)
-    if are_levels:
+    if scale != "log t":
         # In shares only the gradient cancels, and it is kept while it has three digits: in float64,
         # the factor moves the limit to where eps times the size is about 1e-3.
         size = 5e-5 * _log_units(sums.leaves[0]) if generators.work_in_shares else sums.log_jacobian
@@ -135,13 +137,14 @@ def _block(
 
 def _sum_leaves(
     tree: Tree,
-    are_levels: bool,
+    scale: Scale,
     generators: NodeGenerators,
     cells: LeafValues,
     observed: LeafValues,
 ) -> list[_Sums]:
     """The leaves' sums by node: once as they are, and once roughened."""
     column_nodes, sums = np.array(tree.column_nodes), [_Sums({}, jnp.zeros_like(cells[0]))] * 2
+    are_levels = scale != "log t"
     for group in np.unique(np.take(generators.group_of, column_nodes)).tolist():
         columns = np.flatnonzero(np.take(generators.group_of, column_nodes) == group)
         generator, owners = generators.locate(column_nodes[columns])
@@ -149,7 +152,7 @@ def _sum_leaves(
         own, seen = pick(cells, columns), pick(observed, columns)
         count = segments.sum(seen.astype(cells.dtype))
         if are_levels:
-            both = generator.sum_leaves_twice(segments, own, seen, count)
+            both = generator.sum_leaves_twice(segments, _as_level(own, scale), seen, count)
         else:
             both = [(segments.log_sum(own), jnp.zeros_like(cells[0]))] * 2
         # The Jacobian must be in the units that the nodes work in.
@@ -161,6 +164,14 @@ def _sum_leaves(
                 sums[run].leaves | {group: leaves}, sums[run].log_jacobian + log_slopes
             )
     return sums
+
+
+def _as_level(cells: LeafValues, scale: Scale) -> Level:
+    if scale == "loglog u":
+        return Level.from_loglog(cells)
+    # The inner ``where`` keeps the gradient of a cell that is left out finite.
+    loglog_u = jnp.log(jnp.where(cells == 0, 1.0, -cells))
+    return Level(cells, jnp.where(cells == 0, -jnp.inf, loglog_u))
 
 
 def _log_units(leaves: Leaves) -> RowValues:

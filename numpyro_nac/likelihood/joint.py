@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -84,6 +85,8 @@ class View(NamedTuple):
     two_sided: Any
     loglog_u: Array
     """At the near bound. It is -inf outside the support, which leaves the cell out."""
+    log_u: Array | None
+    """The same as log u, if the margins are uniform, so that it has all the digits."""
     log_density: Array
     """By row, the margins' own in the observed cells."""
     is_possible: Array
@@ -132,7 +135,8 @@ def log_mass_and_lost(
     rows = view.loglog_u.shape[:-1]
     shape = np.broadcast_shapes(is_valid.shape, rows, view.observed.shape[:-1])
     if needs_guard and np.broadcast_shapes(is_valid.shape, rows) == rows:
-        view = view._replace(loglog_u=hold_unless(jnp.broadcast_to(is_valid, rows), view.loglog_u))
+        hold = partial(hold_unless, jnp.broadcast_to(is_valid, rows))
+        view = view._replace(loglog_u=hold(view.loglog_u), log_u=jax.tree.map(hold, view.log_u))
     if counts is None:
         counts = count_two_sided(joint, view.two_sided, most_two_sided)
     refuse_too_many_corners(int(counts.max(initial=0)), joint.survival)
@@ -142,13 +146,16 @@ def log_mass_and_lost(
     else:
         # A row's series grow with the square of its length.
         work = math.prod(shape) * joint.tree.dim * max(1, joint.tree.dim / 16)
-        result = _log_copula(joint.tree, joint.generators, view.loglog_u, view.observed, cells=work)
+        levels = (view.loglog_u, "loglog u") if view.log_u is None else (view.log_u, "log u")
+        result = _log_copula(
+            joint.tree, joint.generators, levels[0], view.observed, levels[1], cells=work
+        )
         is_lost = np.False_ if most_two_sided is None else view.two_sided.any(axis=-1)
     terms = result, view.log_density, view.is_possible, is_valid, is_lost
     return _total(*terms, cells=math.prod(shape))
 
 
-_log_copula = Whole(log_copula_derivative)
+_log_copula = Whole(log_copula_derivative, static=(4,))
 
 
 @whole()
@@ -180,17 +187,22 @@ def view_from_copula(joint: Joint, cells: Cells) -> View:
 @whole()
 def _through_margins(
     joint: Joint, near: Side, observed: Array, meets_support: Array
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, Array | None, Array, Array]:
     loglog_u = _loglog_level(joint, near)
     # An observed cell whose u has rounded to 1 must not pass for one that is left out.
     loglog_u = jnp.where(observed & (loglog_u == -jnp.inf), jnp.nan, loglog_u)
+    if joint.margins.are_uniform:
+        value = _values(joint, near)
+        log_u = jnp.log1p(-value) if joint.survival else jnp.log(value)
+        log_u = jnp.where(near.is_inside, log_u, 0.0)
+        log_u = jnp.where(observed & (log_u == 0), jnp.nan, log_u)
+        is_possible = meets_support & (log_u != -jnp.inf).all(axis=-1)  # XLA flushes subnormals
+        return loglog_u, log_u, jnp.zeros((), log_u.dtype), is_possible
     # A hazard beyond the floats is a probability of 0.
     is_beyond = loglog_u > math.log(jnp.finfo(loglog_u.dtype).max) - 20
-    log_density = jnp.zeros((), loglog_u.dtype)
-    if not joint.margins.are_uniform:
-        by_cell = joint.margins.log_density(_values(joint, near))
-        log_density = jnp.where(observed, by_cell, 0).sum(axis=-1)
-    return loglog_u, log_density, meets_support & ~is_beyond.any(axis=-1)
+    by_cell = joint.margins.log_density(_values(joint, near))
+    log_density = jnp.where(observed, by_cell, 0).sum(axis=-1)
+    return loglog_u, None, log_density, meets_support & ~is_beyond.any(axis=-1)
 
 
 def count_two_sided(joint: Joint, two_sided: Any, most: int | None) -> np.ndarray:

@@ -13,7 +13,7 @@ from numpyro_nac.generators.links import ChainFamily, Link, MixedEdge, Shifted, 
 from numpyro_nac.generators.protocol import Requirement
 from numpyro_nac.kernel.layout import Segments
 from numpyro_nac.kernel.shapes import LeafValues, NodeValues, RowValues
-from numpyro_nac.numerics.logspace import expm1
+from numpyro_nac.numerics.logspace import Level, expm1
 
 
 class Clayton(ChainFamily, OneParameterFamily):
@@ -53,11 +53,11 @@ class Clayton(ChainFamily, OneParameterFamily):
         return [shifted_power(*ratio(parent.theta, self.theta))]
 
     def sum_leaves(
-        self, leaves: Segments, loglog_u: LeafValues, observed: LeafValues, count: NodeValues
+        self, leaves: Segments, level: Level, observed: LeafValues, count: NodeValues
     ) -> tuple[NodeValues, RowValues]:
         # t = expm1(power), for power = -theta log u. The sum is scaled by its largest term, which
         # needs no logarithm for each leaf. |dt/du| = theta e^power / u.
-        hazard = jnp.exp(loglog_u)
+        hazard = -level.log
         power = leaves.spread(self.theta) * hazard
         top = jnp.maximum(leaves.max(power), 0.0)
         offset = power - leaves.spread(top)

@@ -127,9 +127,9 @@ class Frank(GeometricFamily):
         y = log_add(decayed.log, self.theta + decayed.log_complement)
         # That is exprel(theta) (1 - e^-t) / exprel(y), with e^theta cancelled where it is large.
         log_fraction = -softplus(decayed.log - self.theta - decayed.log_complement)
-        positive = log_exprel(-self.theta) - log_exprel(-y) + log_fraction
-        negative = log_exprel(self.theta) - log_exprel(y) + decayed.log_complement
-        return jnp.where(self.theta < 0, negative, positive)
+        sign = jnp.where(self.theta < 0, 1.0, -1.0)
+        log_fraction = jnp.where(self.theta < 0, decayed.log_complement, log_fraction)
+        return log_exprel(sign * self.theta) - log_exprel(sign * y) + log_fraction
 
     def expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
         state = self.state(log_t)

@@ -6,11 +6,13 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import constraints
 
+from numpyro_nac.generators.base import present_level
 from numpyro_nac.generators.family import OneParameterFamily, Range, ratio
 from numpyro_nac.generators.links import ChainFamily, Link, Power
 from numpyro_nac.kernel.contraction import MOST_DEGREE
 from numpyro_nac.kernel.layout import Segments
 from numpyro_nac.kernel.shapes import LeafValues, NodeValues, RowValues
+from numpyro_nac.numerics.logspace import Level
 
 
 class Gumbel(ChainFamily, OneParameterFamily):
@@ -46,15 +48,12 @@ class Gumbel(ChainFamily, OneParameterFamily):
         return [Power(*ratio(parent.theta, self.theta))]
 
     def sum_leaves(
-        self, leaves: Segments, loglog_u: LeafValues, observed: LeafValues, count: NodeValues
+        self, leaves: Segments, level: Level, observed: LeafValues, count: NodeValues
     ) -> tuple[NodeValues, RowValues]:
         # t = (-log u)^theta, and |dt/du| = theta t / (-u log u).
-        present = loglog_u != -jnp.inf
-        loglog_u = jnp.where(present, loglog_u, -1.0)
+        present, (log_u, loglog_u) = level.loglog != -jnp.inf, present_level(level)
         log_t = jnp.where(present, leaves.spread(self.theta) * loglog_u, -jnp.inf)
         top, offset, log_total = leaves.log_sum_parts(log_t)
-        log_jacobian = jnp.sum(
-            jnp.where(observed, offset - loglog_u + jnp.exp(loglog_u), 0.0), axis=0
-        )
+        log_jacobian = jnp.sum(jnp.where(observed, offset - loglog_u - log_u, 0.0), axis=0)
         log_jacobian += jnp.sum(count * (jnp.log(self.theta) - log_total), axis=0)
         return top + log_total, log_jacobian
