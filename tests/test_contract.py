@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import oracle
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from numpyro import handlers
@@ -275,3 +276,19 @@ def test_pickling_the_prior_and_the_transform(family):
     x = np.array([-0.3, 0.4])
     assert_array_equal(new_transform(x), transform(x))
     assert_array_equal(new_prior.log_prob(transform(x)), prior.log_prob(transform(x)))
+
+
+ONE_THETA = [f for f in FAMILIES if f.name in oracle.PSI and f.name not in ("BB1", "Independence")]
+
+
+def test_values_match_the_oracle(case):
+    if case.family not in ONE_THETA:
+        pytest.skip("The oracle takes one theta a node here.")
+    spec = [1, [2, 0]] if case.tree is NESTED else [*range(case.tree.dim)]
+    generators = [(case.family.name, theta) for theta in case.parameters]
+    statuses = np.where(case.missing, "m", np.where(case.right, "r", "o"))
+    expected = [
+        oracle.log_prob(spec, generators, row, "".join(s), survival=True, weibull=case.weibull)
+        for row, s in zip(case.time, statuses, strict=True)
+    ]
+    assert_allclose(case.expected, expected, rtol=1e-9)

@@ -88,7 +88,6 @@ class Shifted(NamedTuple):
 
 
 Link = Power | Shifted
-reach = factorial_scale  # its name in earlier releases, which contributed families may import
 
 
 def shifted_power(a: Array, b: Array) -> Shifted:
