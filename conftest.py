@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.metadata import version
 
@@ -12,6 +13,10 @@ import numpyro  # noqa: E402
 import pytest  # noqa: E402
 
 numpyro.enable_x64()
+# Tracing spends a quarter of its time on pytest's deep call stack and on collecting garbage.
+jax.config.update("jax_include_full_tracebacks_in_locations", False)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(100_000, 50, 100)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -19,3 +24,4 @@ def _release_compiled_programs():
     """Thousands of them would exhaust the process's memory maps."""
     yield
     jax.clear_caches()
+    gc.collect()
