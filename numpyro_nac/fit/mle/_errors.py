@@ -72,6 +72,7 @@ def standard_errors(
         site = next(name for name, place in likelihood.slices.items() if index < place.stop)
         outward = np.copysign(np.arange(len(x)) == index, x[index])
         here, further = slopes(outward), slopes(outward, x + outward)
+        # Near a finite end, each step on the free scale moves the value less than the last did.
         kind = "boundary" if further[site].max() <= 0.9 * here[site].max() else "infinite"
         mark(kind, here)
         # A child that equals its parent moves with it, but is on the boundary all the same.

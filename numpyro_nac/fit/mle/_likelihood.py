@@ -28,10 +28,10 @@ from numpyro_nac.fit.replay import (
 )
 from numpyro_nac.fit.sites import is_derived, is_imputed, is_term, stand_in, weight
 
-_PRIOR_DRAWS = 201
+_PRIOR_DRAWS = 201  # for a prior's median; odd, so that it is one of the draws
 # Up to this many observed numbers, compiling takes longer than the whole search.
 _FEW_CELLS = 50_000
-_TRIES = 20
+_TRIES = 20  # at a finite point near the start, each half as far as the last
 # About how often a search evaluates the likelihood.
 _RUNS, _RUNS_A_PARAMETER = 200, 30
 
@@ -51,10 +51,15 @@ class Likelihood:
     """
 
     def __init__(
-        self, model: Any, args: tuple, kwargs: Mapping[str, Any], init_values: Mapping[str, Any]
+        self,
+        model: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        init_values: Mapping[str, Any],
     ) -> None:
         self._model, self._args, self._kwargs = model, args, kwargs
         self._guesses = self._guess(init_values)
+        # Not ravel_pytree, which would sort the sites by name, and not tell where each one lies.
         ends = np.cumsum([guess.size for guess in self._guesses.values()], dtype=int)
         self._places = {
             name: slice(end - guess.size, end)
@@ -85,7 +90,7 @@ class Likelihood:
         cells = sum(np.size(site["value"]) for site in self.sites.values() if is_term(site))
         self._is_small = 0 < cells <= _FEW_CELLS
 
-    def terms(self, x: Any) -> dict[str, jax.Array]:
+    def terms(self, x: np.ndarray | jax.Array) -> dict[str, jax.Array]:
         """The log-likelihood of each observed site and factor, from all the free numbers."""
         return {
             name: jnp.sum(weight(site) * site["fn"].log_prob(site["value"]))
@@ -114,14 +119,14 @@ class Likelihood:
         """The parameters and deterministic sites by name."""
         return self.values_and_slopes(x, 0 * x)[0]
 
-    def values_and_slopes(self, x: np.ndarray, step: np.ndarray) -> Any:
+    def values_and_slopes(self, x: np.ndarray, step: np.ndarray) -> tuple[Arrays, Arrays]:
         """The same, and their derivatives along ``step``."""
         return jax.tree.map(np.array, self._moves(self._all(x), self._all(step)))
 
-    def trace_with(self, values: Mapping[str, Any]) -> dict[str, Site]:
+    def trace_with(self, values: Arrays) -> dict[str, Site]:
         """The model's sites, given its parameters."""
 
-        def value(site: Site) -> Any:
+        def value(site: Site) -> jax.Array:
             is_integer = is_imputed(site) and site["fn"].support.is_discrete
             if is_integer or (is_imputed(site) and site["name"] not in values):
                 return stand_in(site)
@@ -174,15 +179,15 @@ class Likelihood:
         full[self._is_used] = x
         return full
 
-    def _values(self, x: Any) -> dict[str, jax.Array]:
+    def _values(self, x: np.ndarray | jax.Array) -> dict[str, jax.Array]:
         return {
             name: jnp.asarray(site["value"], float)
             for name, site in self._trace_at(x).items()
             if name in self._places or is_derived(site)
         }
 
-    def _trace_at(self, x: Any) -> dict[str, Site]:
-        def value(site: Site) -> Any:
+    def _trace_at(self, x: np.ndarray | jax.Array) -> dict[str, Site]:
+        def value(site: Site) -> jax.Array:
             name = site["name"]
             free = jnp.asarray(x)[self._places[name]].reshape(self._guesses[name].shape)
             if step := scan_step(site):  # a step's support may depend on the steps before it
@@ -193,12 +198,12 @@ class Likelihood:
 
         return self._trace(value)
 
-    def _trace(self, value: Callable[[Site], Any]) -> dict[str, Site]:
-        def of_latent(site: Site) -> Any:
+    def _trace(self, value: Callable[[Site], jax.Array]) -> dict[str, Site]:
+        def of_latent(site: Site) -> jax.Array | None:
             is_constant = any(isinstance(fn, dist.Delta) for fn in layers(site["fn"]))
             return None if is_constant else value(site)
 
-        def of_param(site: Site) -> Any:
+        def of_param(site: Site) -> jax.Array | None:
             return value(site) if site["type"] == "param" and site["value"] is None else None
 
         model = handlers.substitute(self._model, substitute_fn=of_param)
@@ -214,7 +219,7 @@ class Likelihood:
             site["intermediates"] = _Start(free, is_inside)
             return value
 
-        def run() -> list[Any]:
+        def run() -> list[_Start]:
             sites = self._trace(first_value)
             _refuse_params_in_scan(sites)
             names.extend(n for n, site in sites.items() if _is_free(site))

@@ -93,6 +93,7 @@ def _descend(
         return x, 0
     scale = np.minimum(_axis_scales(hessian), np.maximum(1, np.abs(x)))
     curvatures, directions = _principal_directions(hessian, scale, held)
+    # The floor keeps a nearly flat direction's unit within ten times the coordinates' own.
     basis = directions / np.sqrt(np.maximum(np.abs(curvatures), 1e-2))[:, None]
     least, best = likelihood.loss_and_gradient(x)[0], x
 
@@ -104,6 +105,7 @@ def _descend(
             least, best = loss, point
         return loss, basis @ gradient
 
+    # In these units a gradient g promises a gain of g^2 / 2, so this is well within _SETTLED.
     options = {"maxiter": max_steps, "gtol": 1e-7}
     result = minimize(objective, np.zeros(len(basis)), jac=True, method="BFGS", options=options)
     return best, result.nit
@@ -136,6 +138,7 @@ def _walk_inward(
     With nothing to gain, stop at the last point that is as good. That keeps an estimate on a
     boundary strictly inside the support, where NUTS can start.
     """
+    # A large sum is noisy in its last two digits. At 4 past zero, a sigmoid has covered 98%.
     rounding, distance = 1e-8 + 1e-14 * abs(loss), x @ outward + 4
     last, least = x, 0.0
     for step in np.linspace(0, distance, min(math.ceil(distance), 100) + 1)[1:]:
@@ -162,6 +165,7 @@ def _examine(
         ],
         bool,
     )
+    # What a Newton step promises: half of g' H^-1 g.
     gain, onward = float(np.sum((units @ gradient) ** 2) / 2), x
     curved = units[is_curved & (curvatures > 0)]
     if len(saddles := units[is_curved & (curvatures < 0)]):

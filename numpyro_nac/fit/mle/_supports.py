@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpyro.distributions as dist
 from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.transforms import ComposeTransform, Transform
@@ -19,7 +17,7 @@ def onto_support(site: Site) -> Transform:
     return ComposeTransform([biject_to(support), *steps]) if steps else biject_to(support)
 
 
-def _support_and_steps(fn: Any) -> tuple[constraints.Constraint, list[Transform]]:
+def _support_and_steps(fn: dist.Distribution) -> tuple[constraints.Constraint, list[Transform]]:
     """A distribution lives on the image of this support under these transforms.
 
     NumPyro declares the last transform's codomain, which for a shifted HalfNormal is the whole
