@@ -1,13 +1,16 @@
-"""The nested Archimedean distribution."""
+"""The nested Archimedean distribution.
+
+Its methods are the users' interface. The functions after it are what ``fit/`` may ask of it.
+"""
 
 from __future__ import annotations
 
 import copy
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +23,7 @@ from numpyro_nac.arrays.concrete import is_concrete, is_double, where
 from numpyro_nac.arrays.containers import masked_cells
 from numpyro_nac.arrays.labels import Labels, read_labels, refuse_misaligned
 from numpyro_nac.generators import nesting
+from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.nodes import NodeGenerators, row_labels
 from numpyro_nac.likelihood import copies, limits
 from numpyro_nac.likelihood.censoring import Cells, Censoring, refuse_blank
@@ -29,7 +33,10 @@ from numpyro_nac.likelihood.support import row_support
 from numpyro_nac.likelihood.values import as_rows_of, find_bad_cells
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.sampling import rows
+from numpyro_nac.sampling.arrivals import log_exponentials
 from numpyro_nac.tree import Tree, require_tree
+
+MarginalDist: TypeAlias = Distribution | Sequence[Distribution] | Mapping[Any, Distribution]
 
 # Up to this many columns, traced masks simply pay for every corner.
 _FEW_COLUMNS = 4
@@ -39,7 +46,7 @@ _NO_MOMENT = (
 )
 
 
-class NestedArchimedean(Distribution):
+class NestedArchimedean(copies.Stackable):
     """Columns joined by a nested Archimedean copula, with an exact censored likelihood.
 
     Masks are per cell, broadcast to ``(..., dim)``, and true means censored. They always speak of
@@ -71,19 +78,19 @@ class NestedArchimedean(Distribution):
     1.486879
     """
 
-    # ``_copies`` and ``_row_shape`` are for ``likelihood.copies``.
-    pytree_data_fields = ("_generators", "_margins", "_censoring", "_copies")
-    pytree_aux_fields = ("tree", "survival", "_most_two_sided", "_most_in_orthant", "_row_shape")
+    # Pickles hold these names.
+    pytree_data_fields = ("_generators", "_margins", "_censoring")
+    pytree_aux_fields = ("tree", "survival", "_most_two_sided", "_most_in_orthant")
     # Kept out of the pytree, where new labels would mean a new compilation.
     _labels: dict[str, Labels] = {}
     # By argument, the masked entries that count as missing if ``value`` is masked there too.
-    _blanks: dict[str, Any] = {}
+    _blanks: dict[str, np.ndarray] = {}
 
     def __init__(
         self,
         tree: Tree,
-        generator: Any,
-        marginal_dist: Any = None,
+        generator: Generator | Sequence[Generator] | Mapping[str, Generator],
+        marginal_dist: MarginalDist | None = None,
         *,
         survival: bool = False,
         right_censored: ArrayLike | None = None,
@@ -115,10 +122,9 @@ class NestedArchimedean(Distribution):
         self._censoring, self._blanks = Censoring.ahead_of_value(tree, **tables)
         self._labels = {name: read_labels(table) for name, table in tables.items()}
         self._labels |= row_labels(generator, tree)
-        self._copies = np.zeros(())
-        self._row_shape = self._broadcast_rows()
+        row_shape = self._broadcast_rows()
         nesting.refuse_invalid_families(tree, self._generators)
-        super().__init__(self._row_shape, (tree.dim,), validate_args=validate_args)
+        super().__init__(row_shape, validate_args)
         self._most_two_sided = self._count_two_sided(max_two_sided)
         # A traced orthant pays for every column, unless that is too many or it is the entry's.
         is_bounded = tree.dim > MOST_TWO_SIDED or (entry is not None and not survival)
@@ -157,7 +163,7 @@ class NestedArchimedean(Distribution):
 
     def log_prob(self, value: ArrayLike) -> Array:
         """The censored log-likelihood of each row."""
-        joint, value = self._read(value)
+        joint, value = read_value(self, value)
         return copies.for_each(joint, NestedArchimedean._log_prob, value)
 
     def log_cdf(self, value: ArrayLike) -> Array:
@@ -182,7 +188,7 @@ class NestedArchimedean(Distribution):
         self, key: Array, value: ArrayLike, sample_shape: tuple[int, ...] = ()
     ) -> Array:
         """Draw the censored and missing cells given all that the row says; keep the others."""
-        joint, value = self._read(value)
+        joint, value = read_value(self, value)
         return joint._draw(NestedArchimedean._sample_conditional, key, value, sample_shape)
 
     def rosenblatt(self, value: ArrayLike) -> Array:
@@ -191,8 +197,8 @@ class NestedArchimedean(Distribution):
         For complete rows from this distribution, these are independent and uniform. A censored
         cell gives a residual that is censored in the same way, and a missing one gives NaN.
         """
-        joint, value = self._read(value)
-        return copies.for_each(joint, NestedArchimedean._rosenblatt, value)
+        joint, value = read_value(self, value)
+        return copies.for_each(joint, rosenblatt_at, value)
 
     def kendall_tau(self) -> Array:
         """Kendall's tau for each pair of columns, shaped ``(..., dim, dim)``."""
@@ -208,40 +214,10 @@ class NestedArchimedean(Distribution):
     def _joint(self) -> Joint:
         return Joint(self.tree, self._generators, self._margins, self.survival)
 
-    def _read(self, value: Any) -> tuple[NestedArchimedean, Any]:
-        """The distribution with ``value``'s masked cells as missing, and the plain array."""
-        array, is_masked = (
-            as_rows_of(value, self.tree, copies.full_shape(self)),
-            masked_cells(value),
-        )
-        refuse_misaligned({"value": read_labels(value)} | self._labels)
-        self._refuse_nan_margins()
-        for name, is_blank in self._blanks.items():
-            refuse_blank(self.tree, name, is_blank & ~is_masked)
-        if not is_masked.any():
-            return self, array
-        if np.ndim(self._copies):
-            if self._censoring.missing is None:
-                raise ValueError(
-                    "value is a masked array, but vmap or scan has stacked the distribution. "
-                    "Build each copy with missing=value.mask."
-                )
-            return self, array
-        joint = copy.copy(self)
-        joint._censoring, joint._blanks = self._censoring.with_missing(self.tree, is_masked), {}
-        if self._censoring.entry is not None and not self.survival:  # which bounds a missing cell
-            mask = joint._censoring.may_be_two_sided(self.survival)
-            if is_concrete(mask):
-                joint._most_two_sided = self._most_in_a_row(mask)
-            elif self._most_two_sided is None:
-                joint._most_two_sided = 0
-        return joint, array
-
-    def _read_corner(self, value: Any, left_out: float) -> Any:
-        array, is_masked = (
-            as_rows_of(value, self.tree, copies.full_shape(self)),
-            masked_cells(value),
-        )
+    def _read_corner(self, value: ArrayLike, left_out: float) -> Array:
+        """An orthant's corner, with ``left_out`` in its masked cells."""
+        array = as_rows_of(value, self.tree, copies.full_shape(self))
+        is_masked = masked_cells(value)
         self._refuse_nan_margins()
         return where(is_masked, left_out, array) if is_masked.any() else array
 
@@ -249,32 +225,32 @@ class NestedArchimedean(Distribution):
         if self._validate_args:
             self._margins.refuse_nan(self.tree)
 
-    def _cells(self, value: Any) -> tuple[Cells, Array]:
+    def _cells(self, value: Array) -> tuple[Cells, Array]:
         """What is known of each cell, and the rows that are faulty."""
         censoring = self._censoring
         is_bad = find_bad_cells(value, self.tree, self._margins, censoring, self._validate_args)
         return censoring.cells(value), is_bad.any(axis=-1)
 
-    def _log_prob(self, value: Any) -> Array:
+    def _log_prob(self, value: Array) -> Array:
         cells, is_bad = self._cells(value)
         result = log_mass(self._joint, cells, self._most_two_sided)
-        if self._censoring.entry is not None:
+        if self._censoring.entry is not None:  # left truncation: divide by P(all X > entry)
             log_seen = self._log_orthant(self._censoring.floor(), np.inf, not self.survival)
             result, is_bad = result - log_seen, is_bad | (log_seen == -jnp.inf)
         result = _unless(is_bad, -jnp.inf, result)
-        return jnp.broadcast_to(result, jnp.broadcast_shapes(result.shape, self._row_shape))
+        return jnp.broadcast_to(result, jnp.broadcast_shapes(result.shape, copies.full_shape(self)))
 
-    def _log_orthant(self, lower: Any, upper: Any, is_two_sided: bool) -> Array:
+    def _log_orthant(self, lower: ArrayLike, upper: ArrayLike, is_two_sided: bool) -> Array:
         cells = self._orthant(lower, upper)
         result = log_mass(self._joint, cells, self._most_in_orthant if is_two_sided else None)
         is_nan = ((cells.lower != cells.lower) | (cells.upper != cells.upper)).any(axis=-1)
         return _unless(is_nan, jnp.nan, result)
 
-    def _orthant(self, lower: Any, upper: Any) -> Cells:
+    def _orthant(self, lower: ArrayLike, upper: ArrayLike) -> Cells:
         spread = np.zeros(self.tree.dim)
         return Cells(lower + spread, upper + spread, np.False_)
 
-    def _sample(self, _: Any, key: Array, shape: tuple[int, ...]) -> Array:
+    def _sample(self, _: Array, key: Array, shape: tuple[int, ...]) -> Array:
         if self._censoring.entry is None:
             return rows.sample(key, self._joint, shape)
         cells = self._orthant(self._censoring.floor(), np.inf)
@@ -282,41 +258,39 @@ class NestedArchimedean(Distribution):
             key, self._joint, cells, shape, 0 if self.survival else self._most_in_orthant
         )
 
-    def _sample_conditional(self, value: Any, key: Array, shape: tuple[int, ...]) -> Array:
+    def _sample_margins(self, _: Array, key: Array, shape: tuple[int, ...]) -> Array:
+        # For a uniform U, log(-log U) is the log of a standard exponential.
+        return self._margins.quantile(log_exponentials(key, (*shape, self.tree.dim)), self.survival)
+
+    def _sample_conditional(self, value: Array, key: Array, shape: tuple[int, ...]) -> Array:
         cells, is_bad = self._cells(value)
         draws = rows.sample_within(key, self._joint, cells, shape, self._most_two_sided or 0)
         return _unless(is_bad[..., None], jnp.nan, draws)
 
-    def _rosenblatt(self, value: Any, at: Any = None) -> Array:
-        """``at`` is where each column is read, if not at the ``value`` that the next are given."""
-        cells, is_bad = self._cells(value)
-        floor = -np.inf if self._censoring.entry is None else self._censoring.floor()
-        is_floor_two_sided = self._censoring.entry is not None and not self.survival
-        most = self._most_in_orthant if is_floor_two_sided else self._most_two_sided
-        shape = np.broadcast_shapes(value.shape[:-1], self._row_shape)
-        residuals = rosenblatt(self._joint, cells, value if at is None else at, floor, shape, most)
-        return jnp.where(is_bad[..., None] | self._censoring.mask("missing"), jnp.nan, residuals)
-
-    def _by_pair(self, measure: Callable[[Any], Array]) -> Array:
-        def of_copy(one: NestedArchimedean, _: Any) -> Array:
+    def _by_pair(self, measure: Callable[[Generator], Array]) -> Array:
+        def of_copy(one: NestedArchimedean, _: Array) -> Array:
             matrix = one._generators.by_column_pair(one.tree, measure)
             is_valid = nesting.is_valid(one.tree, one._generators)[..., None, None]
             matrix = jnp.where(is_valid, matrix, jnp.nan)
-            if np.ndim(self._copies):  # the copies' axes must stay to the left of the rows'
-                return jnp.expand_dims(matrix, range(len(one._row_shape) + 2 - matrix.ndim))
+            if copies.is_stacked(self):  # the copies' axes must stay to the left of the rows'
+                return jnp.expand_dims(matrix, range(len(copies.full_shape(one)) + 2 - matrix.ndim))
             return matrix
 
         return copies.for_each(self, of_copy, np.zeros(self.tree.dim))
 
     def _draw(
-        self, method: Callable[..., Array], key: Array, value: Any, sample_shape: Any
+        self,
+        method: Callable[..., Array],
+        key: Array,
+        value: ArrayLike,
+        sample_shape: tuple[int, ...],
     ) -> Array:
         if isinstance(sample_shape, Integral):
             raise TypeError(f"sample_shape is {sample_shape}. Pass a tuple: ({sample_shape},).")
         batch_shape = copies.full_shape(self)
-        value = as_rows_of(value, self.tree, batch_shape)
-        shape = (*sample_shape, *np.broadcast_shapes(value.shape[:-1], batch_shape))
-        draws = copies.draw_each(self, method, key, value, shape)
+        array = as_rows_of(value, self.tree, batch_shape)
+        shape = (*sample_shape, *np.broadcast_shapes(array.shape[:-1], batch_shape))
+        draws = copies.draw_each(self, method, key, array, shape)
         if is_concrete(draws) and np.isnan(draws).any():
             self._margins.refuse_nan(self.tree, has_failed=True)
         return rows.refuse_failed(draws, len(sample_shape))
@@ -360,11 +334,75 @@ class NestedArchimedean(Distribution):
         refuse_too_many_corners(count, self.survival)
         return count
 
-    def _most_in_a_row(self, mask: Any) -> int:
+    def _most_in_a_row(self, mask: Array | np.ndarray) -> int:
         return int(np.max(np.sum(mask | np.zeros(self.tree.dim, bool), axis=-1), initial=0))
 
 
-def _unless(is_faulty: Any, filler: float, result: Array) -> Array:
+class Parts(NamedTuple):
+    """What a distribution was built from. If it is stacked, see ``copies.by_row``."""
+
+    generators: NodeGenerators
+    margins: Margins
+    censoring: Censoring
+    most_two_sided: int
+    """A bound on the two-sided cells in a row."""
+
+
+def parts_of(joint: NestedArchimedean) -> Parts:
+    return Parts(joint._generators, joint._margins, joint._censoring, joint._most_two_sided or 0)
+
+
+def read_value(joint: NestedArchimedean, value: ArrayLike) -> tuple[NestedArchimedean, Array]:
+    """The distribution with ``value``'s masked cells as missing, and the plain array."""
+    array = as_rows_of(value, joint.tree, copies.full_shape(joint))
+    is_masked = masked_cells(value)
+    refuse_misaligned({"value": read_labels(value)} | joint._labels)
+    joint._refuse_nan_margins()
+    for name, is_blank in joint._blanks.items():
+        refuse_blank(joint.tree, name, is_blank & ~is_masked)
+    if not is_masked.any():
+        return joint, array
+    if copies.is_stacked(joint):
+        if joint._censoring.missing is None:
+            raise ValueError(
+                "value is a masked array, but vmap or scan has stacked the distribution. "
+                "Build each copy with missing=value.mask."
+            )
+        return joint, array
+    masked = copy.copy(joint)
+    masked._censoring, masked._blanks = joint._censoring.with_missing(joint.tree, is_masked), {}
+    if joint._censoring.entry is not None and not joint.survival:  # which bounds a missing cell
+        mask = masked._censoring.may_be_two_sided(joint.survival)
+        if is_concrete(mask):
+            masked._most_two_sided = joint._most_in_a_row(mask)
+        elif joint._most_two_sided is None:
+            masked._most_two_sided = 0
+    return masked, array
+
+
+def rosenblatt_at(one: NestedArchimedean, value: Array, at: Array | None = None) -> Array:
+    """P(X <= at) for each column, given ``value`` in those before it. For one unstacked copy."""
+    cells, is_bad = one._cells(value)
+    floor = -np.inf if one._censoring.entry is None else one._censoring.floor()
+    is_floor_two_sided = one._censoring.entry is not None and not one.survival
+    most = one._most_in_orthant if is_floor_two_sided else one._most_two_sided
+    shape = np.broadcast_shapes(value.shape[:-1], copies.full_shape(one))
+    residuals = rosenblatt(one._joint, cells, value if at is None else at, floor, shape, most)
+    return jnp.where(is_bad[..., None] | one._censoring.mask("missing"), jnp.nan, residuals)
+
+
+def sample_table(
+    joint: NestedArchimedean, key: Array, row_shape: tuple[int, ...], margins_only: bool = False
+) -> Array:
+    """``sample``, for rows to which the batch shape broadcasts.
+
+    With ``margins_only`` the columns are independent, and any ``entry`` is ignored.
+    """
+    method = NestedArchimedean._sample_margins if margins_only else NestedArchimedean._sample
+    return joint._draw(method, key, jnp.zeros((*row_shape, joint.tree.dim)), ())
+
+
+def _unless(is_faulty: Array, filler: float, result: Array) -> Array:
     """``where``, which costs nothing if it is known that nothing is faulty."""
     if is_concrete(is_faulty) and not np.any(is_faulty):
         return jnp.broadcast_to(result, np.broadcast_shapes(result.shape, is_faulty.shape))

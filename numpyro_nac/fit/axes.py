@@ -107,7 +107,7 @@ class Axes:
         """Drop the guesses that the model contradicts, and settle those that it implies."""
         axes = {(name, i): axis for name, own in found.items() for i, axis in enumerate(own)}
         sizes = {(name, i): shapes[name][i] for name, i in axes}
-        groups: dict[Any, list[Place]] = {}
+        groups: dict[str | Place, list[Place]] = {}
         for place, axis in axes.items():
             if axis.guess:
                 groups.setdefault(axis.guess, []).append(place)
@@ -218,7 +218,9 @@ class Axes:
             for axis, size in zip(axes, shape, strict=True)
         ]
 
-    def _claim(self, wanted: str, labels: Any, size: int, taken: Collection[str]) -> str:
+    def _claim(
+        self, wanted: str, labels: Sequence[Any] | None, size: int, taken: Collection[str]
+    ) -> str:
         """Register an axis, with underscores after its name until that means nothing else."""
         name = wanted.replace("/", ".")
         labels = self._given_coords.get(wanted, range(size) if labels is None else labels)

@@ -1,14 +1,18 @@
-"""When each cell was being watched, so that simulated rows can be censored as the data were."""
+"""Each cell's follow-up, so that simulated rows can be censored as the data were."""
 
 from __future__ import annotations
 
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from numpyro_nac.arrays.concrete import as_float_array
-from numpyro_nac.fit.fitted import Fitted
+from numpyro_nac.fit.joints import FittedJoint
+
+# The start and the end of each cell's follow-up.
+Window = tuple[ArrayLike, ArrayLike]
 
 
 class Table(NamedTuple):
@@ -23,23 +27,26 @@ class Table(NamedTuple):
 def product_limit(
     time: np.ndarray, is_event: np.ndarray, entry: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct event times, and the Kaplan-Meier estimate before the first and after each."""
+    """The distinct event times, and the Kaplan-Meier estimate before the first and after each.
+
+    SciPy's ``ecdf`` has no delayed entry.
+    """
     times, events = np.unique(time[is_event], return_counts=True)
     entered = len(time) if entry is None else np.searchsorted(np.sort(entry), times)
     at_risk = entered - np.searchsorted(np.sort(time), times)
     return times, np.append(1.0, np.cumprod(1 - events / np.maximum(at_risk, events)))
 
 
-class Watch:
+class FollowUp:
     """The data, and the span in which each cell's event would have been seen.
 
     Attributes:
         observed: The data, with each interval at its upper end.
-        is_vague: The cells whose kind of censoring cannot be put on simulated rows.
+        to_impute: The cells whose kind of censoring cannot be put on simulated rows.
         entry: Each cell's entry, or None.
     """
 
-    def __init__(self, fitted: Fitted, window: Any) -> None:
+    def __init__(self, fitted: FittedJoint, window: Window | None) -> None:
         self._rng, censoring = fitted.rng, fitted.censoring
         value, left, missing = fitted.data(), fitted.mask("left_censored"), fitted.mask("missing")
         right, interval = fitted.mask("right_censored"), fitted.mask("interval_censored")
@@ -49,13 +56,14 @@ class Watch:
             value = np.where(interval, upper, value)
         self.entry = None if censoring.entry is None else fitted.rows(censoring.floor())
         self._window = None if window is None else _read_window(window, fitted)
-        self.is_vague = interval | (left & (window is None))
-        self.observed = Table(value, right, left & ~self.is_vague, missing)
+        self.to_impute = interval | (left & (window is None))
+        self.observed = Table(value, right, left & ~self.to_impute, missing)
         if self._window is not None:
             self._refuse_other_window(fitted, *self._window)
         elif right.any():
             last = np.where(missing, -np.inf, value).max(axis=1, keepdims=True)
-            is_last = np.isclose(value, last, rtol=1e-9, atol=0)
+            is_last = np.isclose(value, last, rtol=1e-9, atol=0)  # the same, but for rounding
+            # If all censoring is at the row's last time, its cells share one end of follow-up.
             self._is_shared = bool(is_last[right].all())
             _warn_of_competing_risks(fitted, ~(right | left | interval | missing), right, is_last)
 
@@ -87,8 +95,9 @@ class Watch:
         level = survival[np.searchsorted(times, span)] * self._rng.random(len(span))
         return np.append(times, np.inf)[np.searchsorted(-survival[1:], -level)]
 
-    def _refuse_other_window(self, fitted: Fitted, start: np.ndarray, end: np.ndarray) -> None:
+    def _refuse_other_window(self, fitted: FittedJoint, start: np.ndarray, end: np.ndarray) -> None:
         value, right, left, missing = self.observed
+        # The window may have been kept in float32, which has seven digits.
         at_start, at_end = (np.isclose(value, x, rtol=1e-6, atol=0) for x in (start, end))
         is_inside = ((value > start) | at_start) & ((value < end) | at_end)
         is_wrong = ~missing & ~np.select([right, left], [at_end, at_start], is_inside)
@@ -102,7 +111,7 @@ class Watch:
             )
 
 
-def _read_window(window: Any, fitted: Fitted) -> tuple[np.ndarray, np.ndarray]:
+def _read_window(window: Window, fitted: FittedJoint) -> tuple[np.ndarray, np.ndarray]:
     try:
         start, end = (fitted.rows(np.asarray(as_float_array(x, "window"), float)) for x in window)
     except (TypeError, ValueError):
@@ -114,14 +123,15 @@ def _read_window(window: Any, fitted: Fitted) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _warn_of_competing_risks(
-    fitted: Fitted, is_event: np.ndarray, right: np.ndarray, is_last: np.ndarray
+    fitted: FittedJoint, is_event: np.ndarray, right: np.ndarray, is_last: np.ndarray
 ) -> None:
     ends_others = is_event & is_last & (right & is_last).any(axis=1, keepdims=True)
+    # Most of the column's events, and more than the few that tied times may give by chance.
     is_terminal = ends_others.sum(axis=0) > np.maximum(is_event.sum(axis=0) / 2, 4)
     if is_terminal.any():
         warnings.warn(
             f"Most events of column {fitted.tree.columns[is_terminal.argmax()]!r} censor other "
             "columns at the same time, as competing risks do. Simulated rows are censored "
             "regardless of their events, so they may differ from the data under a true model.",
-            stacklevel=4,
+            stacklevel=5,
         )

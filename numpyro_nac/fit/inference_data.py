@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,31 +11,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
-from numpyro.infer import MCMC
+from numpyro import handlers
+from numpyro.infer import HMC, MCMC
+from numpyro.infer.util import potential_energy
 from numpyro.primitives import Messenger
 
-from numpyro_nac.fit import fits
+from numpyro_nac.arrays.eager import jit_for
+from numpyro_nac.fit.arviz_container import as_container
 from numpyro_nac.fit.axes import Axes
 from numpyro_nac.fit.influence import Probe
-from numpyro_nac.fit.replay import (
-    Arrays,
-    Program,
-    Site,
-    count_cells,
-    is_latent,
-    map_draws,
-    model_key,
-)
-from numpyro_nac.fit.sites import (
-    has_data,
-    is_derived,
-    is_factor,
-    observed_sites,
-    row_shape,
-    stand_in,
-    weight,
-)
+from numpyro_nac.fit.reader import Fit, Posterior, read_fit
+from numpyro_nac.fit.replay import Arrays, OneKey, Program, Site, count_cells, is_latent, map_draws
+from numpyro_nac.fit.sites import is_derived, is_factor, observed_sites, row_shape, weight
 from numpyro_nac.tree import Tree, require_tree
 
 # Beside the sites of a replay: the sum that a sampler sees, with the sites' scales.
@@ -44,7 +30,7 @@ _TOTAL = " log-likelihood"
 
 
 def to_arviz(
-    fit: Any,
+    fit: Fit,
     /,
     *model_args: Any,
     tree: Tree | None = None,
@@ -58,7 +44,8 @@ def to_arviz(
     """Convert a fit to ArviZ data, with named axes and the pointwise log-likelihood.
 
     Args:
-        fit: An ``MCMC`` that has run, or ``(svi, result)``.
+        fit: An ``MCMC`` that has run, ``(svi, result)``, or ``(model, draws)`` with the draws by
+            site name, on one leading axis.
         *model_args: The model's arguments, as given to ``run``.
         tree: The source of the node and column labels; by default, the model's own tree. A model
             with an argument named ``tree`` receives it too.
@@ -75,48 +62,48 @@ def to_arviz(
     Returns:
         An ``InferenceData`` on ArviZ 0.x, and a ``DataTree`` on 1.x.
     """
-    own = {"tree": tree, "num_samples": num_samples, "rng_key": rng_key}
-    kwargs = fits.model_keywords(
-        fit, model_args, model_kwargs, {**own, "coords": coords, "dims": dims}
-    )
     if tree is not None:
         require_tree(tree)
     key = jax.random.key(0) if rng_key is None else rng_key
-    if isinstance(fit, MCMC):
-        if num_samples is not None:
-            raise ValueError(
-                f"num_samples is {num_samples!r}, but it sets the number of draws from an SVI "
-                "guide, and an MCMC keeps all of its own. Leave it out."
-            )
-        posterior = fits.read_mcmc(fit, model_args, kwargs)
-    else:
-        count = 1000 if num_samples is None else num_samples
-        posterior = fits.read_svi(fit[0], fit[1], model_args, kwargs, count, key)
+    count = 1000 if num_samples is None else num_samples
+    options = dict(tree=tree, num_samples=num_samples, rng_key=rng_key, coords=coords, dims=dims)
+    posterior = read_fit(
+        fit, model_args, model_kwargs, count, key, caller="to_arviz", options=options
+    )
+    if posterior.kind == "mle":
+        raise TypeError(
+            "A result of fit_mle is one point, so ArviZ would find no uncertainty in it, and its "
+            "LOO would be the in-sample fit. Print it, and compare models by its aic or bic."
+        )
+    if num_samples is not None and posterior.kind != "svi":
+        raise ValueError(
+            f"num_samples is {num_samples!r}, but it sets the number of draws from an SVI guide, "
+            "and an MCMC keeps all of its own, as does the pair (model, draws). Leave it out."
+        )
 
     # An MCMC has stored its deterministic sites, so only the log-likelihood needs every latent.
-    needs_replay = log_likelihood or not isinstance(fit, MCMC)
-    first = {name: draws[0] for name, draws in posterior.draws.items()}
-    trace_at = partial(_trace_at, needs_every_latent=needs_replay)
-    watched = _KeyWatch(posterior.model.fn)
-    trace = trace_at(replace(posterior.model, fn=watched), first)
+    is_mcmc, first = posterior.kind == "mcmc", posterior.draw(0)
+    needs_replay = log_likelihood or not is_mcmc
+    trace_at = partial(Posterior.trace, needs_every_latent=needs_replay)
+    watch = _KeyWatch(posterior.model.fn)
+    trace = trace_at(_with(posterior, fn=watch), first, check_shapes=posterior.kind == "draws")
     observed = observed_sites(trace, warn=log_likelihood)
     values = {name: posterior.draws[name] for name in trace if name in posterior.draws}
     derived = [name for name, site in trace.items() if is_derived(site)]
-    model = posterior.model
-    if isinstance(fit, MCMC):
+    if is_mcmc:
         # The sampler gave every draw one key. That must stay only if its target depends on it.
-        free = replace(model, has_one_key=False)
-        random = _differing(trace, trace_at(free, first)) if watched.was_asked else []
+        free = _with(posterior, has_one_key=False)
+        random = _differing(trace, trace_at(free, first)) if watch.was_asked else []
         if any(trace[name]["type"] == "sample" for name in random):
             random = []
-        model = free if random else model
+        posterior = free if random else posterior
         derived = [name for name in derived if needs_replay or name in random]
     if needs_replay or derived:
         scored = observed if log_likelihood else []
-        values |= _replay(partial(trace_at, model), posterior, key, trace, derived, scored)
+        values |= _replay(posterior, key, trace, derived, scored, needs_replay)
         totals = values.pop(_TOTAL)
-        if isinstance(fit, MCMC) and log_likelihood:
-            fits.warn_of_other_data(fit, model, observed, totals[posterior.shape[1] - 1])
+        if is_mcmc and log_likelihood:
+            _warn_of_other_data(fit, posterior.model, observed, totals[posterior.shape[1] - 1])
     values = {name: x.reshape(*posterior.shape, *x.shape[1:]) for name, x in values.items()}
     pointwise = {name: values.pop(name) for name in observed if log_likelihood}
     data = {name: _observed_value(trace[name]) for name in observed if not is_factor(trace[name])}
@@ -127,33 +114,21 @@ def to_arviz(
     }
     sites = {name: site for name, site in trace.items() if name in shapes}
     point = {name: first[name] for name in sites if name in first and is_latent(sites[name])}
-    probe = Probe(partial(trace_at, model), point, count_cells(trace))
+    probe = Probe(partial(trace_at, posterior), point, count_cells(trace))
     axes = Axes(sites, shapes, observed, tree, coords or {}, dims or {}, probe)
     if note := axes.note(sites, "Pass dims={site: [axis, ...]}, or give"):
         warnings.warn(note, stacklevel=2)
     values = {name: values[name] for name in sites if name in values}
-    return _container(values, posterior.stats, pointwise, data, axes, sites)
+    return as_container(values, posterior.stats, pointwise, data, axes, sites)
 
 
-def _trace_at(
-    model: Program, draw: Mapping[str, Any], key: Any = 0, *, needs_every_latent: bool
-) -> dict[str, Site]:
-    def value(site: Site) -> Any:
-        name = site["name"]
-        if name in draw:
-            return jnp.asarray(draw[name])
-        if needs_every_latent:
-            raise ValueError(
-                f"Site {name!r} is not observed, and the fit has no draws of it. If it is data, "
-                "pass to_arviz the arguments that the model was fitted with. If an MCMC summed it "
-                "out or did not collect it, pass log_likelihood=False."
-            )
-        return stand_in(site)
-
-    return model.trace(value, key)
+def _with(posterior: Posterior, **changes: Any) -> Posterior:
+    return replace(posterior, model=replace(posterior.model, **changes))
 
 
 class _KeyWatch(Messenger):
+    """Notes whether the model calls ``numpyro.prng_key()``."""
+
     was_asked = False
 
     def process_message(self, msg: Site) -> None:
@@ -163,7 +138,7 @@ class _KeyWatch(Messenger):
 def _differing(first: Mapping[str, Site], second: Mapping[str, Site]) -> list[str]:
     """The deterministic sites whose value differs in two traces, and those whose density does."""
 
-    def result(site: Site) -> Any:
+    def result(site: Site) -> jax.Array | float:
         if site["type"] == "sample":
             return weight(site) * site["fn"].log_prob(site["value"])
         return site["value"] if is_derived(site) else 0.0
@@ -182,17 +157,18 @@ def _observed_value(site: Site) -> np.ndarray:
 
 
 def _replay(
-    trace_at: Callable[[Arrays, jax.Array], Mapping[str, Site]],
-    posterior: fits.Posterior,
+    posterior: Posterior,
     key: jax.Array,
     trace: Mapping[str, Site],
     derived: Collection[str],
     observed: Collection[str],
+    needs_every_latent: bool,
 ) -> Arrays:
     """For each draw, the deterministic sites' values and the observed sites' log-likelihoods."""
 
     def evaluate(draw: Arrays, position: jax.Array) -> dict[str, jax.Array]:
-        sites = trace_at(draw, model_key(key, position))
+        own_key = posterior.key_at(key, position)
+        sites = posterior.trace(draw, own_key, needs_every_latent=needs_every_latent)
         result = {name: jnp.asarray(sites[name]["value"]) for name in derived}
         result[_TOTAL] = jnp.zeros(())
         for name in observed:
@@ -201,110 +177,33 @@ def _replay(
             result[_TOTAL] += jnp.sum(weight(sites[name]) * log_prob)
         return result
 
-    latent = {n: x for n, x in posterior.draws.items() if n in trace and is_latent(trace[n])}
-    return map_draws(evaluate, latent, math.prod(posterior.shape), count_cells(trace))
+    inputs = {n for n, site in trace.items() if is_latent(site) or site["type"] == "param"}
+    draws = {name: x for name, x in posterior.draws.items() if name in inputs}
+    return map_draws(evaluate, draws, len(posterior), count_cells(trace))
 
 
-def _drop_masked(
-    pointwise: Arrays, data: Arrays, axes: Axes, sites: Mapping[str, Site]
-) -> tuple[dict[str, list[str]], Arrays]:
-    """Remove masked rows in place, and return the axes and labels of what is left.
+def _warn_of_other_data(
+    mcmc: MCMC, model: Program, observed: Collection[str], log_likelihood: float
+) -> None:
+    """Catch a forgotten or changed argument, by the log density at the first chain's last point.
 
-    Left in as zeros, they would count as observations, and ArviZ 1.x's LOO would raise.
+    The observed sites' part of it is given, so that it need not be compiled again.
     """
-    dims, coords = dict(axes.dims), dict(axes.coords)
-    observed = list({**pointwise, **data})
-    for name in observed:
-        cells, rows = has_data(sites[name]), row_shape(sites[name])
-        keep = np.array(cells.any(axis=tuple(range(len(rows), cells.ndim))))
-        if name in pointwise:  # a mask may change from draw to draw
-            keep[~keep] = ~np.isclose(pointwise[name][:, :, ~keep], 0).all(axis=(0, 1))
-        if keep.all():
-            continue
-        for group, index in ((pointwise, np.s_[:, :, keep]), (data, keep)):
-            if name in group and keep.any():
-                group[name] = group[name][index]
-            else:
-                group.pop(name, None)
-        labels = np.flatnonzero(keep)
-        axis = f"{axes.names[name]}_cell"
-        if keep.ndim == 1:
-            axis = axes.dims[name][0]
-            labels = axes.coords[axis][keep]
-            if sum(axis in axes.dims[other] for other in observed) > 1:
-                axis = f"{axes.names[name]}_{axis}"
-        dims[name], coords[axis] = [axis, *dims[name][keep.ndim :]], labels
-    return dims, coords
-
-
-def _summary_order(values: Arrays, axes: Axes) -> tuple[list[str], list[str]]:
-    """The sites in an order that ArviZ 1.3's summary labels rightly, and those that it cannot.
-
-    It lays out every site's values by the order in which their axes first appear in the data set,
-    but its labels by the site's own order. So the two must agree.
-    """
-    long = {name: [a for a in axes.dims[name] if len(axes.coords[a]) > 1] for name in values}
-
-    def misread(order: list[str]) -> list[str]:
-        seen = list(dict.fromkeys(axis for name in order for axis in long[name]))
-        shown = {name: [axis for axis in seen if axis in own] for name, own in long.items()}
-        return [name for name, own in long.items() if shown[name] != own[: len(shown[name])]]
-
-    order: list[str] = []
-    rest = list(values) if misread(list(values)) else []
-    while rest:
-        order.append(min(rest, key=lambda name: len(misread([*order, name]))))
-        rest.remove(order[-1])
-    return order or list(values), misread(order)
-
-
-def _container(
-    values: Arrays,
-    stats: Arrays,
-    pointwise: Arrays,
-    data: Arrays,
-    axes: Axes,
-    sites: Mapping[str, Site],
-) -> Any:
-    import arviz  # slow to import, and some versions print a notice
-
-    is_old = arviz.__version__.startswith("0.")
-    library, leading = (
-        ("library", "default_dims") if is_old else ("inference_library", "sample_dims")
-    )
-
-    def dataset(arrays: Arrays, dims: Any, coords: Any, first: list[str]) -> Any:
-        return arviz.dict_to_dataset(
-            {axes.names[name]: x for name, x in arrays.items()},
-            dims={
-                axes.names[name]: dims[name][: x.ndim - len(first)] for name, x in arrays.items()
-            },
-            coords=coords,
-            **{library: numpyro, leading: first},
-        )
-
-    order, misread = _summary_order(values, axes)
-    values = {name: values[name] for name in order}
-    if misread and not is_old:
+    if not isinstance(mcmc.sampler, HMC):
+        return
+    point, expected = jax.device_get((mcmc.last_state.z, mcmc.last_state.potential_energy))
+    if np.ndim(expected):
+        point, expected = jax.tree.map(lambda chains: chains[0], (point, expected))
+    rest = OneKey(handlers.seed(handlers.block(model.fn, hide=list(observed)), 0))
+    cells = sum(map(np.size, jax.tree.leaves(point)))
+    found = jit_for(cells, lambda z: potential_energy(rest, model.args, model.kwargs, z))(point)
+    found = float(found) - log_likelihood
+    # Half the digits, since the sampler's program sums the same terms in another order.
+    tolerance = np.sqrt(np.finfo(expected.dtype).eps)
+    if not np.isclose(found, expected, rtol=tolerance, atol=tolerance):
         warnings.warn(
-            f"az.summary of ArviZ 1.3 prints the values of {', '.join(map(repr, misread))} against "
-            "the wrong labels, because of the axes that other sites share. The data are right: "
-            "summarise one site at a time, with var_names.",
+            f"These are not the arguments that the MCMC ran with: at its last draw they give a "
+            f"log density of {-found:.8g}, where it had {-expected:.8g}. Unless you mean to score "
+            "other data, pass to_arviz the same arguments as mcmc.run.",
             stacklevel=3,
         )
-    row_dims, row_coords = _drop_masked(pointwise, data, axes, sites)
-    groups = {
-        "posterior": dataset(values, axes.dims, axes.coords, ["chain", "draw"]),
-        "sample_stats": arviz.dict_to_dataset(
-            stats, **{library: numpyro, leading: ["chain", "draw"]}
-        ),
-        "log_likelihood": dataset(pointwise, row_dims, row_coords, ["chain", "draw"]),
-        "observed_data": dataset(data, row_dims, row_coords, []),
-    }
-    groups = {name: group for name, group in groups.items() if group.data_vars}
-    if is_old:
-        return arviz.InferenceData(**groups)
-    container = arviz.from_dict({})
-    for name, group in groups.items():
-        container[name] = group
-    return container

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from numpyro_nac.arrays.concrete import as_float_array
 from numpyro_nac.arrays.eager import jit_for
-from numpyro_nac.distribution import NestedArchimedean
+from numpyro_nac.distribution import NestedArchimedean, parts_of
 from numpyro_nac.fit.replay import Arrays, Site, layers
+from numpyro_nac.generators.base import Generator
 from numpyro_nac.likelihood import copies
 from numpyro_nac.margins.inspection import interior_point
 from numpyro_nac.tree import Tree
@@ -22,8 +24,8 @@ from numpyro_nac.tree import Tree
 Place = tuple[str, int]
 
 _COLUMNS, _NODES = (" columns", -1), (" nodes", -1)
-_MOST_ENTRIES = 8
-_STEP = 1e-3
+_MOST_ENTRIES = 8  # each costs one run of the model
+_STEP = 1e-3  # relative: it shows in float32, and keeps the response about linear
 # Two entries single out their own columns if they move those this much more than each other's.
 # Effects that are centred on three columns give 4, and coefficients that all columns share 1.
 _CLEARLY = 3.0
@@ -57,7 +59,8 @@ class Influence:
                 *_, joint = layers(site.get("fn"))
                 if watch_copulas and isinstance(joint, NestedArchimedean) and joint.tree == tree:
                     found.setdefault(_COLUMNS, []).extend(_by_column(joint, site["value"]))
-                    found.setdefault(_NODES, []).append(joint._generators.measure_nodes(_total))
+                    by_node = parts_of(joint).generators.measure_nodes(_total)
+                    found.setdefault(_NODES, []).append(by_node)
             return found
 
         # Traced, a nudge out of a parameter's support raises nothing.
@@ -114,20 +117,21 @@ class Influence:
         }
 
 
-def _by_column(joint: NestedArchimedean, value: Any) -> list[jax.Array]:
+def _by_column(joint: NestedArchimedean, value: ArrayLike) -> list[jax.Array]:
     """The cells, and numbers that depend on their margins' parameters."""
 
     # Unlike the density, this moves alike in all cells that share an effect, whatever they hold.
-    def level(one: NestedArchimedean, x: Any) -> jax.Array:
-        low, high = one._margins.bounds()
+    def level(one: NestedArchimedean, x: jax.Array) -> jax.Array:
+        margins = parts_of(one).margins
+        low, high = margins.bounds()
         x = jnp.where((x > low) & (x < high), x, interior_point(low, high))
-        return one._margins.loglog_level(x, one.survival)
+        return margins.loglog_level(x, one.survival)
 
     cells = jnp.asarray(as_float_array(value, "value"), float)
     return [cells, copies.for_each(joint, level, cells)]
 
 
-def _total(generator: Any) -> Any:
+def _total(generator: Generator) -> jax.Array:
     """A number for each node that depends on all its parameters."""
     by_node = generator.map_parameters(lambda x, dim: jnp.sum(x, axis=range(-dim, 0)))
     return sum(jax.tree.leaves(by_node), jnp.zeros(()))

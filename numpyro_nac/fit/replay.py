@@ -12,18 +12,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jax.typing import ArrayLike
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
 from numpyro_nac.arrays.concrete import as_float_array
 from numpyro_nac.arrays.containers import masked_cells
 from numpyro_nac.arrays.eager import jit_for
-from numpyro_nac.distribution import NestedArchimedean
+from numpyro_nac.distribution import NestedArchimedean, parts_of
+from numpyro_nac.likelihood.copies import by_row
 
 Site = dict[str, Any]
 Arrays = dict[str, np.ndarray]
 
-_DRAWS_A_CHUNK = 64
+_DRAWS_A_CHUNK = 64  # bounds the device's memory, which holds a result for each row and draw
 _SCAN = "numpyro_nac_scan"
 
 
@@ -42,7 +44,9 @@ class Program:
     has_one_key: bool = False
     in_data_order: bool = False
 
-    def trace(self, latent: Callable[[Site], Any], key: Any = 0) -> dict[str, Site]:
+    def trace(
+        self, latent: Callable[[Site], jax.Array | None], key: jax.Array | int = 0
+    ) -> dict[str, Site]:
         """Run once without subsampling. ``latent`` gives a latent site's value, or None to draw."""
 
         def value(site: Site) -> Any:
@@ -90,7 +94,7 @@ class _IntoScan(Messenger):
 class Step(NamedTuple):
     """Where ``scan`` will stack a site's value, on a first axis of this length."""
 
-    position: Any
+    position: jax.Array | None
     length: int
 
 
@@ -107,7 +111,7 @@ def value_shape(site: Site) -> tuple[int, ...]:
     return site["fn"].shape(site["kwargs"]["sample_shape"])
 
 
-def model_key(key: jax.Array, position: Any) -> jax.Array:
+def model_key(key: jax.Array, position: ArrayLike) -> jax.Array:
     """The model's key at one draw. It is none of those that a guide gets by splitting ``key``."""
     return jax.random.fold_in(jax.random.fold_in(key, 2**31 - 1), position)
 
@@ -116,14 +120,14 @@ def is_latent(site: Site) -> bool:
     return site["type"] == "sample" and not site["is_observed"]
 
 
-def layers(fn: Any) -> Iterator[Any]:
+def layers(fn: dist.Distribution) -> Iterator[dist.Distribution]:
     """A distribution, then whatever it wraps by ``expand``, ``mask`` or ``to_event``."""
     yield fn
     if isinstance(fn, dist.ExpandedDistribution | dist.MaskedDistribution | dist.Independent):
         yield from layers(fn.base_dist)
 
 
-def unmasked(fn: Any, value: Any) -> np.ndarray:
+def unmasked(fn: dist.Distribution, value: Any) -> np.ndarray:
     """True for each member of the innermost distribution's batch that has a term in the likelihood.
 
     That batch has the axes under ``to_event`` too.
@@ -136,20 +140,11 @@ def unmasked(fn: Any, value: Any) -> np.ndarray:
         return _own_mask(fn).reshape(fn.batch_shape + (1,) * hidden) & inner
     has_term = np.ones(fn.batch_shape, bool)
     if isinstance(fn, NestedArchimedean):
-        missing = by_row(fn, fn._censoring.mask("missing"))
+        missing = by_row(fn, parts_of(fn).censoring.mask("missing"))
         if np.ma.is_masked(value):
             missing = missing | value.mask
         return has_term & ~np.atleast_1d(missing).all(axis=-1)
     return has_term
-
-
-def by_row(joint: NestedArchimedean, array: Any, trailing_dims: int = 1) -> Any:
-    """One of a copula's arrays, so that it broadcasts over the rows even if ``scan`` stacked it."""
-    stacked = np.ndim(joint._copies)
-    if not stacked or not np.ndim(array):
-        return array
-    lacking = stacked + len(joint._row_shape) + trailing_dims - array.ndim
-    return array.reshape(array.shape[:stacked] + (1,) * lacking + array.shape[stacked:])
 
 
 def count_cells(trace: Mapping[str, Site]) -> float:
@@ -160,13 +155,14 @@ def count_cells(trace: Mapping[str, Site]) -> float:
         size = sum(map(np.size, jax.tree.leaves(site.get("value"))))
         if isinstance(joint, NestedArchimedean):
             size = max(size, math.prod(site["fn"].shape()))
-            size *= 2 ** (joint._most_two_sided or 0) * max(1, joint.tree.dim / 16)
+            # Each two-sided cell doubles the corners, and a row's series grow with dim squared.
+            size *= 2 ** parts_of(joint).most_two_sided * max(1, joint.tree.dim / 16)
         total += size
     return total
 
 
 def map_draws(
-    fn: Callable[[Arrays, jax.Array], dict[str, Any]], draws: Arrays, count: int, cells: float
+    fn: Callable[[Arrays, jax.Array], dict[str, jax.Array]], draws: Arrays, count: int, cells: float
 ) -> Arrays:
     """``fn(draw, position)`` for each draw, compiled once, with one chunk at a time on device."""
     size = math.ceil(count / math.ceil(count / _DRAWS_A_CHUNK))
@@ -202,7 +198,7 @@ def _with_mask_of_data(site: Site) -> Site:
     return {**site, "fn": site["fn"].mask(~np.asarray(is_masked.any(events))), "value": value.data}
 
 
-def _own_mask(fn: Any) -> np.ndarray:
+def _own_mask(fn: dist.Distribution) -> np.ndarray:
     if not isinstance(fn, dist.MaskedDistribution):
         return np.ones(fn.batch_shape, bool)
     # The mask is private, so lay it over a log density of 1 and see what shows through.

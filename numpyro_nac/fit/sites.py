@@ -2,8 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +44,7 @@ def is_term(site: Site) -> bool:
 
 def count_rows(trace: Mapping[str, Site]) -> float:
     """The unmasked rows, each by its weight. Sites in the same plates share their rows."""
-    weights: dict[Any, np.ndarray] = {}
+    weights: dict[Hashable, np.ndarray] = {}
     for name in observed_sites(trace, warn=False):
         site = trace[name]
         own = _row_weights(site)
@@ -75,7 +74,8 @@ def _row_weights(site: Site) -> np.ndarray:
     return weights.max(axis=tuple(range(max(weights.ndim - hidden, 1), weights.ndim)), initial=0)
 
 
-def weight(site: Site) -> Any:
+def weight(site: Site) -> jax.Array | float:
+    """What ``handlers.scale`` multiplies the site's log density by."""
     return 1.0 if site["scale"] is None else site["scale"]
 
 

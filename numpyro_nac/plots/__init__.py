@@ -2,6 +2,7 @@
 
 Each is called as ``plot(fit, *model_args, ax=None, **model_kwargs)``, and returns its axes. The
 tree, the data and the masks are read from the model's observed ``NestedArchimedean`` site.
+The numbers that they draw are computed in ``numpyro_nac.fit``.
 
 Args:
     fit: An ``MCMC`` that has run, ``(svi, result)``, a result of ``fit_mle``, or ``(model, draws)``

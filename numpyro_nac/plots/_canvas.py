@@ -1,19 +1,18 @@
-"""What the figures share: axes, colours, legends and the level of their intervals."""
+"""What the figures share: axes, colours and legends."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.legend import Legend
 
-LEVEL = 0.95
 GREY = "0.55"
+IMPUTED = "\n(left- and interval-censored cells drawn from the fit)"
 
 
-def require_matplotlib(ax: Any) -> None:
+def require_matplotlib(ax: object) -> None:
     """Fail before any work is done."""
     try:
         from matplotlib.axes import Axes
@@ -34,21 +33,16 @@ def axes(ax: Axes | None, width: float = 7.5, height: float = 4.4) -> Axes:
     return plt.subplots(figsize=(width, height), layout="constrained")[1]
 
 
-def colour(index: int) -> Any:
+def colour(index: int) -> tuple[float, float, float, float]:
     """The usual ten colours, then their paler partners."""
     from matplotlib import colormaps
 
     return colormaps["tab20"](2 * (index % 10) + index // 10 % 2)
 
 
-def legend(ax: Axes, title: str | None = None) -> Any:
+def legend(ax: Axes, title: str | None = None) -> Legend:
     """Inside the axes if it is short, and beside them if it would cover the data."""
     style: dict[str, Any] = {}
     if len(ax.get_legend_handles_labels()[0]) > 5:
         style = {"loc": "upper left", "bbox_to_anchor": (1.0, 1.0), "frameon": False}
     return ax.legend(title=title, fontsize="small", title_fontsize="small", **style)
-
-
-def interval(draws: np.ndarray) -> np.ndarray:
-    """The lower and the upper ends of the central interval, over the first axis."""
-    return np.quantile(draws, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0)

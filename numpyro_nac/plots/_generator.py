@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from numpyro_nac.fit.fitted import Fitted, generators_by_row, refuse_nan
-from numpyro_nac.numerics.logspace import Level
+from numpyro_nac.fit.dependence import node_lambdas
+from numpyro_nac.fit.joints import FittedJoint
+from numpyro_nac.fit.reader import Fit
 from numpyro_nac.plots import _canvas
 from numpyro_nac.tree import suggest_name
 
@@ -18,10 +18,11 @@ if TYPE_CHECKING:
 
 _LEVELS = (1 - np.cos(np.linspace(0, np.pi, 51))) / 2  # closer at the ends, where the tails show
 _MOST_NAMED = 20
+_BOTTOM = -0.385  # just below independence, whose least is -1/e
 
 
 def generator(
-    fit: Any,
+    fit: Fit,
     /,
     *model_args: Any,
     node: str | None = None,
@@ -44,23 +45,13 @@ def generator(
     The other arguments are in ``help(nac.plots)``.
     """
     _canvas.require_matplotlib(ax)
-    fitted = Fitted(
+    fitted = FittedJoint(
         fit, model_args, model_kwargs, site, num_samples, rng_key, node=node, label=label
     )
     names = fitted.tree.node_names
     if node is not None and node not in names:
         raise ValueError(f"The tree has no node named {node!r}. {suggest_name(node, names)}")
-
-    def shapes(joint: Any, *_: Any) -> Array:
-        generators = generators_by_row(joint)
-
-        def at(u: Array) -> Array:
-            return fitted.mean_over_rows(generators.measure_nodes(lambda g: _lambda(g, u)))
-
-        return jnp.pad(lax.map(at, _LEVELS[1:-1]), ((1, 1), (0, 0)))
-
-    draws = refuse_nan(np.array(list(fitted.each(shapes))), "The generator")
-    mean, (low, high) = draws.mean(axis=0), _canvas.interval(draws)
+    mean, (low, high) = node_lambdas(fitted, _LEVELS)
 
     ax = _canvas.axes(ax)
     if not any(line.get_label() == "independence" for line in ax.lines):
@@ -76,16 +67,10 @@ def generator(
         if fitted.num_draws > 1:
             band = low[:, index], high[:, index]
             ax.fill_between(_LEVELS, *band, color=colour, alpha=0.2, linewidth=0)
-    ends = ("large", "small") if fitted.joint.survival else ("small", "large")
+    ends = ("large", "small") if fitted.survival else ("small", "large")
     ax.set_xlabel(f"u  (0: {ends[0]} values, 1: {ends[1]} values)")
-    ax.set(ylabel="λ(u)  (higher is more dependent)", xlim=(0, 1), ylim=(-0.385, 0))
-    if (deepest := low.min()) < -0.385:  # negative dependence
+    ax.set(ylabel="λ(u)  (higher is more dependent)", xlim=(0, 1), ylim=(_BOTTOM, 0))
+    if (deepest := low.min()) < _BOTTOM:  # negative dependence
         ax.set_ylim(bottom=1.05 * deepest)
     _canvas.legend(ax)
     return ax
-
-
-def _lambda(generator: Any, u: Array) -> Array:
-    log_u = jnp.broadcast_to(jnp.log(u), generator.batch_shape)
-    log_t, log_slope = generator.invert_level(Level.from_log(log_u))
-    return -jnp.exp(log_t - log_slope)

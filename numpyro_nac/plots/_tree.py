@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jax import Array
 
-from numpyro_nac.fit.fitted import Fitted, generators_by_row, refuse_nan
+from numpyro_nac.fit.dependence import node_taus
+from numpyro_nac.fit.joints import FittedJoint
+from numpyro_nac.fit.reader import Fit
 from numpyro_nac.plots import _canvas
 from numpyro_nac.tree import Column, outline
 
@@ -19,7 +21,7 @@ _LINE_LENGTH = 40
 
 
 def tree(
-    fit: Any,
+    fit: Fit,
     /,
     *model_args: Any,
     ax: Axes | None = None,
@@ -34,29 +36,18 @@ def tree(
     bar holds 95% of the rows' own posterior means. The arguments are in ``help(nac.plots)``.
     """
     _canvas.require_matplotlib(ax)
-    fitted = Fitted(fit, model_args, model_kwargs, site, num_samples, rng_key)
-
-    def taus(joint: Any, *_: Any) -> Array:
-        tau = generators_by_row(joint).measure_nodes(lambda generator: generator.kendall_tau())
-        return tau[None] if tau.ndim == 1 else fitted.node_rows(tau)
-
-    draws, by_row = [], np.zeros(())
-    for tau in fitted.each(taus):
-        draws.append(refuse_nan(tau, "Kendall's tau").mean(axis=0))
-        by_row = by_row + tau / fitted.num_draws
-    mean, nodes = by_row.mean(axis=0), np.arange(fitted.tree.num_nodes)
+    fitted = FittedJoint(fit, model_args, model_kwargs, site, num_samples, rng_key)
+    (mean, of_draws, of_rows), nodes = node_taus(fitted), np.arange(fitted.tree.num_nodes)
 
     ax = _canvas.axes(ax, 8.5, 1.1 + 0.36 * len(nodes))
     for node, parent in enumerate(fitted.tree.parents[1:], start=1):
         ax.plot(mean[[parent, parent, node]], [parent, node, node], color="0.75", linewidth=1)
     label, colour = "Kendall's tau", _canvas.colour(0)
-    if fitted.num_draws > 1:
-        low, high = _canvas.interval(np.array(draws))
-        ax.hlines(nodes, low, high, color=colour, linewidth=2.5, zorder=3, label="95% interval")
+    if of_draws is not None:
+        ax.hlines(nodes, *of_draws, color=colour, linewidth=2.5, zorder=3, label="95% interval")
         label += ", with 95% interval"
-    if np.ptp(by_row, axis=0).any():
-        low, high = _canvas.interval(by_row)
-        ax.hlines(nodes, low, high, color=colour, linewidth=9, alpha=0.2, label="95% of rows")
+    if of_rows is not None:
+        ax.hlines(nodes, *of_rows, color=colour, linewidth=9, alpha=0.2, label="95% of rows")
         label += "\n(mean over rows; pale bar: 95% of rows)"
     ax.plot(mean, nodes, "o", color=colour, markersize=5, zorder=4, label="tau")
     for node, x in enumerate(mean):

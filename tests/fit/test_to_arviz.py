@@ -421,6 +421,29 @@ def test_awkward_site_names(tmp_path):
     assert az.loo(data).n_data_points == 30
 
 
+def test_plain_draws_are_one_chain():
+    def model(y):
+        spread = numpyro.param("spread", 5.0)
+        numpyro.deterministic("variance", spread**2)
+        normal_model(y, spread)
+
+    draws = {"mu": np.linspace(0, 1, 70), "spread": np.linspace(1, 2, 70)}
+    data = to_arviz((model, draws | {"variance": np.zeros(70)}), Y)
+    np.testing.assert_array_equal(data.posterior["mu"], draws["mu"][None])
+    np.testing.assert_allclose(data.posterior["variance"], draws["spread"][None] ** 2)
+    expected = normal_log_likelihood(data, spread=draws["spread"][:, None])
+    np.testing.assert_allclose(data.log_likelihood["y"], expected)
+    with pytest.raises(ValueError, match="one leading axis"):
+        to_arviz((normal_model, {"mu": np.zeros((2, 12))}), Y)
+    with pytest.raises(ValueError, match="Leave it out"):
+        to_arviz((model, draws), Y, num_samples=5)
+
+
+def test_a_maximum_of_the_likelihood_is_no_posterior():
+    with pytest.raises(TypeError, match="fit_mle is one point"):
+        to_arviz(nac.fit_mle(normal_model, Y), Y)
+
+
 def test_a_wrong_fit_is_explained():
     svi, result = run_svi(normal_model, Y)
     for fit in (result, svi, (result, svi), (svi, result.params), None):

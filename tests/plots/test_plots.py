@@ -17,9 +17,9 @@ from scipy import stats
 
 import numpyro_nac as nac
 from numpyro_nac import plots
-from numpyro_nac.fit.fitted import Fitted
-from numpyro_nac.fit.follow_up import Watch, product_limit
-from numpyro_nac.plots._residuals import _ranges
+from numpyro_nac.fit.follow_up import FollowUp, product_limit
+from numpyro_nac.fit.joints import FittedJoint
+from numpyro_nac.fit.residuals import residual_ranges
 
 PAIR = nac.Tree(["a", "b"], ["a", "b"])
 TREE = nac.Tree(["a", {"pair": ["b", "c"]}], ["a", "b", "c"])
@@ -212,7 +212,8 @@ def test_follow_up_is_kept_where_seen_and_drawn_from_its_own_law_where_not(ends_
     end = np.random.default_rng(1).uniform(0, 3, (100_000, ends_a_row))
     value, right = np.minimum(complete, end), complete > end
     fit = fixed(PAIR, nac.Clayton(1.0), dist.Exponential(), right_censored=right)
-    drawn = Watch(Fitted(fit, (value,), {}, None, 1, None), None).censor(value + 1e9).value
+    follow_up = FollowUp(FittedJoint(fit, (value,), {}, None, 1, None), None)
+    drawn = follow_up.censor(value + 1e9).value
     assert (drawn[right] == value[right]).all()
     assert (drawn >= value).all()
     assert (drawn[:, 0] == drawn[:, 1]).mean() == pytest.approx(2 - ends_a_row, abs=0.01)
@@ -296,7 +297,7 @@ def test_a_censored_residual_has_the_range_that_its_cell_leaves():
     first, ratio = 1 - np.exp(-0.5), both(0.5, 1.0) / np.exp(-0.5)
     low = [[first, given_interval(1.0)], [first, 1 - ratio**2], [first, 0], [first, 1 - ratio**2]]
     high = [[1 - np.exp(-0.8), given_interval(2.0)], [first, 1], [1, 1 - ratio], [first, 1]]
-    np.testing.assert_allclose(jax.jit(lambda x: _ranges(joint, x, None))(value), [low, high])
+    np.testing.assert_allclose(jax.jit(lambda x: residual_ranges(joint, x))(value), [low, high])
 
 
 @pytest.mark.quick
@@ -349,6 +350,16 @@ def test_rows_that_scan_observes_are_drawn_as_those_of_a_plate():
         np.testing.assert_allclose(found, expected, atol=1e-12)
     with pytest.raises(ValueError, match=r"shape \(2,\), but the model needs \(3,\)"):
         draw(plots.tree, (scanned[0], {"theta": theta[None, :2]}))
+
+
+def test_draws_of_a_param_site_replace_its_initial_value():
+    def model(value):
+        theta = numpyro.param("theta", 1.0)
+        joint = nac.NestedArchimedean(TREE, nac.Clayton(theta), dist.Exponential())
+        numpyro.sample("value", joint, obs=value)
+
+    ax = draw(plots.tree, (model, {"theta": [2.0, 6.0]}), ROWS)
+    np.testing.assert_allclose(line(ax, "tau")[0], (1 / 2 + 3 / 4) / 2)
 
 
 def test_each_draw_has_random_numbers_of_its_own():
@@ -432,8 +443,9 @@ def test_competing_risks_get_a_warning():
     complete = clayton_times(1.0, (50, 2))
     first = complete.min(axis=1, keepdims=True)
     fit = fixed(PAIR, nac.Clayton(1.0), dist.Exponential(), right_censored=complete > first)
-    with pytest.warns(UserWarning, match="competing risks"):
+    with pytest.warns(UserWarning, match="competing risks") as caught:
         draw(plots.kaplan_meier, fit, np.tile(first, 2), num_samples=40)
+    assert [w.filename for w in caught if "competing" in str(w.message)] == [__file__]
 
 
 def test_the_package_imports_without_matplotlib_and_a_plot_says_what_to_install():

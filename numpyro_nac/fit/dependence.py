@@ -1,0 +1,65 @@
+"""The dependence that a fit finds at each node: Kendall's tau, and the generator's shape."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from numpyro_nac.distribution import NestedArchimedean
+from numpyro_nac.fit.intervals import Interval, central_interval
+from numpyro_nac.fit.joints import FittedJoint, generators_by_row, refuse_nan
+from numpyro_nac.generators.base import Generator
+from numpyro_nac.numerics.logspace import Level
+
+
+class NodeTaus(NamedTuple):
+    mean: np.ndarray
+    """Over draws and rows."""
+    of_draws: Interval | None
+    """For the mean over the rows. A point estimate has none."""
+    of_rows: Interval | None
+    """Of the rows' own posterior means, if they differ."""
+
+
+def node_taus(fitted: FittedJoint) -> NodeTaus:
+    def taus(joint: NestedArchimedean, *_: Array) -> Array:
+        tau = generators_by_row(joint).measure_nodes(lambda generator: generator.kendall_tau())
+        return tau[None] if tau.ndim == 1 else fitted.node_rows(tau)
+
+    draws, by_row = [], np.zeros(())
+    for tau in fitted.each(taus):
+        draws.append(refuse_nan(tau, "Kendall's tau").mean(axis=0))
+        by_row = by_row + tau / fitted.num_draws
+    return NodeTaus(
+        by_row.mean(axis=0),
+        central_interval(np.array(draws)) if fitted.num_draws > 1 else None,
+        central_interval(by_row) if np.ptp(by_row, axis=0).any() else None,
+    )
+
+
+def node_lambdas(fitted: FittedJoint, levels: np.ndarray) -> tuple[np.ndarray, Interval]:
+    """The posterior mean and interval of lambda(u) = t psi'(t) at psi(t) = u, as (levels, nodes).
+
+    For a pair, u - lambda(u) is Kendall's function, P(C(U, V) <= u). ``levels`` must begin at 0
+    and end at 1, where lambda is taken as 0.
+    """
+
+    def lambdas(joint: NestedArchimedean, *_: Array) -> Array:
+        generators = generators_by_row(joint)
+
+        def at(u: Array) -> Array:
+            return fitted.mean_over_rows(generators.measure_nodes(lambda g: _lambda(g, u)))
+
+        return jnp.pad(lax.map(at, levels[1:-1]), ((1, 1), (0, 0)))
+
+    draws = refuse_nan(np.array(list(fitted.each(lambdas))), "The generator")
+    return draws.mean(axis=0), central_interval(draws)
+
+
+def _lambda(generator: Generator, u: Array) -> Array:
+    log_u = jnp.broadcast_to(jnp.log(u), generator.batch_shape)
+    log_t, log_slope = generator.invert_level(Level.from_log(log_u))  # the slope is |dt/du|
+    return -jnp.exp(log_t - log_slope)

@@ -1,0 +1,268 @@
+"""The one reader of fits: an MCMC, an SVI result, a maximum of the likelihood, or plain draws.
+
+``read_fit`` gives the draws, and the model's sites at each. ``joints.py`` goes on from there to a
+``NestedArchimedean`` at each draw.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from numpyro.infer import MCMC, SVI
+from numpyro.infer.autoguide import AutoGuideList, AutoLaplaceApproximation
+from numpyro.infer.svi import SVIRunResult
+from numpyro.primitives import Messenger
+
+from numpyro_nac.fit.mle import MLEFit
+from numpyro_nac.fit.replay import (
+    Arrays,
+    Program,
+    Site,
+    is_latent,
+    model_key,
+    scan_step,
+    value_shape,
+)
+from numpyro_nac.fit.sites import is_imputed, stand_in
+
+Model: TypeAlias = Callable[..., Any]
+Fit: TypeAlias = MCMC | tuple[SVI, SVIRunResult] | MLEFit | tuple[Model, Mapping[str, Any]]
+Kind: TypeAlias = Literal["mcmc", "svi", "mle", "draws"]
+
+# NumPyro's names for the sampler's statistics, and ArviZ's.
+_STAT_NAMES = {
+    "accept_prob": "acceptance_rate",
+    "adapt_state.step_size": "step_size",
+    "num_steps": "n_steps",
+}
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """Draws on one leading axis, chain after chain, and the model that they belong to.
+
+    A maximum-likelihood estimate is a single draw.
+    """
+
+    kind: Kind
+    model: Program
+    draws: Arrays
+    shape: tuple[int, int]  # chains, draws a chain
+    stats: Arrays = field(default_factory=dict)  # the sampler's, in that shape
+
+    def __len__(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    def draw(self, index: int) -> Arrays:
+        return {name: values[index] for name, values in self.draws.items()}
+
+    def thinned(self, most: int) -> Posterior:
+        """At most this many draws, evenly spaced over all the chains."""
+        kept = np.linspace(0, len(self) - 1, min(len(self), most)).round().astype(int)
+        draws = {name: values[kept] for name, values in self.draws.items()}
+        return Posterior(self.kind, self.model, draws, (1, len(kept)))
+
+    def key_at(self, key: jax.Array, position: ArrayLike) -> jax.Array | int:
+        """The model's key at one draw. ``fit_mle`` maximised the likelihood under the seed 0."""
+        return 0 if self.kind == "mle" else model_key(key, position)
+
+    def trace(
+        self,
+        draw: Arrays,
+        key: jax.Array | int = 0,
+        *,
+        check_shapes: bool = False,
+        needs_every_latent: bool = True,
+    ) -> dict[str, Site]:
+        """The model's sites at one draw, on all rows.
+
+        Unless it ``needs_every_latent``, a site without draws takes some value in its support.
+        """
+
+        def latent(site: Site) -> jax.Array:
+            name = site["name"]
+            if name in draw:
+                if check_shapes:
+                    _check_shape(site, np.shape(draw[name]))
+                return jnp.asarray(draw[name])
+            # fit_mle leaves out what obs_mask adds, if nothing uses it.
+            if not needs_every_latent or (self.kind == "mle" and is_imputed(site)):
+                return stand_in(site)
+            raise ValueError(
+                f"Site {name!r} is not observed, and the fit has no draws of it. If it is data, "
+                "pass the arguments that the model was fitted with. If an MCMC summed it out or "
+                "did not collect it, only to_arviz with log_likelihood=False can do without it."
+            )
+
+        return replace(self.model, params={**draw, **self.model.params}).trace(latent, key)
+
+
+def read_fit(
+    fit: Fit,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    num_samples: int,
+    key: jax.Array,
+    *,
+    caller: str,
+    options: Mapping[str, object],
+) -> Posterior:
+    """Any finished fit. Anything else is an error, as are arguments that its model cannot take.
+
+    Args:
+        fit: What the user passed.
+        args, kwargs: The model's arguments.
+        num_samples, key: For the draws from an SVI guide. Other fits keep all of their own.
+        caller: What messages call the function that the user called.
+        options: That function's own keywords, which may have been meant for the model.
+    """
+    if not isinstance(num_samples, Integral) or num_samples < 1:
+        raise ValueError(f"num_samples is {num_samples!r}. Pass a positive integer.")
+
+    def keywords(model: Model, given: Mapping[str, Any] = kwargs) -> dict[str, Any]:
+        return _model_keywords(model, args, given, caller, options)
+
+    match fit:
+        case MCMC():
+            return _read_mcmc(fit, args, keywords(_model_of_finished(fit)))
+        case (SVI() as svi, result) if hasattr(result, "losses"):
+            given = keywords(svi.model, {**svi.static_kwargs, **kwargs})
+            return _read_svi(svi, result, args, given, num_samples, key)
+        case (model, Mapping() as draws) if callable(model):
+            return _read_draws(Program(model, args, keywords(model), {}), draws)
+        case object(model=model, params=Mapping() as params) if callable(model):
+            program = Program(model, args, keywords(model), params, in_data_order=True)
+            point = {name: np.asarray(value)[None] for name, value in params.items()}
+            return Posterior("mle", program, point, (1, 1))
+    found = f"of type {type(fit).__name__}"
+    if type(fit) in (tuple, list):
+        found = f"({', '.join(type(part).__name__ for part in fit)})"
+    raise TypeError(
+        f"fit is {found}. Pass an MCMC that has run, the pair (model, draws), or the pair (svi, "
+        "result) with result = svi.run(...); then the model's arguments. A plot also takes a "
+        "result of fit_mle."
+    )
+
+
+def _model_keywords(
+    model: Model,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    caller: str,
+    options: Mapping[str, object],
+) -> dict[str, Any]:
+    """The model's keyword arguments, checked. Of the options, only ``tree`` can serve both."""
+    while isinstance(model, Messenger):
+        model = model.fn
+    signature, keywords = inspect.signature(model), dict(kwargs)
+    try:
+        bound = signature.bind_partial(*args, **keywords).arguments
+        shared = [n for n in signature.parameters if options.get(n) is not None and n not in bound]
+        if "tree" in shared:
+            keywords["tree"] = options["tree"]
+            shared.remove("tree")
+        if not shared:
+            signature.bind(*args, **keywords)
+    except TypeError as error:
+        raise TypeError(
+            f"The model cannot be called with these arguments: {error}. After the fit, pass "
+            f"{caller} the arguments that the model was fitted with, such as those that followed "
+            "the key in mcmc.run, or the number of steps in svi.run."
+        ) from None
+    if shared:
+        raise TypeError(
+            f"Both {caller} and the model have an argument named {shared[0]!r}. Pass the "
+            "model's by position, or rename it."
+        )
+    return keywords
+
+
+def _model_of_finished(mcmc: MCMC) -> Model:
+    steps = jax.device_get(getattr(mcmc.last_state, "i", None))
+    if mcmc.last_state is None or (steps is not None and np.max(steps) <= mcmc.num_warmup):
+        raise ValueError("This MCMC has no draws yet. Call mcmc.run(key, ...) first.")
+    if getattr(mcmc.sampler, "model", None) is None:
+        raise ValueError(
+            "This MCMC was built from a potential function, so there is no model to name the "
+            "axes or give a log-likelihood. Use arviz.from_numpyro(mcmc)."
+        )
+    return mcmc.sampler.model
+
+
+def _read_mcmc(mcmc: MCMC, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Posterior:
+    draws = jax.device_get(mcmc.get_samples(group_by_chain=True))
+    chains, length = jax.tree.leaves(draws)[0].shape[:2]
+    stats = {
+        _STAT_NAMES.get(name, name): np.asarray(values)
+        for name, values in mcmc.get_extra_fields(group_by_chain=True).items()
+        if getattr(values, "shape", None) == (chains, length)
+    }
+    if "potential_energy" in stats:
+        stats["lp"] = -stats.pop("potential_energy")
+    if "n_steps" in stats:
+        stats["tree_depth"] = np.frexp(stats["n_steps"])[1]  # floor(log2(n)) + 1
+    flat = {
+        name: values.reshape(chains * length, *values.shape[2:])
+        for name, values in draws.items()
+        if isinstance(values, np.ndarray)
+    }
+    # To get deterministic sites NumPyro ran the model again, and stored the draws from its trace.
+    point = getattr(mcmc.last_state, "z", None)
+    is_rerun = not draws.keys() <= set(point if isinstance(point, dict) else draws)
+    model = Program(mcmc.sampler.model, args, kwargs, {}, has_one_key=True, in_data_order=is_rerun)
+    return Posterior("mcmc", model, flat, (chains, length), stats)
+
+
+def _read_svi(
+    svi: SVI,
+    result: SVIRunResult,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    count: int,
+    key: jax.Array,
+) -> Posterior:
+    params = {**result.params, **(getattr(result.state, "mutable_state", None) or {})}
+    guide = Program(svi.guide, args, kwargs, params)
+
+    def draw(key: jax.Array) -> dict[str, jax.Array]:
+        sites = guide.trace(lambda site: None, key)
+        return {name: site["value"] for name, site in sites.items() if is_latent(site)}
+
+    draws = jax.lax.map(draw, jax.random.split(key, count))
+    for index, part in enumerate(
+        svi.guide if isinstance(svi.guide, AutoGuideList) else [svi.guide]
+    ):
+        if isinstance(part, AutoLaplaceApproximation):  # calling it gives only the mode
+            part_key = jax.random.fold_in(key, count + index)
+            draws |= part.sample_posterior(part_key, result.params, sample_shape=(count,))
+    return Posterior("svi", replace(guide, fn=svi.model), jax.device_get(draws), (1, count))
+
+
+def _read_draws(model: Program, given: Mapping[str, ArrayLike]) -> Posterior:
+    draws = {name: np.atleast_1d(values) for name, values in given.items()}
+    if len(lengths := {len(values) for values in draws.values()}) > 1 or 0 in lengths:
+        raise ValueError(
+            f"The sites have {sorted(lengths)} draws. Give each the same number, at least one, on "
+            "a leading axis."
+        )
+    return Posterior("draws", model, draws, (1, max(lengths, default=1)))
+
+
+def _check_shape(site: Site, found: tuple[int, ...]) -> None:
+    shape = value_shape(site)
+    if step := scan_step(site):
+        shape = (step.length, *shape)
+    if found != shape:
+        raise ValueError(
+            f"A draw of site {site['name']!r} has the shape {found}, but the model needs {shape}. "
+            "Draws go on one leading axis, and a site with a value for each row needs the rows "
+            "that it was fitted with."
+        )
