@@ -14,6 +14,9 @@ MODULES = {
 # Each part may import only those before it. CONTRIBUTING.md has the same order.
 LAYERS = """compatibility numerics arrays tree kernel generators margins likelihood sampling
     transforms priors distribution datasets data fit plots __init__ __main__""".split()  # noqa: SIM905
+# Other libraries' names, which are meant to be used in spite of their underscores.
+NAMED_TUPLE_METHODS = {"_asdict", "_fields", "_make", "_replace"}
+NUMPYRO_HOOKS = {"_batch_shape", "_event_shape", "_inverse", "_validate_args"}
 
 
 def imports(module):
@@ -41,3 +44,36 @@ def test_only_the_export_list_imports_a_family():
         if target[-1] in families.__all__ and path[:2] != ("generators", "families")
     }
     assert users == {("__init__",)}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__")
+
+
+def test_no_module_reads_a_private_member_that_another_defines():
+    def defined(module):
+        nodes = list(ast.walk(module))
+        stored = [n for n in nodes if isinstance(getattr(n, "ctx", None), ast.Store)]
+        names = {getattr(n, "id", None) or getattr(n, "attr", "") for n in stored}
+        names |= {n.name for n in nodes if isinstance(n, ast.FunctionDef | ast.ClassDef)}
+        return set(filter(is_private, names))
+
+    private = {path: defined(module) for path, module in MODULES.items()}
+    everyone = set().union(*private.values()) - NAMED_TUPLE_METHODS - NUMPYRO_HOOKS
+    reached = [
+        (path, node.attr)
+        for path, module in MODULES.items()
+        for node in ast.walk(module)
+        if isinstance(node, ast.Attribute) and node.attr in everyone - private[path]
+    ]
+    assert not reached
+
+
+def test_no_module_imports_a_private_name():
+    imported = [
+        (path, target)
+        for path, module in MODULES.items()
+        for target in imports(module)
+        if is_private(target[-1]) and target not in MODULES
+    ]
+    assert not imported

@@ -60,7 +60,7 @@ class Taylor:
         return self.number or Number(self.value)
 
     def __add__(self, other: Operand) -> Taylor:
-        x, y = self._align(other)
+        x, y = self.align(other)
         if x.rate is None and y.rate is None:
             a, b, rate = x.terms, y.terms, None
         else:
@@ -78,14 +78,14 @@ class Taylor:
         return self + -other
 
     def __mul__(self, other: Operand) -> Taylor:
-        x, y = self._align(other)
+        x, y = self.align(other)
         rate = None if x.rate is None and y.rate is None else x._rate + y._rate
         logarithm = (lambda: log_abs(x) + log_abs(y)) if x.logarithm or y.logarithm else None
         terms = convolve(x.terms, y.terms)[: self.order + 1]
         return Taylor(terms, self.order, rate, logarithm=logarithm)
 
     def __truediv__(self, other: Operand) -> Taylor:
-        x, y = self._align(other)
+        x, y = self.align(other)
         if y.logarithm and y.rate is None:  # the terms of a growing power alternate
             return x * (exp(-y.logarithm()) * jnp.where(y.value < 0, -1.0, 1.0))
         rate = None if x.rate is None and y.rate is None else x._rate - y._rate
@@ -112,7 +112,7 @@ class Taylor:
         growth = series.running_product(excess / (degrees(self.order, excess) + 1))
         return convolve(self.terms, growth)[: self.order + 1]
 
-    def _align(self, other: Operand) -> list[Taylor]:
+    def align(self, other: Operand) -> list[Taylor]:
         pair = self, self.constant(other)
         shape = jnp.broadcast_shapes(*(x.value.shape for x in pair))
 
@@ -165,7 +165,7 @@ def log1p(x: Taylor) -> Taylor:
 
 def power(x: Taylor, exponent: Operand) -> Taylor:
     """x^exponent, for an exponent that is constant in the series' variable."""
-    x, y = x._align(exponent)
+    x, y = x.align(exponent)
     base, a = x.value, y.value
     value = numbers.power(x.as_number(), Number(a)).value
     if len(x.terms) == 1:

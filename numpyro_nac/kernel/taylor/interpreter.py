@@ -253,7 +253,7 @@ def _sign(x: Taylor) -> Array:
 
 
 def _larger(x: Taylor, y: Taylor, sign: float = 1.0) -> Taylor:
-    x, y = x._align(y)
+    x, y = x.align(y)
     return _select(sign * _sign(x - y) > 0, y, x)
 
 
