@@ -3,7 +3,7 @@
 import argparse
 import time as clock
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO, autoguide, init_to_median, init_to_value
+from numpyro.infer.svi import SVIRunResult
 
 import numpyro_nac as nac
 from numpyro_nac.tree import outline
@@ -21,7 +22,9 @@ GROUPS = {
 }
 
 
-def model(tree: nac.Tree, time: Any, event: Any, batch_size: int | None = None) -> None:
+def model(
+    tree: nac.Tree, time: np.ndarray, event: np.ndarray, batch_size: int | None = None
+) -> None:
     """Weibull times, joined by a nested Clayton survival copula."""
     theta = numpyro.sample("theta", nac.nesting_prior(tree, nac.Clayton))
     numpyro.deterministic("tau", nac.Clayton(theta).kendall_tau())
@@ -39,7 +42,9 @@ def model(tree: nac.Tree, time: Any, event: Any, batch_size: int | None = None) 
         numpyro.sample("time", joint, obs=numpyro.subsample(time, event_dim=1))
 
 
-def fit_svi(model: Any, arguments: Sequence[Any], steps: int) -> Any:
+def fit_svi(
+    model: Callable[..., None], arguments: Sequence[Any], steps: int
+) -> tuple[SVI, SVIRunResult]:
     """A full-rank normal guide, with a step size that falls to average out the minibatch noise."""
     guide = autoguide.AutoMultivariateNormal(model, init_loc_fn=init_to_median, init_scale=0.03)
     optimiser = numpyro.optim.Adam(lambda step: 0.03 * 0.01 ** (step / steps))
@@ -72,6 +77,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"\nNUTS on {len(rows):,} of them, chosen at random, in two chains.", flush=True)
     subset = (tree, data.time[rows], data.event[rows])
     start = init_to_value(values=svi.guide.median(result.params))
+    # Trajectories are kept short in the warm-up, while the mass matrix is still poor.
     kernel = NUTS(model, dense_mass=True, init_strategy=start, max_tree_depth=(6, 10))
     mcmc = MCMC(kernel, num_warmup=min(200, options.draws), num_samples=options.draws, num_chains=2)
     mcmc.run(jax.random.key(1), *subset)

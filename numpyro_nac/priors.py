@@ -16,11 +16,12 @@ from numpyro.distributions.util import validate_sample
 
 from numpyro_nac.arrays.concrete import is_double
 from numpyro_nac.arrays.eager import whole
+from numpyro_nac.generators.base import Generator
 from numpyro_nac.transforms import Coordinate, Nested, sum_from_root, tau_by_distance
 from numpyro_nac.tree import Tree, depths
 
 
-def nesting_prior(tree: Tree, family: Any) -> Distribution:
+def nesting_prior(tree: Tree, family: type[Generator]) -> Distribution:
     """A weakly informative prior on the parameters of ``family`` that nest validly in ``tree``.
 
     It is set on Kendall's scale, so it means the same for every family. Each node takes a
@@ -52,7 +53,11 @@ class _Height(NamedTuple):
 
 
 class _NestingPrior(Distribution):
-    """Each node's height is its parent's plus an exponential step."""
+    """Each node's height is its parent's plus an exponential step.
+
+    A step s uses up the share 1 - e^-s of the tau that is left, and if s is Exponential(rate), that
+    share is Beta(1, rate).
+    """
 
     pytree_aux_fields = ("tree", "family")
 
@@ -107,6 +112,7 @@ def _sample(prior: _NestingPrior, key: Array, sample_shape: tuple[int, ...]) -> 
     for key, coordinate in zip(keys, nested.coordinates, strict=True):
         rates = prior._rates(coordinate)
         steps = jax.random.exponential(key, (*sample_shape, len(rates))) / rates
+        # Keep tau a share of sqrt(eps) from both ends of its range, where theta may be invalid.
         limit = -math.log(jnp.finfo(steps.dtype).eps) / 2
         heights = jnp.clip(sum_from_root(steps, prior.tree), math.exp(-limit), limit)
         values.append(prior._height(coordinate).inverse(heights))
@@ -127,11 +133,12 @@ def _log_prob(prior: _NestingPrior, parts: list[Array], is_valid: Array) -> Arra
     return jnp.where(is_valid & jnp.isfinite(total), total, -jnp.inf)
 
 
-def _halfway(family: Any) -> float:
+def _halfway(family: type[Generator]) -> float:
     """The distance at which a family with one parameter is halfway through its range of tau."""
     if len(family.arg_constraints) > 1:
         return 1.0
     distances, taus = tau_by_distance(family, is_double())
+    # Only positive dependence counts, unless the family has next to none.
     low = max(taus.min(), 0.0) if taus.max() > 0.01 else taus.min()
     order = np.argsort(taus)
     halfway = np.exp(np.interp((low + taus.max()) / 2, taus[order], np.log(distances[order])))

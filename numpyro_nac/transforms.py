@@ -14,14 +14,14 @@ from jax.typing import ArrayLike
 from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.transforms import Transform
 
-from numpyro_nac.arrays.concrete import as_float_array, is_double, now
+from numpyro_nac.arrays.concrete import AnyArray, Mask, as_float_array, is_double, now
 from numpyro_nac.arrays.eager import held, whole
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.family import Range
 from numpyro_nac.numerics.logspace import once
 from numpyro_nac.tree import Tree, depths, require_tree
 
-# Up to this many nodes, a mask of each one's ancestors compiles to less than their indices do.
+# Empirical: up to this many nodes, a mask of each one's ancestors compiles to less than indices do.
 _FEW_NODES = 16
 
 
@@ -41,6 +41,7 @@ class Coordinate(NamedTuple):
         return 1 if self.is_shared else tree.num_nodes
 
     def distance(self, value: Array) -> Array:
+        """The range mapped onto (0, inf): the odds between two ends, or the gap to a single one."""
         low, high = self.allowed[:2]
         odds: Any
         if (low, high) == (-math.inf, math.inf):
@@ -52,6 +53,7 @@ class Coordinate(NamedTuple):
         return 1 / odds if self.order == "decreasing" else odds
 
     def value(self, distance: Array) -> Array:
+        """The inverse of ``distance``."""
         low, high = self.allowed[:2]
         odds = 1 / distance if self.order == "decreasing" else distance
         if high == math.inf:
@@ -71,7 +73,7 @@ class Coordinate(NamedTuple):
             return -log_odds - log_distance
         return math.log(high - low) + log_odds - 2 * jax.nn.softplus(log_odds) - log_distance
 
-    def is_ordered(self, parent: Any, child: Any) -> Any:
+    def is_ordered(self, parent: AnyArray, child: AnyArray) -> AnyArray:
         if self.is_shared:
             return parent == child
         return parent <= child if self.order == "increasing" else parent >= child
@@ -80,6 +82,7 @@ class Coordinate(NamedTuple):
         """Move a value that was rounded onto an open end, or past its parent's, back."""
         low, high, includes_low, includes_high, _ = self.allowed
         eps = float(jnp.finfo(values.dtype).eps)
+        # eps^4 moves an end that is 0. Any tiny number whose reciprocal is finite would do.
         if not includes_low and math.isfinite(low):
             values = jnp.where(values <= low, low + eps * abs(low) + eps**4, values)
         if not includes_high and math.isfinite(high):
@@ -88,13 +91,13 @@ class Coordinate(NamedTuple):
         if values.shape[-1] == 1:
             return jnp.broadcast_to(values, (*values.shape[:-1], tree.num_nodes))
         sign = 1 if self.order == "increasing" else -1
-        return sign * _most_from_root(tree, sign * values)
+        return sign * _max_from_root(tree, sign * values)
 
 
 class _OnTree:
     """What is defined by a tree and a family alone, and so is static under ``jit``."""
 
-    def __init__(self, tree: Tree, family: Any) -> None:
+    def __init__(self, tree: Tree, family: type[Generator]) -> None:
         require_tree(tree)
         self.tree, self.family = tree, family
         self.coordinates = _coordinates(tree, family)
@@ -104,7 +107,7 @@ class _OnTree:
         count = len(self.coordinates)
         return (self.tree.num_nodes,) if count == 1 else (self.tree.num_nodes, count)
 
-    def split(self, parameters: Any) -> list[Any]:
+    def split(self, parameters: ArrayLike) -> list[Any]:
         """Each parameter's values, by node."""
         array = _with_shape(parameters, self.event_shape, self.tree)
         count = len(self.coordinates)
@@ -134,15 +137,16 @@ class Nested(_OnTree, constraints.Constraint):
     def event_dim(self) -> int:
         return len(self.event_shape)
 
-    def __call__(self, parameters: Any) -> Any:
-        is_valid, parents = True, np.maximum(self.tree.parents, 0)
+    def __call__(self, parameters: ArrayLike) -> Any:
+        is_valid: Mask | bool = True
+        parents = np.maximum(self.tree.parents, 0)
         for coordinate, values in zip(self.coordinates, self.split(parameters), strict=True):
             values = held(values)
             is_ordered = coordinate.is_ordered(values[..., parents], values)
             is_valid &= (coordinate.allowed.contains(values) & is_ordered).all(axis=-1)
         return is_valid
 
-    def feasible_like(self, prototype: Any) -> Array:
+    def feasible_like(self, prototype: ArrayLike) -> Array:
         transform = NestingTransform(self.tree, self.family)
         return transform(jnp.zeros(transform.inverse_shape(jnp.shape(prototype))))
 
@@ -177,7 +181,9 @@ class NestingTransform(_OnTree, Transform):
         array = _with_shape(parameters, self.event_shape, self.tree)
         return _unconstrain(self, array, cells=array.size)
 
-    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Array:
+    def log_abs_det_jacobian(
+        self, x: ArrayLike, y: ArrayLike, intermediates: object = None
+    ) -> Array:
         free = self._free(x)
         return _log_jacobian(self, free, cells=free.size)
 
@@ -193,7 +199,8 @@ class NestingTransform(_OnTree, Transform):
 
     def _distances(self, x: ArrayLike) -> list[tuple[Coordinate, Array]]:
         free = jnp.asarray(x)
-        limit = math.log(jnp.finfo(free.dtype).max) / 4  # neither 0 nor inf is a valid step
+        # Neither 0 nor inf is a valid step. The fourth root leaves room for sums and products.
+        limit = math.log(jnp.finfo(free.dtype).max) / 4
         ends = np.cumsum([coordinate.size(self.tree) for coordinate in self.coordinates])
         steps = jnp.split(jnp.exp(jnp.clip(free, -limit, limit)), ends[:-1], axis=-1)
         return [
@@ -221,6 +228,8 @@ def _unconstrain(transform: NestingTransform, parameters: Array) -> Array:
 
 @whole()
 def _log_jacobian(transform: NestingTransform, x: Array) -> Array:
+    # A node depends only on its ancestors, so the Jacobian is triangular, with e^x times the slope
+    # on its diagonal.
     slopes = (c.log_slope(distances).sum(axis=-1) for c, distances in transform._distances(x))
     return sum(slopes, jnp.sum(x, axis=-1))
 
@@ -237,12 +246,12 @@ def _less_parents(totals: Array, tree: Tree) -> Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _most_from_root(tree: Tree, values: Array) -> Array:
+def _max_from_root(tree: Tree, values: Array) -> Array:
     """The largest value on each node's path, where only rounding keeps that from being its own."""
     return _along_paths(once(values), tree, -jnp.inf).max(axis=-2)
 
 
-_most_from_root.defjvp(lambda tree, values, changes: (_most_from_root(tree, *values), changes[0]))
+_max_from_root.defjvp(lambda tree, values, changes: (_max_from_root(tree, *values), changes[0]))
 
 
 def _along_paths(values: Array, tree: Tree, filler: float) -> Array:
@@ -258,12 +267,12 @@ def _along_paths(values: Array, tree: Tree, filler: float) -> Array:
 
 
 @functools.cache
-def tau_by_distance(family: Any, _is_double: bool) -> tuple[np.ndarray, np.ndarray]:
+def tau_by_distance(family: type[Generator], _is_double: bool) -> tuple[np.ndarray, np.ndarray]:
     """Kendall's tau over the range of a family's one parameter, where it can be computed."""
     ((name, constraint),) = family.arg_constraints.items()
     rising, distances = (
         Coordinate(name, _range(family, constraint), "increasing"),
-        np.logspace(-2, 2.5, 19),
+        np.logspace(-2, 2.5, 19),  # four points a decade, over an empirical span
     )
     taus = np.asarray(
         now(lambda d: family(rising.value(d), validate_args=False).kendall_tau(), distances)
@@ -276,7 +285,7 @@ def tau_by_distance(family: Any, _is_double: bool) -> tuple[np.ndarray, np.ndarr
     return distances[is_known], taus[is_known]
 
 
-def _coordinates(tree: Tree, family: Any) -> tuple[Coordinate, ...]:
+def _coordinates(tree: Tree, family: type[Generator]) -> tuple[Coordinate, ...]:
     if not (isinstance(family, type) and issubclass(family, Generator)):
         raise TypeError(
             f"family is {family!r:.80}. Pass the class of a family, such as Clayton. The weights "
@@ -303,7 +312,7 @@ def _coordinates(tree: Tree, family: Any) -> tuple[Coordinate, ...]:
     return tuple(Coordinate(key, _range(family, given[key]), orders[key]) for key in given)
 
 
-def _range(family: Any, constraint: Any) -> Range:
+def _range(family: type[Generator], constraint: constraints.Constraint) -> Range:
     if hasattr(family, "theta_range"):
         return family.theta_range
     low = float(getattr(constraint, "lower_bound", -math.inf))
@@ -311,7 +320,7 @@ def _range(family: Any, constraint: Any) -> Range:
     return Range(low, high, includes_low=math.isfinite(low) and bool(constraint(low)))
 
 
-def _with_shape(values: Any, shape: tuple[int, ...], tree: Tree) -> Any:
+def _with_shape(values: ArrayLike, shape: tuple[int, ...], tree: Tree) -> Any:
     array = as_float_array(values, "The parameters")
     if array.shape[-len(shape) :] != shape:
         raise ValueError(

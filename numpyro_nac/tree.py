@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import reprlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, TypeVar
@@ -85,7 +85,7 @@ class Tree:
         columns = [column for column, _ in pairs]
         if all(isinstance(column, int) for column in columns):
             columns.sort()
-        groups: dict[Any, list[Column]] = {}
+        groups: dict[Hashable, list[Column]] = {}
         for column, group in pairs:
             if group is np.ma.masked:
                 continue
@@ -193,7 +193,7 @@ def is_ordered(items: Any) -> bool:
     return np.iterable(items) and not isinstance(items, set | frozenset)
 
 
-def is_hashable(item: Any) -> bool:
+def is_hashable(item: object) -> bool:
     try:
         hash(item)  # Hashable is also true of a tuple that holds a list
     except (TypeError, ValueError):
@@ -207,7 +207,7 @@ def _is_node(item: Any) -> bool:
     return hasattr(item, "__array__") and np.ndim(item) > 0 and np.iterable(item)
 
 
-def _as_column(item: Any, where: str) -> Column:
+def _as_column(item: object, where: str) -> Column:
     if isinstance(item, str):
         return str(item)
     if isinstance(item, Integral) and not isinstance(item, bool | np.timedelta64):
@@ -225,7 +225,7 @@ def _walk(
     parents: list[int] = []
     leaves: list[tuple[Column, int]] = []
 
-    def visit(content: Any, name: str | None, parent: int) -> Iterator[Any]:
+    def visit(content: Any, name: str | None, parent: int) -> Iterator[Iterator]:
         """Yields each child's visit, in place of a call that would use up Python's stack."""
         node = len(names)
         names.append(f"node{node}" if name is None else name)
@@ -321,7 +321,7 @@ def _place(
     return tuple(nodes.get(index, 0) for index in range(len(columns)))
 
 
-def suggest_name(name: Any, names: Sequence[Column]) -> str:
+def suggest_name(name: object, names: Sequence[Column]) -> str:
     close = difflib.get_close_matches(str(name), [n for n in names if isinstance(n, str)], n=1)
     return f"Did you mean {close[0]!r}?" if close else f"Use one of {_shorten(names)}."
 

@@ -6,18 +6,24 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from numpyro_nac.arrays import containers
 
 T = TypeVar("T")
 
+AnyArray = np.ndarray | jax.Array
+"""NumPy's where the data are kept concrete, and JAX's where they may be traced."""
+Mask = AnyArray | np.bool_
+"""Booleans that broadcast against the cells, so that ``np.False_`` marks none."""
 
-def is_concrete(*pytrees: Any) -> bool:
+
+def is_concrete(*pytrees: object) -> bool:
     """Whether all values can be read here: none is traced, or held by another process."""
     return all(map(_is_readable, jax.tree.leaves(pytrees)))
 
 
-def _is_readable(leaf: Any) -> bool:
+def _is_readable(leaf: object) -> bool:
     if isinstance(leaf, jax.core.Tracer):
         return False
     return not isinstance(leaf, jax.Array) or leaf.is_fully_addressable or leaf.is_fully_replicated
@@ -37,7 +43,7 @@ def is_double() -> bool:
     return jnp.result_type(float) == np.float64
 
 
-def array_module(*pytrees: Any) -> Any:
+def array_module(*pytrees: object) -> Any:
     """NumPy for concrete data, which ``jax.numpy`` would start to trace under ``jit``."""
     return np if is_concrete(*pytrees) else jnp
 
@@ -52,7 +58,7 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     return array_module(condition, if_true, if_false).where(condition, if_true, if_false)
 
 
-def hold_unless(is_free: Any, array: Any) -> Any:
+def hold_unless(is_free: ArrayLike, array: Any) -> Any:
     """``array``, with no derivative where ``is_free``, which matches its first axes, is false."""
     if is_concrete(array):
         return array
@@ -88,7 +94,7 @@ def as_float_array(value: Any, argument: str) -> Any:
         return array.astype(float)
 
 
-def first_index(mask: Any) -> tuple[int, ...] | None:
+def first_index(mask: ArrayLike) -> tuple[int, ...] | None:
     """Where a concrete mask is first true."""
     mask = np.asarray(mask)
     return tuple(map(int, np.unravel_index(mask.argmax(), mask.shape))) if mask.any() else None

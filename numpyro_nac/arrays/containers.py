@@ -14,7 +14,7 @@ _WHY_NO_TIMES = (
 )
 
 
-def masked_cells(given: Any) -> Any:
+def masked_cells(given: object) -> np.ndarray | np.bool_:
     """Where a NumPy masked array, or a list of them, is masked; False if nowhere."""
     parts = filter(np.ma.isMaskedArray, jax.tree.leaves(given))
     return _masks(given) if any(map(np.ma.is_masked, parts)) else np.False_
@@ -44,7 +44,7 @@ def masked_as_nan(given: Any) -> Any:
     return given
 
 
-def refuse_time_columns(given: Any) -> None:
+def refuse_time_columns(given: object) -> None:
     """Beside a column of numbers, Polars casts one of times to a count of its own unit."""
     for part in jax.tree.leaves(given) if isinstance(given, list | tuple) else [given]:
         if nw.dependencies.is_polars_dataframe(part) and any(t.is_temporal() for t in part.dtypes):
@@ -64,6 +64,6 @@ def objects_as_floats(array: np.ndarray) -> np.ndarray:
     return array.astype(float)
 
 
-def is_null(item: Any) -> bool:
+def is_null(item: object) -> bool:
     """Whether an object is None, NaN, NaT or pandas' NA, which has no truth value."""
     return item is None or type(item).__name__ == "NAType" or bool(item != item)

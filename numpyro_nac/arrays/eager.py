@@ -16,6 +16,7 @@ from numpyro_nac.arrays.concrete import is_concrete, keep_concrete
 
 T = TypeVar("T")
 
+# The figures and thresholds here are empirical.
 # These halve the time to compile, and make a program run two to five times as long.
 _UNOPTIMISED = {"xla_backend_optimization_level": 0}
 # Up to this many cells, that is less than it takes to dispatch the operations one by one.

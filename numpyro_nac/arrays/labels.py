@@ -1,7 +1,7 @@
 """Cells are paired by position, so tables whose labels say otherwise are refused."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from itertools import combinations
 from typing import Any
 
@@ -9,13 +9,13 @@ import jax
 
 from numpyro_nac.arrays.containers import is_null
 
-Labels = dict[str, tuple[Any, ...]]
+Labels = dict[str, tuple[Hashable, ...]]
 """A table's labels by what they name: "columns", "rows", an outer axis, or "dimensions"."""
 
 _SHOWN = 4
 
 
-def read_labels(table: Any) -> Labels:
+def read_labels(table: object) -> Labels:
     """The labels of a frame, a series or an xarray; none for a plain array."""
     return {
         axis: tuple(None if is_null(label) else label for label in labels)
@@ -35,7 +35,7 @@ def _axes(table: Any) -> dict[str, Any]:
     return {axis: x for axis, x in found.items() if x is not None and not callable(x)}
 
 
-def refuse_reordered_table(table: Any, columns: tuple[int | str, ...], argument: str) -> None:
+def refuse_reordered_table(table: object, columns: tuple[int | str, ...], argument: str) -> None:
     """A table that has the tree's columns needs their order too, as does each in a list."""
     for part in jax.tree.leaves(table) if isinstance(table, list | tuple) else [table]:
         names = () if isinstance(part, int | float) else tuple(_axes(part).get("columns", ()))
@@ -61,5 +61,5 @@ def refuse_misaligned(tables: Mapping[str, Labels]) -> None:
                 )
 
 
-def _is_reordered(labels: tuple[Any, ...], others: tuple[Any, ...]) -> bool:
+def _is_reordered(labels: tuple[Hashable, ...], others: tuple[Hashable, ...]) -> bool:
     return len(labels) == len(others) and labels != others and Counter(labels) == Counter(others)

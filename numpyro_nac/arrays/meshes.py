@@ -6,7 +6,7 @@ declare its own. So they are taken off at the boundary, and put back on the resu
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,7 @@ def call(function: Callable[..., Array], row_dims: int, *arguments: Any) -> Arra
     return _with_auto_axes(lambda *own: _as_if_invariant(function, own), row_dims, arguments)
 
 
-def _with_auto_axes(function: Callable[..., Array], row_dims: int, arguments: Any) -> Array:
+def _with_auto_axes(function: Callable[..., Array], row_dims: int, arguments: tuple) -> Array:
     arrays, mesh = _find(arguments, lambda x: True), jax.sharding.get_abstract_mesh()
     typed = [x for x in arrays if jax.typeof(x).sharding.mesh.explicit_axes]
     if mesh.empty and not is_concrete(typed):
@@ -66,8 +66,8 @@ def _like(arrays: list[Array], rows: tuple[int, ...]) -> PartitionSpec:
     return PartitionSpec(*spec)
 
 
-def _as_if_invariant(function: Callable[..., Array], arguments: Any) -> Array:
-    """Inside ``shard_map``, each device computes its own part with no word to the others."""
+def _as_if_invariant(function: Callable[..., Array], arguments: tuple) -> Array:
+    """Inside ``shard_map``, each device computes its own part with no communication."""
     is_inside = bool(jax.sharding.get_abstract_mesh().manual_axes)
     arrays = _find(arguments, lambda x: bool(_varying(x))) if is_inside else []
     if not arrays:
@@ -83,7 +83,7 @@ def _as_if_invariant(function: Callable[..., Array], arguments: Any) -> Array:
             )
         return result
 
-    def forget(values: Any) -> list[Array]:
+    def forget(values: Iterable[Array]) -> list[Array]:
         return [_retype.bind(x, varying=frozenset()) for x in values]
 
     @jax.jit
@@ -99,7 +99,7 @@ def _as_if_invariant(function: Callable[..., Array], arguments: Any) -> Array:
     return run(*arrays)
 
 
-def _varying(array: Any) -> frozenset[str]:
+def _varying(array: Array) -> frozenset[str]:
     return jax.typeof(array).manual_axis_type.varying
 
 
@@ -115,7 +115,7 @@ batching.defvectorized(_retype)
 mlir.register_lowering(_retype, lambda _, x, **__: [x])
 
 
-def _find(tree: Any, is_wanted: Callable[[Array], bool]) -> list[Array]:
+def _find(tree: object, is_wanted: Callable[[Array], bool]) -> list[Array]:
     found: dict[int, Array] = {}
     _map_arrays(lambda x: found.setdefault(id(x), x) if is_wanted(x) else x, tree)
     return list(found.values())

@@ -14,7 +14,7 @@ from numpyro_nac.tree import Column, Tree
 
 
 def read_array(
-    table: Any, columns: Iterable[Column] | None, masks: Mapping[str, Any]
+    table: object, columns: Iterable[Column] | None, masks: Mapping[str, Any]
 ) -> tuple[Tree, np.ndarray, Censoring]:
     """A flat tree of the columns, the values, and their checked masks."""
     value = np.asarray(as_float_array(table, "value"), float)

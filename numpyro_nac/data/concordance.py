@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -14,6 +14,7 @@ from numpyro_nac.likelihood.censoring import Cells, find_cell
 from numpyro_nac.tree import Column, Tree
 
 # Up to this many bits an order, and in all, holding every pair of rows beats counting in n log n.
+# Both are empirical. 5,000 rows also keep the counts within uint16.
 _MOST_BITS, _MOST_BITS_IN_ALL = 5000**2, 2**30
 
 
@@ -73,7 +74,7 @@ class Order(NamedTuple):
 
     start: np.ndarray
     end: np.ndarray
-    leaders: np.ndarray
+    predecessors: np.ndarray
     """The rows that are surely before some other, sorted by ``end``."""
     earlier: np.ndarray | None = None
     """For small tables: a column of bits for each row, which mark the rows before it."""
@@ -84,8 +85,8 @@ class Order(NamedTuple):
         start = np.where(
             is_lower_open, ends.searchsorted(lower, "right"), ends.searchsorted(lower, "left")
         )
-        leaders = np.argsort(end)[: np.count_nonzero(end < start.max())]
-        return cls(start.astype(np.int32), end.astype(np.int32), leaders.astype(np.int32))
+        predecessors = np.argsort(end)[: np.count_nonzero(end < start.max())]
+        return cls(start.astype(np.int32), end.astype(np.int32), predecessors.astype(np.int32))
 
     def with_bits(self) -> Order:
         end = np.pad(self.end, (0, -len(self.end) % 64), constant_values=self.start.max())
@@ -94,7 +95,7 @@ class Order(NamedTuple):
 
 
 def read_orders(
-    value: Any, columns: Iterable[Column] | None, **masks: Any
+    value: ArrayLike, columns: Iterable[Column] | None, **masks: ArrayLike | None
 ) -> tuple[Tree, list[tuple[Order, Order]]]:
     """A flat tree of the data's columns, and each column's rising and falling order."""
     tree, cells = _read_cells(value, columns, masks)
@@ -113,11 +114,13 @@ def count_earlier(first: Order, second: Order) -> np.ndarray:
     if first.earlier is not None and second.earlier is not None:
         counts = np.bitwise_count(first.earlier & second.earlier).sum(axis=0, dtype=np.uint16)
         return counts.astype(np.int64)
-    leaders = first.leaders[second.end[first.leaders] < second.start.max()]
+    predecessors = first.predecessors[second.end[first.predecessors] < second.start.max()]
     rows = np.flatnonzero((first.start > 0) & (second.start > 0))
-    stops = np.bincount(first.end[leaders] + 1, minlength=len(first.end) + 1).cumsum()
+    stops = np.bincount(first.end[predecessors] + 1, minlength=len(first.end) + 1).cumsum()
     counts = np.zeros(len(first.end), np.int64)
-    counts[rows] = _count_below(second.end[leaders], stops[first.start[rows]], second.start[rows])
+    counts[rows] = _count_below(
+        second.end[predecessors], stops[first.start[rows]], second.start[rows]
+    )
     return counts
 
 
@@ -141,7 +144,7 @@ def _count_below(values: np.ndarray, stops: np.ndarray, limits: np.ndarray) -> n
 
 
 def _read_cells(
-    table: Any, columns: Iterable[Column] | None, masks: dict[str, Any]
+    table: ArrayLike, columns: Iterable[Column] | None, masks: dict[str, ArrayLike | None]
 ) -> tuple[Tree, Cells]:
     tree, value, censoring = read_array(table, columns, masks)
     cells = Cells(*np.broadcast_arrays(*censoring.cells(value)))

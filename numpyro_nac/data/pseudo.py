@@ -47,18 +47,18 @@ def pseudo_observations(
         for name in ("right_censored", "left_censored", "interval_censored", "missing")
     )
 
-    mend = "Give NestedArchimedean parametric margins, and fit them with the copula."
+    fix = "Give NestedArchimedean parametric margins, and fit them with the copula."
     if entry is not None:
         raise ValueError(
             "With entry, a row is selected on all its columns at once, so Kaplan-Meier on one "
-            f"column is biased if they are dependent. {mend}"
+            f"column is biased if they are dependent. {fix}"
         )
     if cell := find_cell(tree, interval):
-        raise ValueError(f"There is an interval in {cell}, which Kaplan-Meier cannot use. {mend}")
+        raise ValueError(f"There is an interval in {cell}, which Kaplan-Meier cannot use. {fix}")
     if cell := find_cell(tree, right.any(axis=0) & left.any(axis=0)):
         raise ValueError(
             f"There are left- and right-censored cells in {cell}, but Kaplan-Meier takes one "
-            f"side. {mend}"
+            f"side. {fix}"
         )
     if cell := find_cell(tree, ~np.isfinite(value) & ~absent, value):
         raise ValueError(
@@ -77,6 +77,7 @@ def _places(value: np.ndarray, right: np.ndarray, left: np.ndarray) -> np.ndarra
     # X > value and X <= value both put the bound just above the events that tie with it.
     position = scipy.stats.rankdata(value, method="dense") + 0.5 * (right | left)
     share = 1 - _middle_of_step(-position, left) if left.any() else _middle_of_step(position, right)
+    # Without censoring the share is (rank - 1/2) / n, so this is rank / (n + 1).
     return (len(value) * share + 0.5) / (len(value) + 1)
 
 

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -22,7 +21,7 @@ _LEAST_INFORMATION = 10.0
 # Past this many rows times pairs, the jackknife leaves out a batch of rows at a time.
 _MOST_STORED, _FEWEST_BATCHES = 2**23, 100
 # The ratio between two columns' shares of orderable rows past which censoring counts as uneven.
-_UNEVEN = 1.1
+_UNEVEN = 1.1  # empirical
 
 
 def suggest_tree(
@@ -111,15 +110,16 @@ def _is_seen(order: Order) -> np.ndarray:
     return (order.start > 0) | (order.end < order.start.max())
 
 
-def _is_known(tally: np.ndarray) -> Any:
+def _is_known(tally: np.ndarray) -> np.ndarray:
     """Whether there are data enough: one more row moves tau by up to about 1 / information."""
     return tally.sum(axis=(-2, -1)) / 2 >= _LEAST_INFORMATION
 
 
 def _tau(tally: np.ndarray) -> tuple[float, np.ndarray]:
-    """Tau, and how it moves without each batch of rows. The moves' squares sum to its variance."""
+    """Tau, and its jackknife moves, one for each batch. Their squares sum to its variance."""
     net, total = tally[0] - tally[1], tally[0] + tally[1]
     tau = net.sum() / total.sum()
+    # Each pair of rows is in the tally twice, once for each row, hence the half.
     return tau, (tau * total - net) / np.maximum(total.sum() / 2 - total, 1.0)
 
 
@@ -148,7 +148,7 @@ class _Node:
     def first_leaf(self) -> int:
         return min(self.leaves + [child.first_leaf() for child in self.children])
 
-    def spec(self, columns: tuple[Column, ...]) -> list[Any]:
+    def spec(self, columns: tuple[Column, ...]) -> list[Column | list]:
         children = sorted(self.children, key=_Node.first_leaf)
         return [columns[leaf] for leaf in self.leaves] + [child.spec(columns) for child in children]
 
@@ -179,6 +179,8 @@ def _collapse(nodes: list[_Node], alpha: float, min_gap: float) -> _Node:
         edges = [(parent, child) for parent in nodes for child in parent.children]
         scores = np.array([_separation(*edge, min_gap) for edge in edges])
         # Clustering chose each group as the best of all those of its size among its siblings.
+        # So the level is divided among all those and the edges, by Bonferroni's rule. Below 1/2 the
+        # threshold is positive, and a gap under min_gap always fails.
         choices = comb(
             [parent.size + child.size - 1 for parent, child in edges],
             [child.size for _, child in edges],
@@ -219,6 +221,7 @@ def _warn_of_unplaced(flat: Tree, placed: np.ndarray) -> None:
 
 
 def _warn_of_negative(flat: Tree, tallies: np.ndarray) -> None:
+    # By Bonferroni's rule, independent columns set this off about once in 10,000 tables at most.
     negative, needed = {}, ndtri(1e-4 / len(tallies))
     for names, tally in zip(combinations(flat.columns, 2), tallies, strict=True):
         if _is_known(tally):
@@ -241,10 +244,11 @@ def _warn_of_uneven_censoring(orders: dict[Column, Order]) -> None:
         name: count_earlier(order, order).sum() / comb(_is_seen(order).sum(), 2)
         for name, order in orders.items()
     }
-    chance = {name: np.exp(2 / np.sqrt(len(order.leaders))) for name, order in orders.items()}
-    best = max(shares, key=lambda name: shares[name] / chance[name])
-    worst = min(shares, key=lambda name: shares[name] * chance[name])
-    if shares[best] / chance[best] > _UNEVEN * shares[worst] * chance[worst]:
+    # Roughly two standard errors, as a factor, of a share that rests on this many rows.
+    margin = {name: np.exp(2 / np.sqrt(len(order.predecessors))) for name, order in orders.items()}
+    best = max(shares, key=lambda name: shares[name] / margin[name])
+    worst = min(shares, key=lambda name: shares[name] * margin[name])
+    if shares[best] / margin[best] > _UNEVEN * shares[worst] * margin[worst]:
         warnings.warn(
             f"Censoring or ties are uneven: {shares[best]:.0%} of pairs of rows can be ordered in "
             f"column {best!r}, but {shares[worst]:.0%} in {worst!r}. Unless the copula is close to "

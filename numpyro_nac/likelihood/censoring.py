@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from numpyro_nac.arrays.concrete import (
+    AnyArray,
+    Mask,
     as_array,
     as_float_array,
     first_index,
@@ -29,9 +32,9 @@ MASKS = ("right_censored", "left_censored", "interval_censored", "missing")
 class Cells(NamedTuple):
     """Each cell is observed at ``lower``, which is then ``upper``, or lies in (lower, upper]."""
 
-    lower: Any
-    upper: Any
-    observed: Any
+    lower: AnyArray
+    upper: AnyArray
+    observed: Mask
 
 
 @jax.tree_util.register_dataclass
@@ -39,12 +42,12 @@ class Cells(NamedTuple):
 class Censoring:
     """The masks and bounds given to ``NestedArchimedean``; None where absent."""
 
-    right_censored: Any = None
-    left_censored: Any = None
-    interval_censored: Any = None
-    missing: Any = None
-    upper: Any = None
-    entry: Any = None
+    right_censored: AnyArray | None = None
+    left_censored: AnyArray | None = None
+    interval_censored: AnyArray | None = None
+    missing: AnyArray | None = None
+    upper: AnyArray | None = None
+    entry: AnyArray | None = None
 
     @classmethod
     def from_arguments(cls, tree: Tree, **arguments: Any) -> Censoring:
@@ -75,15 +78,16 @@ class Censoring:
 
     @classmethod
     def ahead_of_value(cls, tree: Tree, **arguments: Any) -> tuple[Censoring, dict[str, Any]]:
-        """The same, but masked entries count as missing, with the cells that ``value`` must mask.
+        """``from_arguments`` before ``value`` is known, so masked entries count as missing.
 
-        What is made from a masked array, as by ``value > 5``, is masked wherever that is.
+        What is made from a masked array, as by ``value > 5``, is masked wherever that is. The
+        second result has those cells by argument, to check later that ``value`` masks them too.
         """
-        blanks = {name: masked_cells(arguments[name]) for name in (*MASKS[:-1], "entry")}
+        blanks: dict[str, Mask] = {n: masked_cells(arguments[n]) for n in (*MASKS[:-1], "entry")}
         blanks = {name: cells for name, cells in blanks.items() if cells.any()}
         if blanks:
             stated = cls.from_arguments(tree, missing=arguments["missing"])
-            shapes = [np.shape(x) for x in (stated.missing, *blanks.values())]
+            shapes = [getattr(stated.missing, "shape", ()), *(x.shape for x in blanks.values())]
             if is_concrete(stated) and _broadcasts(tree, shapes):
                 blanks = {name: cells & ~stated.mask("missing") for name, cells in blanks.items()}
                 refuse_misaligned({name: read_labels(x) for name, x in arguments.items()})
@@ -96,25 +100,25 @@ class Censoring:
         """An argument may be masked, and a mask may be null, only where it plays no part."""
         array = getattr(self, name)
         if name == "missing":  # np.isnan of a masked array is masked too, over data that agree
-            is_idle = np.ma.isMaskedArray(given) and given.data == 1
+            is_unused = np.ma.isMaskedArray(given) and given.data == 1
         else:
-            is_idle = ~self.mask("interval_censored") if name == "upper" else self.mask("missing")
+            is_unused = ~self.mask("interval_censored") if name == "upper" else self.mask("missing")
         try:
-            np.broadcast_shapes(array.shape, np.shape(is_idle))
+            np.broadcast_shapes(array.shape, np.shape(is_unused))
         except ValueError:
             return self  # the caller refuses rows that disagree
         is_masked = masked_cells(given)
         if is_masked.any():
-            refuse_blank(tree, name, where(is_idle, False, is_masked))
+            refuse_blank(tree, name, where(is_unused, False, is_masked))
         if name not in MASKS:
             return self
-        return replace(self, **{name: where(np.isnan(array) & is_idle, name == "missing", array)})
+        return replace(self, **{name: where(np.isnan(array) & is_unused, name == "missing", array)})
 
     def batch_shapes(self) -> dict[str, tuple[int, ...]]:
         """The axes before the columns', by the name of what has them."""
         return {name: a.shape[:-1] for name, a in vars(self).items() if a is not None}
 
-    def with_missing(self, tree: Tree, is_masked: np.ndarray) -> Censoring:
+    def with_missing(self, tree: Tree, is_masked: Mask) -> Censoring:
         """The same, with the cells that a masked array hides as missing too."""
         for name in MASKS[:-1]:
             if cell := find_cell(tree, is_masked & self.mask(name)):
@@ -145,10 +149,10 @@ class Censoring:
                     f"clear one of them there, as in {first} & ~{second}."
                 )
 
-    def has_bad_masks(self) -> Any:
+    def has_bad_masks(self) -> Mask:
         """The cells that ``refuse_bad_masks`` is for, traced or not."""
         given = [name for name in MASKS if getattr(self, name) is not None]
-        is_bad = np.False_
+        is_bad: Mask = np.False_
         for name in given:
             if getattr(self, name).dtype != bool:
                 is_bad = is_bad | _is_not_binary(keep_concrete(getattr(self, name)))
@@ -156,7 +160,7 @@ class Censoring:
             is_bad = is_bad | (self.mask(first) & self.mask(second))
         return is_bad
 
-    def cells(self, value: Any) -> Cells:
+    def cells(self, value: ArrayLike) -> Cells:
         """All that the row says, its entry included."""
         right, left, interval, missing = map(self.mask, MASKS)
         lower = where(left | missing, -np.inf if self.entry is None else self.floor(), value)
@@ -165,12 +169,12 @@ class Censoring:
             upper = where(interval, self.upper, upper)
         return Cells(lower, upper, ~(right | left | interval | missing))
 
-    def floor(self) -> Any:
-        """The entry, which a missing cell need not have."""
+    def floor(self) -> AnyArray:
+        """Each cell's left-truncation point: its entry, or -inf for a missing cell with none."""
         entry = keep_concrete(self.entry)
         return where(self.mask("missing") & (entry != entry), -np.inf, entry)
 
-    def example(self, low: Any, high: Any) -> Any:
+    def example(self, low: AnyArray | float, high: AnyArray | float) -> AnyArray | None:
         """A row that fits the entry and the intervals' upper ends; None if there are neither."""
         if self.entry is not None:
             low = where(self.floor() > low, self.floor(), low)
@@ -179,7 +183,7 @@ class Censoring:
             high = where(self.mask("interval_censored") & (upper < high), upper, high)
         return None if self.entry is None and self.upper is None else interior_point(low, high)
 
-    def may_be_two_sided(self, survival: bool, high: Any = np.inf) -> Any:
+    def may_be_two_sided(self, survival: bool, high: ArrayLike = np.inf) -> Any:
         """The cells that can be bounded on the side where the copula has no closed form.
 
         ``high`` is where the margins end.
@@ -204,7 +208,7 @@ class FoundCell(NamedTuple):
         return self.place
 
 
-def find_cell(tree: Tree, mask: Any, *arrays: Any) -> FoundCell | None:
+def find_cell(tree: Tree, mask: ArrayLike, *arrays: ArrayLike) -> FoundCell | None:
     """The first cell at which a mask is true, if it and the arrays can be read.
 
     Under ``grad`` a comparison is concrete, though the numbers that it compares are not.
@@ -218,7 +222,7 @@ def find_cell(tree: Tree, mask: Any, *arrays: Any) -> FoundCell | None:
     return FoundCell(f"column {tree.columns[index[-1]]!r}{row}{others}", [a[index] for a in full])
 
 
-def refuse_blank(tree: Tree, name: str, is_needed: Any) -> None:
+def refuse_blank(tree: Tree, name: str, is_needed: Mask) -> None:
     """Raise for an argument's masked cells that play a part."""
     if cell := find_cell(tree, is_needed):
         raise ValueError(
@@ -234,11 +238,11 @@ def _broadcasts(tree: Tree, shapes: list[tuple[int, ...]]) -> bool:
         return False
 
 
-def _is_not_binary(array: Any) -> Any:
+def _is_not_binary(array: AnyArray) -> Mask:
     return (array != 0) & (array != 1)
 
 
-def _as_mask(given: Any, name: str) -> Any:
+def _as_mask(given: object, name: str) -> AnyArray:
     try:
         array = as_array(given)
     except TypeError as error:

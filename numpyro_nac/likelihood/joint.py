@@ -10,7 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_nac.arrays.concrete import first_index, hold_unless, is_concrete, keep_concrete, where
+from numpyro_nac.arrays.concrete import (
+    AnyArray,
+    Mask,
+    first_index,
+    hold_unless,
+    is_concrete,
+    keep_concrete,
+    where,
+)
 from numpyro_nac.arrays.eager import Whole, held, whole
 from numpyro_nac.generators import nesting
 from numpyro_nac.generators.nodes import NodeGenerators
@@ -25,6 +33,7 @@ from numpyro_nac.tree import Tree
 
 T = TypeVar("T")
 
+# A limit on cost, not on accuracy: such a row has 2^14 = 16,384 corners.
 MOST_TWO_SIDED = 14
 _LATENT_TIMES = "Sample the times in those cells instead: see 'Latent times' in docs/censoring.md."
 
@@ -71,18 +80,22 @@ def _validity(joint: Joint) -> tuple[Array, Array]:
 class Side(NamedTuple):
     """One bound of each cell."""
 
-    value: Any
+    value: AnyArray
     """The bound where it is inside the support, and a harmless stand-in elsewhere."""
-    is_inside: Any
+    is_inside: Mask
 
 
 class View(NamedTuple):
-    """Cells as the copula sees them: U is at most the near bound, and may be above a far one."""
+    """Cells as the copula sees them: U is at most the near bound, and may be above a far one.
+
+    Arrays are (..., columns) unless they are by row. With ``survival`` u falls as x rises, so the
+    near bound is then the cell's lower end.
+    """
 
     near: Side
-    far_bound: Any
-    observed: Any
-    two_sided: Any
+    far_bound: AnyArray
+    observed: Mask
+    two_sided: Mask
     loglog_u: Array
     """At the near bound. It is -inf outside the support, which leaves the cell out."""
     log_u: Array | None
@@ -116,13 +129,13 @@ def log_mass(joint: Joint, cells: Cells, most_two_sided: int | None) -> Array:
             f"The probability of row {', '.join(map(str, row)) or 0} has lost its digits, or the "
             "row has more two-sided cells than max_two_sided. Its corners may cancel, a parameter "
             "may be huge, or a margin or generator that is given as a formula may be too far in "
-            "its tail. docs/limits.md has the mend for each."
+            "its tail. docs/limits.md has the remedy for each."
         )
     return result
 
 
 def log_mass_and_lost(
-    joint: Joint, cells: Cells, most_two_sided: int | None, counts: Any = None
+    joint: Joint, cells: Cells, most_two_sided: int | None, counts: np.ndarray | None = None
 ) -> tuple[Array, Array]:
     """``log_mass`` and the rows that it makes NaN, with no error for those.
 
@@ -140,11 +153,11 @@ def log_mass_and_lost(
     if counts is None:
         counts = count_two_sided(joint, view.two_sided, most_two_sided)
     refuse_too_many_corners(int(counts.max(initial=0)), joint.survival)
-    is_lost: Any
+    is_lost: Mask
     if counts.any():
         result, is_lost = _log_box_mass(joint, view, counts)
     else:
-        # A row's series grow with the square of its length.
+        # A row's series grow with the square of its length, past an empirical 16 columns.
         work = math.prod(shape) * joint.tree.dim * max(1, joint.tree.dim / 16)
         levels = (view.loglog_u, "loglog u") if view.log_u is None else (view.log_u, "log u")
         result = _log_copula(
@@ -198,25 +211,26 @@ def _through_margins(
         log_u = jnp.where(observed & (log_u == 0), jnp.nan, log_u)
         is_possible = meets_support & (log_u != -jnp.inf).all(axis=-1)  # XLA flushes subnormals
         return loglog_u, log_u, jnp.zeros((), log_u.dtype), is_possible
-    # A hazard beyond the floats is a probability of 0.
+    # A hazard, -log u, beyond the floats is a probability of 0. The factor of e^20 is a margin of
+    # safety for the sums and products that follow.
     is_beyond = loglog_u > math.log(jnp.finfo(loglog_u.dtype).max) - 20
     by_cell = joint.margins.log_density(_values(joint, near))
     log_density = jnp.where(observed, by_cell, 0).sum(axis=-1)
     return loglog_u, None, log_density, meets_support & ~is_beyond.any(axis=-1)
 
 
-def count_two_sided(joint: Joint, two_sided: Any, most: int | None) -> np.ndarray:
+def count_two_sided(joint: Joint, two_sided: Mask, most: int | None) -> np.ndarray:
     """Each row's number of two-sided cells, or the bound on it if they are traced."""
     counts = np.sum(two_sided, axis=-1) if is_concrete(two_sided) else np.array(most or 0)
     refuse_too_many_corners(int(counts.max(initial=0)), joint.survival)
     return counts
 
 
-def _rows(joint: Joint, array: Any) -> tuple[int, ...]:
+def _rows(joint: Joint, array: Mask) -> tuple[int, ...]:
     return np.broadcast_shapes(array.shape[:-1], joint.batch_shape)
 
 
-def _side(joint: Joint, bound: Any) -> Side:
+def _side(joint: Joint, bound: AnyArray) -> Side:
     low, high = map(keep_concrete, joint.margins.bounds())
     is_inside = (bound > low) & (bound < high)
     return Side(where(is_inside, bound, held(interior_point(low, high))), is_inside)
@@ -278,7 +292,8 @@ def make_boxes(joint: Joint, view: View) -> tuple[Boxes, Array, Array]:
 
 @whole()
 def _far_level(joint: Joint, far: Side, near_loglog: Array) -> Array:
-    # Beyond this the far corner is nothing beside the near one, and might overflow.
+    # At e^20 times the near bound's hazard, the far corner is nothing beside the near one, and a
+    # larger hazard might overflow.
     return jnp.minimum(_loglog_level(joint, far), jnp.maximum(near_loglog, 0.0) + 20)
 
 
@@ -286,7 +301,7 @@ def _far_level(joint: Joint, far: Side, near_loglog: Array) -> Array:
 def _make_boxes(
     joint: Joint, view: View, far: Side, ends: list[tuple[Array, Array]], rough: list[Array]
 ) -> tuple[Boxes, Array, Array]:
-    """``ends`` has ``leaf_arguments`` at both bounds, and ``rough`` their log t once more."""
+    """``ends`` has ``leaf_arguments`` at both bounds, and ``rough`` their log t with noise."""
     near, _, observed, two_sided, *_ = view
     near_value, far_value = _values(joint, near), _values(joint, far)
     (log_t, near_slope), (log_end, far_slope) = ends
@@ -294,23 +309,26 @@ def _make_boxes(
     log_ratio = jnp.where(two_sided, log_t - log_end, -1.0)
     eps = jnp.finfo(log_t.dtype).eps
 
-    # Where t barely moves, its difference has few digits, and the slope times the span has all.
-    near_speed = near_slope + joint.margins.log_density(near_value)
-    far_speed = far_slope + joint.margins.log_density(far_value)
-    is_sliver = two_sided & near.is_inside & (log_ratio > -(eps ** (1 / 3)))
-    is_sliver &= jnp.abs(near_speed - far_speed) < 10 * eps ** (1 / 3)
-    span = jnp.where(is_sliver, jnp.abs(far_value - near_value), 1.0)
-    is_ordered = ~is_sliver & (log_ratio < 0)
+    # A cell's width in t is a difference, or else |dt/dx| times its span in x. At a relative width
+    # r, the first has an error of eps / r and the second of r^2, which cross at r = eps^(1/3). The
+    # second also needs a slope that barely changes over the cell. Its factor of 10 is empirical.
+    near_log_dt_dx = near_slope + joint.margins.log_density(near_value)
+    far_log_dt_dx = far_slope + joint.margins.log_density(far_value)
+    is_narrow = two_sided & near.is_inside & (log_ratio > -(eps ** (1 / 3)))
+    is_narrow &= jnp.abs(near_log_dt_dx - far_log_dt_dx) < 10 * eps ** (1 / 3)
+    span = jnp.where(is_narrow, jnp.abs(far_value - near_value), 1.0)
+    is_ordered = ~is_narrow & (log_ratio < 0)
     log_width = jnp.where(
-        is_sliver,
-        jnp.log(span) + (near_speed + far_speed) / 2,
+        is_narrow,
+        jnp.log(span) + (near_log_dt_dx + far_log_dt_dx) / 2,
         log_end + log1mexp(jnp.where(is_ordered, log_ratio, -1.0)),
     )
+    # An error in log t is a relative error in t. In the width it grows by end / width.
     noise = eps * (1 + jnp.abs(log_end))
     weights = jnp.exp(log_ratio), jnp.ones(())
     for again, found, weight in zip(rough, (log_t, log_end), weights, strict=False):
         noise += jnp.where(found == -jnp.inf, 0.0, weight * error_from_drift(again - found))
     error = jnp.where(is_ordered, noise / -jnp.expm1(log_ratio), jnp.inf)
-    error = jax.lax.stop_gradient(jnp.where(is_sliver | ~two_sided, 0.0, error))
+    error = jax.lax.stop_gradient(jnp.where(is_narrow | ~two_sided, 0.0, error))
     boxes = Boxes(*jnp.broadcast_arrays(log_t, log_width, observed, two_sided))
     return boxes, jnp.where(observed, near_slope, 0.0).sum(axis=-1), error.sum(axis=-1)

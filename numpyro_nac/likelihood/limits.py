@@ -6,6 +6,7 @@ from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel.contraction import MOST_DEGREE
 from numpyro_nac.tree import Tree, depths, sizes
 
+# These are empirical. A root's own limit is declared by its family.
 _MOST_IN_A_WIDE_TREE_GROUP = 150
 _MOST_IN_FLOAT32 = 100
 _MOST_DEPTH = 50

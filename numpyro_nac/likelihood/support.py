@@ -3,13 +3,16 @@
 from typing import Any
 
 import numpy as np
+from jax.typing import ArrayLike
 from numpyro.distributions import constraints, transforms
 
+from numpyro_nac.arrays.concrete import Mask
 from numpyro_nac.likelihood.censoring import MASKS, Censoring
+from numpyro_nac.margins.inspection import End
 from numpyro_nac.margins.support import column_support
 
 
-def row_support(low: Any, high: Any, censoring: Censoring) -> constraints.Constraint:
+def row_support(low: End, high: End, censoring: Censoring) -> constraints.Constraint:
     """The margins' support, which a censored cell's bound and a missing cell need not be in."""
     cells = column_support(low, high, censoring.example(low, high))
     if any(getattr(censoring, name) is not None for name in MASKS):
@@ -20,7 +23,7 @@ def row_support(low: Any, high: Any, censoring: Censoring) -> constraints.Constr
 
 
 class _Rows(constraints.independent):
-    def feasible_like(self, prototype: Any) -> Any:
+    def feasible_like(self, prototype: ArrayLike) -> ArrayLike:
         # ``mask`` calls this with the data, then ``jnp.where``, which drops the data's own mask
         # if it has already been compiled for that shape.
         if np.ma.is_masked(prototype):
@@ -42,10 +45,12 @@ class _Censored(constraints.Constraint):
     NumPyro's mixtures give -inf to whatever their components' support leaves out.
     """
 
-    def __init__(self, complete: Any, low: Any, high: Any, censoring: Censoring) -> None:
+    def __init__(
+        self, complete: constraints.Constraint, low: End, high: End, censoring: Censoring
+    ) -> None:
         self.complete, self.low, self.high, self.censoring = complete, low, high, censoring
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: ArrayLike) -> Mask:
         is_inside = self.complete(x)
         shapes = [(*shape, 1) for shape in self.censoring.batch_shapes().values()]
         try:
@@ -59,22 +64,22 @@ class _Censored(constraints.Constraint):
         sizes = (1,) * (meets.ndim - len(shape)) + shape
         return meets.any(tuple(i for i, size in enumerate(sizes) if size == 1)).reshape(shape)
 
-    def feasible_like(self, prototype: Any) -> Any:
+    def feasible_like(self, prototype: ArrayLike) -> ArrayLike:
         return self.complete.feasible_like(prototype)
 
     def tree_flatten(self) -> tuple[Any, Any]:
         names = ("complete", "low", "high", "censoring")
         return tuple(getattr(self, name) for name in names), (names, {})
 
-    def eq(self, other: Any, static: bool = False) -> Any:
+    def eq(self, other: object, static: bool = False) -> ArrayLike:
         return self.complete.eq(getattr(other, "complete", other), static=static)
 
     @property
-    def lower_bound(self) -> Any:
+    def lower_bound(self) -> End:
         return self.complete.lower_bound
 
     @property
-    def upper_bound(self) -> Any:
+    def upper_bound(self) -> End:
         return self.complete.upper_bound
 
     def __repr__(self) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpyro.util import find_stack_level
 
-from numpyro_nac.arrays.concrete import as_float_array, is_concrete, keep_concrete
+from numpyro_nac.arrays.concrete import AnyArray, Mask, as_float_array, is_concrete, keep_concrete
 from numpyro_nac.arrays.labels import refuse_reordered_table
 from numpyro_nac.likelihood.censoring import Censoring, find_cell
 from numpyro_nac.margins.columns import Margins
@@ -39,13 +39,13 @@ def as_rows_of(value: Any, tree: Tree, batch_shape: tuple[int, ...]) -> Any:
 
 
 def find_bad_cells(
-    value: Any, tree: Tree, margins: Margins, censoring: Censoring, complain: bool
+    value: AnyArray, tree: Tree, margins: Margins, censoring: Censoring, complain: bool
 ) -> Any:
     """The cells that make their row impossible. With ``complain``, concrete ones are reported."""
     is_present, is_interval = ~censoring.mask("missing"), censoring.mask("interval_censored")
     cells = censoring.cells(value)
     low, high = map(keep_concrete, margins.bounds())
-    errors: list[tuple[Any, tuple[Any, ...], str]] = [
+    errors: list[tuple[Mask, tuple[AnyArray, ...], str]] = [
         (is_present & (value != value), (), UNMARKED_NAN),
         (
             cells.observed & (value == 0) & (low == 0) & (high == np.inf),
@@ -83,11 +83,11 @@ def find_bad_cells(
             raise ValueError(message.format(*cell.values, cell=cell))
     if complain and (cell := find_cell(tree, is_outside, cells.lower, cells.upper, low, high)):
         lower, upper, start, stop = cell.values
-        mend = "For ranks, divide by n + 1." if margins.are_uniform else "Check it and the margin."
+        fix = "For ranks, divide by n + 1." if margins.are_uniform else "Check it and the margin."
         warnings.warn(
             f"Out-of-support values provided to log prob method: value is "
             f"{lower if lower == upper else f'censored to ({lower}, {upper}]'} in {cell}, which is "
-            f"not strictly between {start} and {stop}, so its row gets -inf. {mend}",
+            f"not strictly between {start} and {stop}, so its row gets -inf. {fix}",
             stacklevel=find_stack_level() + 2,
         )
     return is_bad

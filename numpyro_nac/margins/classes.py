@@ -20,7 +20,7 @@ def owner(cls: type, method: str) -> type | None:
     return found if found and vars(found)[method] is not None else None
 
 
-def is_custom(part: Any, *methods: str) -> bool:
+def is_custom(part: object, *methods: str) -> bool:
     """Whether any of these methods comes from the user's code, not from NumPyro's."""
     owners = (owner(type(part), method) for method in methods)
     return any(cls and not is_numpyros(cls) for cls in owners)
@@ -37,7 +37,7 @@ def own_tails(margin: Distribution) -> list[str]:
     return _current_tails(margin) or inherited_tails(margin)
 
 
-def inherited_tails(part: Any) -> list[str]:
+def inherited_tails(part: object) -> list[str]:
     """The user's tail methods, if all were written for an older ``log_prob``, and need a check."""
     if not (isinstance(part, Distribution) and is_custom(part, "log_prob")) or _current_tails(part):
         return []
@@ -77,7 +77,7 @@ def _description(cls: type, seen: dict[type, dict[str, type]]) -> dict[str, type
     return current
 
 
-def parts(whole: Any) -> Iterator[Any]:
+def parts(whole: object) -> Iterator[Any]:
     """A margin, and every distribution, transform and constraint inside it, each once."""
     found, queue = set(), [whole]
     while queue:

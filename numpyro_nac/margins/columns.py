@@ -4,23 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpyro.distributions import Distribution
 
 from numpyro_nac.arrays.concrete import array_module, hold_unless, is_concrete
 from numpyro_nac.kernel.layout import map_groups
 from numpyro_nac.margins import inspection, parameters
 from numpyro_nac.margins.classes import is_stock
 from numpyro_nac.margins.inherited import refuse_stale_tails, unless_stale
+from numpyro_nac.margins.inspection import End
 from numpyro_nac.margins.quantiles import quantile, strictly_inside
 from numpyro_nac.margins.tails import log_density, tail_level
 from numpyro_nac.tree import Tree, one_each
 
-# A program that stacks more margins than this is slower to compile than its pieces.
+# Empirical: a program that stacks more margins than this is slower to compile than its pieces.
 _MOST_ARGUMENTS = 128
 
 
@@ -29,12 +30,15 @@ _MOST_ARGUMENTS = 128
 class Margins:
     """One distribution whose last batch axis runs over the columns, or one for each column."""
 
-    joint: Any
-    each: tuple[Any, ...]
+    joint: Distribution
+    """None if the margins are uniform, or are in ``each``."""
+    each: tuple[Distribution, ...]
     are_uniform: bool = field(default=False, metadata={"static": True})
 
     @classmethod
-    def from_argument(cls, marginal_dist: Any, tree: Tree) -> Margins:
+    def from_argument(
+        cls, marginal_dist: Distribution | Sequence | Mapping | None, tree: Tree
+    ) -> Margins:
         if marginal_dist is None:
             return cls(None, (), are_uniform=True)
         if isinstance(marginal_dist, Sequence | Mapping) and not isinstance(marginal_dist, str):
@@ -65,7 +69,7 @@ class Margins:
             return {f"the margin of column {c!r}": margin.batch_shape for c, margin in pairs}
         return {} if self.are_uniform else {"marginal_dist": self.joint.batch_shape[:-1]}
 
-    def bounds(self) -> tuple[Any, Any]:
+    def bounds(self) -> tuple[End, End]:
         """The ends of the range in which each column has mass."""
         return self._ends(inspection.support_bounds)
 
@@ -106,10 +110,10 @@ class Margins:
             return self
         is_any_valid = self.are_valid(dim).all(axis=-1).any()
 
-        def guard(margin: Any) -> Any:
+        def guard(margin: Distribution) -> Distribution:
             is_valid = inspection.has_valid_parameters(margin)
 
-            def of_parameter(x: Any) -> Any:
+            def of_parameter(x: Array) -> Array:
                 if not is_concrete(x) and x.shape == margin.batch_shape:
                     x = jnp.where(is_valid, x, 1.0)
                 return hold_unless(is_any_valid, x)
@@ -118,7 +122,7 @@ class Margins:
 
         return Margins(self.joint and guard(self.joint), tuple(map(guard, self.each)))
 
-    def map(self, function: Callable[[Any, Array], Array], value: Array) -> Array:
+    def map(self, function: Callable[[Distribution, Array], Array], value: Array) -> Array:
         """``function(margin, value)`` by column. Margins of one kind are traced just once."""
         if not self.each:
             return function(self.joint, value)
@@ -129,7 +133,7 @@ class Margins:
             stacked = jax.tree.map(lambda *x: jnp.stack(x), *(self.each[c] for c in columns))
             return jax.vmap(function, in_axes=(0, -1), out_axes=-1)(stacked, values)
 
-        kinds: list[Any] = []
+        kinds: list[object] = []
         labels = []
         for margin in self.each:
             kind = _kind(margin)
@@ -138,7 +142,7 @@ class Margins:
             labels.append(kinds.index(kind))
         return map_groups(np.array(labels), apply, value)
 
-    def _ends(self, of_margin: Callable[[Any], tuple[Any, Any]]) -> tuple[Any, Any]:
+    def _ends(self, of_margin: Callable[[Distribution], tuple[End, End]]) -> tuple[End, End]:
         if not self.each:
             return (0.0, 1.0) if self.are_uniform else of_margin(self.joint)
         low, high = (
@@ -148,13 +152,13 @@ class Margins:
         return low, high
 
 
-def _check(margin: Any, label: str) -> None:
+def _check(margin: Distribution, label: str) -> None:
     parameters.refuse_containers(margin, label)
     inspection.check_margin(margin, label)
     refuse_stale_tails(margin, label)
 
 
-def _kind(margin: Any) -> Any:
+def _kind(margin: Distribution) -> object:
     """Equal for margins that can be stacked. A user's class may not survive being flattened."""
     if not is_stock(margin):
         return object()

@@ -1,21 +1,22 @@
 """Whether the tails that a class inherits are those of the ``log_prob`` that it has replaced."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpyro.distributions import Distribution
 
 from numpyro_nac.arrays.concrete import is_concrete
 from numpyro_nac.margins import inspection
 from numpyro_nac.margins.classes import inherited_tails, owner, parts
 
+# Each grid has this many points, and there are this many grids. Both are empirical.
 _POINTS, _ZOOMS = 16, 6
-_REACH = 40.0
+# The first grid runs from -40 to 40 in z, which on a half-line is from 4e-18 to 2e17.
+_LARGEST_Z = 40.0
 
 
-def refuse_stale_tails(margin: Any, label: str) -> None:
+def refuse_stale_tails(margin: Distribution, label: str) -> None:
     for part, name, holds in _verdicts(margin):
         if is_concrete(holds) and not holds:
             source = getattr(owner(type(part), name), "__name__", "")
@@ -27,48 +28,51 @@ def refuse_stale_tails(margin: Any, label: str) -> None:
             )
 
 
-def unless_stale(margin: Any, result: Array) -> Array:
+def unless_stale(margin: Distribution, result: Array) -> Array:
     """``result``, or NaN where traced parameters kept stale tails from being refused."""
     for _, _, holds in _verdicts(margin):
         result = jnp.where(holds, result, jnp.nan)
     return result
 
 
-def _verdicts(margin: Any) -> list[tuple[Any, str, Array]]:
+def _verdicts(margin: Distribution) -> list[tuple[Distribution, str, Array]]:
     with jax.ensure_compile_time_eval():
         return [(p, name, _holds(p, name)) for p in parts(margin) for name in inherited_tails(p)]
 
 
-def _holds(margin: Any, name: str) -> Array:
+def _holds(margin: Distribution, name: str) -> Array:
     """Compare the tail's slope with the density, on grids that close in on the mass."""
 
     def log_tail(x: Array) -> Array:
         return jnp.log(margin.cdf(x)) if name == "cdf" else getattr(margin, name)(x)
 
     eps = float(jnp.finfo(jnp.result_type(float)).eps)
-    # Nearer to 0 or 1, a tail that is written plainly has too few digits to judge by.
+    # Nearer to 0 or 1, a tail that is written plainly has too few digits to judge by. Here its
+    # relative error is eps^0.55, well below the gap of eps^0.4 (5e-7) that counts as a mismatch.
     least, most = np.log(eps**0.45), -(eps**0.45)
     # Uneven, so as to miss the round numbers at which a piecewise density has its kinks.
     shares = ((np.arange(_POINTS) + 0.382) / _POINTS).reshape(-1, *(1,) * len(margin.batch_shape))
-    start, stop = (jnp.full(margin.batch_shape, end) for end in (-_REACH, _REACH))
-    is_seen, is_off, is_blank = jnp.array(False), jnp.array(False), jnp.array(True)
+    start, stop = (jnp.full(margin.batch_shape, end) for end in (-_LARGEST_Z, _LARGEST_Z))
+    is_seen, is_mismatch, is_all_nan = jnp.array(False), jnp.array(False), jnp.array(True)
     for _ in range(_ZOOMS):
         z = start + shares * (stop - start)
         x, is_inside = _value_at(margin, z)
-        tail, pull = jax.vjp(log_tail, x)
-        gap = jnp.log(jnp.abs(pull(jnp.ones_like(tail))[0])) + tail - margin.log_prob(x)
-        is_telling = (tail > least) & (tail < most)
-        is_seen |= is_telling.any(0)
-        is_off |= (is_telling & ~(jnp.abs(gap) < eps**0.4)).any(0)
-        is_blank &= jnp.isnan(tail).all(0)
+        tail, pullback = jax.vjp(log_tail, x)
+        # The density is the tail times the slope of its log, so this is 0 if they match.
+        gap = jnp.log(jnp.abs(pullback(jnp.ones_like(tail))[0])) + tail - margin.log_prob(x)
+        has_digits = (tail > least) & (tail < most)
+        is_seen |= has_digits.any(0)
+        is_mismatch |= (has_digits & ~(jnp.abs(gap) < eps**0.4)).any(0)
+        is_all_nan &= jnp.isnan(tail).all(0)
+        # The next grid spans the tail probabilities from about 1% to 99%.
         is_small, is_large = is_inside & (tail < -5), is_inside & (tail > -0.01)
         before, after = (is_large, is_small) if name == "log_survival" else (is_small, is_large)
         start, stop = jnp.where(before, z, start).max(0), jnp.where(after, z, stop).min(0)
     # Faulty parameters are reported as such, and only for their own rows.
-    return ((is_seen & ~is_off) | is_blank | ~inspection.has_valid_parameters(margin)).all()
+    return ((is_seen & ~is_mismatch) | is_all_nan | ~inspection.has_valid_parameters(margin)).all()
 
 
-def _value_at(margin: Any, z: Array) -> tuple[Array, Array]:
+def _value_at(margin: Distribution, z: Array) -> tuple[Array, Array]:
     """A point of the support that rises with ``z``, and whether it did not round onto an end."""
     low, high = map(jnp.asarray, jax.lax.stop_gradient(inspection.support_bounds(margin)))
     has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)

@@ -12,7 +12,7 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints, transforms
 
-from numpyro_nac.arrays.concrete import keep_concrete, where
+from numpyro_nac.arrays.concrete import AnyArray, keep_concrete, where
 from numpyro_nac.margins.classes import TAIL_METHODS, is_custom, is_plain, own_tails, owner
 
 MIXTURES = (dist.MixtureSameFamily, dist.MixtureGeneral)
@@ -32,6 +32,9 @@ _CENSORED = (
 _WITH_ATOMS = (dist.Delta, dist.ZeroInflatedProbs, dist.HurdleProbs)
 _STEP_NUMBERS = ("loc", "scale", "exponent")
 _Bounds = tuple[Any, Any]
+
+End = AnyArray | float
+"""One end of a support, which may be infinite."""
 
 
 def components(margin: dist.Distribution) -> list[dist.Distribution]:
@@ -83,8 +86,8 @@ def check_margin(margin: object, label: str) -> None:
         raise ValueError(f"{type(part).__name__}{inside} cannot be {label}: {complaint}.")
 
 
-def _fault(margin: Any) -> tuple[dist.Distribution, str] | None:
-    """The first part of a margin that is unusable, with the reason and the mend."""
+def _fault(margin: dist.Distribution) -> tuple[dist.Distribution, str] | None:
+    """The first part of a margin that is unusable, with the reason and the remedy."""
     if isinstance(margin, _CENSORED):
         return margin, (
             "it is already censored; give the uncensored distribution, and mark the cells with "
@@ -145,7 +148,7 @@ def _transform_fault(margin: dist.Distribution) -> tuple[dist.Distribution, str]
                 f"its {name} is monotone only on {step.domain}, but its input runs from "
                 f"{bounds[0]} to {bounds[1]}; use a base distribution that stays in that domain"
             )
-        bounds = _push(step, bounds)
+        bounds = _image(step, bounds)
     return None
 
 
@@ -167,6 +170,7 @@ def interior_point(low: ArrayLike, high: ArrayLike) -> Any:
     """A point strictly between two ends, either of which may be infinite."""
     has_low, has_high = low != -math.inf, high != math.inf
     start, stop = _where(has_low, low, 0.0), _where(has_high, high, 0.0)
+    # |start| + 1, since 1 alone would be lost in rounding beside a large end.
     above = _where(has_high, (start + stop) / 2, start + abs(start) + 1)
     return _where(has_low, above, stop - abs(stop) - 1)
 
@@ -197,7 +201,7 @@ def _fits_domain(step: transforms.Transform, bounds: _Bounds) -> Any:
     return ((bounds[0] < start) | (bounds[1] > stop)) == np.False_
 
 
-def _push(step: transforms.Transform, bounds: _Bounds) -> _Bounds:
+def _image(step: transforms.Transform, bounds: _Bounds) -> _Bounds:
     """The image of an interval. The domain's own ends are never put through the transform."""
     domain, (bottom, top) = _natural_ends(step)
     is_open = [end == limit for end, limit in zip(bounds, domain, strict=True)]
@@ -225,7 +229,7 @@ def _declared_bounds(margin: dist.Distribution) -> _Bounds:
     return _ends(_declared_support(margin))
 
 
-def support_bounds(margin: dist.Distribution) -> tuple[ArrayLike, ArrayLike]:
+def support_bounds(margin: dist.Distribution) -> tuple[End, End]:
     """The ends of the support. They are concrete unless they depend on traced parameters."""
     # These declare their support exactly, from parameters that their transforms hold traced.
     if is_custom(margin, "log_prob") or isinstance(margin, dist.Pareto | dist.LogUniform):
@@ -240,7 +244,7 @@ def support_bounds(margin: dist.Distribution) -> tuple[ArrayLike, ArrayLike]:
     if isinstance(margin, dist.TransformedDistribution) and all(map(_has_sign, margin.transforms)):
         bounds = support_bounds(margin.base_dist)
         for step in elementary_steps(margin.transforms):
-            bounds = _push(step, bounds)
+            bounds = _image(step, bounds)
         return bounds
     return _declared_bounds(margin)
 
@@ -258,7 +262,7 @@ def has_valid_parameters(margin: dist.Distribution) -> Array:
             checks += [abs(direction([step])) > 0, _fits_domain(step, bounds)]
             numbers = (vars(step) | vars(step.inv)).items()
             checks += [jnp.isfinite(v) for k, v in numbers if k in _STEP_NUMBERS and v is not None]
-            bounds = _push(step, bounds)
+            bounds = _image(step, bounds)
     # A subclass that renames its parameters still has to meet its parents' constraints.
     inherited = [vars(cls).get("arg_constraints") for cls in reversed(type(margin).__mro__)]
     tables = [table for table in (*inherited, margin.arg_constraints) if isinstance(table, dict)]

@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
+from numpyro.distributions import Distribution
 from numpyro.util import find_stack_level
 
 from numpyro_nac.arrays.concrete import first_index, is_concrete
@@ -13,7 +15,7 @@ from numpyro_nac.arrays.labels import read_labels
 from numpyro_nac.margins.classes import is_numpyros, parts
 
 
-def refuse_containers(margin: Any, label: str) -> None:
+def refuse_containers(margin: Distribution, label: str) -> None:
     """NumPyro keeps a parameter as it was given, so a mask or labels would reach JAX."""
     for part, name, value in _attributes(margin):
         is_masked = np.ma.isMaskedArray(value) and np.ma.is_masked(value)
@@ -30,7 +32,9 @@ def refuse_containers(margin: Any, label: str) -> None:
             )
 
 
-def refuse_nan(margin: Any, label: str, has_failed: bool, has_columns: bool = False) -> None:
+def refuse_nan(
+    margin: Distribution, label: str, has_failed: bool, has_columns: bool = False
+) -> None:
     """A user's class may hold NaN on purpose, so its undeclared numbers count only on failure."""
     for part, name, value in _attributes(margin):
         is_numbers = isinstance(value, float | np.floating | np.ndarray | jax.Array)
@@ -54,18 +58,18 @@ def refuse_nan(margin: Any, label: str, has_failed: bool, has_columns: bool = Fa
             return
 
 
-def _attributes(margin: Any) -> Iterator[tuple[Any, str, Any]]:
+def _attributes(margin: Distribution) -> Iterator[tuple[Any, str, Any]]:
     return ((part, name, value) for part in parts(margin) for name, value in vars(part).items())
 
 
-def _is_parameter(part: Any, name: str) -> bool:
+def _is_parameter(part: object, name: str) -> bool:
     is_public = is_numpyros(type(part)) and not name.startswith("_")
     return is_public or name in getattr(part, "arg_constraints", ())
 
 
-def _place(part: Any, name: str, label: str) -> str:
+def _place(part: object, name: str, label: str) -> str:
     return f"In {label}, {type(part).__name__}'s parameter {name}"
 
 
-def _at(is_faulty: Any) -> str:
+def _at(is_faulty: ArrayLike) -> str:
     return f" at index {first_index(is_faulty)}" if np.size(is_faulty) > 1 else ""

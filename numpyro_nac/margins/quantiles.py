@@ -1,12 +1,11 @@
 """A margin's quantiles, exact in both tails."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array, lax
 from jax.scipy.special import logit
+from jax.typing import ArrayLike
 
 from numpyro_nac.margins import inspection
 from numpyro_nac.margins.classes import is_custom, own_tails
@@ -15,14 +14,14 @@ from numpyro_nac.numerics.logspace import Level, log_softplus
 from numpyro_nac.numerics.solve import find_zero
 
 
-def quantile(margin: Any, loglog_u: Array, *, survival: bool) -> Array:
+def quantile(margin: dist.Distribution, loglog_u: Array, *, survival: bool) -> Array:
     """The x at which ``tail_level`` has this log(-log u), strictly inside the support."""
     level = Level.from_loglog(loglog_u)
     above, below = (level, level.complement()) if survival else (level.complement(), level)
     return strictly_inside(_quantile(margin, above, below), *inspection.support_bounds(margin))
 
 
-def strictly_inside(x: Array, low: Any, high: Any) -> Array:
+def strictly_inside(x: Array, low: ArrayLike, high: ArrayLike) -> Array:
     """Move a value that was rounded onto an end of the support to the nearest float inside."""
     low, high = lax.stop_gradient((jnp.asarray(low, x.dtype), jnp.asarray(high, x.dtype)))
     tiny = jnp.finfo(x.dtype).tiny  # XLA flushes anything smaller to 0
@@ -30,7 +29,7 @@ def strictly_inside(x: Array, low: Any, high: Any) -> Array:
     return jnp.clip(x, first, jnp.minimum(jnp.nextafter(high, low), high - tiny))
 
 
-def _quantile(m: Any, above: Level, below: Level) -> Array:
+def _quantile(m: dist.Distribution, above: Level, below: Level) -> Array:
     if is_custom(m, "log_prob", "cdf", "log_cdf", "log_survival"):
         return _search(m, below.log - above.log)
     match m:
@@ -57,8 +56,12 @@ def _quantile(m: Any, above: Level, below: Level) -> Array:
     return _search(m, below.log - above.log)
 
 
-def _search(margin: Any, log_odds: Array) -> Array:
-    """Newton's method on the log odds, in a coordinate that takes any tail in a few steps."""
+def _search(margin: dist.Distribution, log_odds: Array) -> Array:
+    """Newton's method on the log odds, in a coordinate that takes any tail in a few steps.
+
+    z maps the line onto the support, exponentially towards each end. The log odds of a light tail
+    then grow exponentially in z, and arcsinh makes them nearly linear again.
+    """
     low, high = (jnp.asarray(end, log_odds.dtype) for end in inspection.support_bounds(margin))
     has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
     start, stop = jnp.where(has_low, low, 0.0), jnp.where(has_high, high, 0.0)
@@ -78,6 +81,7 @@ def _search(margin: Any, log_odds: Array) -> Array:
     def excess(z: Array) -> Array:
         x = value_at(z)
         below = tail_level(margin, x, survival=False)
+        # A log CDF below -e^40 is far past any draw, so only its sign matters.
         found = jnp.where(
             below.loglog > 40, -jnp.inf, jnp.arcsinh(below.log - below.log_complement)
         )
@@ -93,6 +97,6 @@ def _search(margin: Any, log_odds: Array) -> Array:
         lambda z: lax.stop_gradient(jax.jvp(excess, (z,), (zero + 1,))),
         zero,
         unit=eps,
-        noise=64 * eps,
+        noise=64 * eps,  # an empirical allowance for the rounding in a margin's tail
     )
     return value_at(root)

@@ -17,17 +17,19 @@ from jax.scipy.special import erfc
 from jax.typing import ArrayLike
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
-# B_2n / (2n (2n - 1)), highest order first.
+# Stirling's series for log Gamma: B_2n / (2n (2n - 1)), highest order first.
 _STIRLING = (1 / 156, -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
 # That series is exact above this, and smaller arguments are raised by it.
 _SHIFT = 12
 _ERROR_AT_SHIFT = float(np.polyval(_STIRLING, _SHIFT**-2)) / _SHIFT
 # ((1 + a)(1 + a / 2) ... (1 + a / 11) - 1) / a, highest order first.
 _RISING = tuple((np.poly(-np.arange(1, _SHIFT))[:-1] / math.factorial(_SHIFT - 1)).tolist())
-# (-1)^n (2n - 1)!!, highest order first.
+# The asymptotic series of Mills's ratio, in 1 / z^2: (-1)^n (2n - 1)!!, highest order first.
 _MILLS = tuple((-1.0) ** n * math.prod(range(1, 2 * n, 2)) for n in range(18, 0, -1))
-# The quadrature stops where the integrand has fallen by this many e-folds.
+# The quadrature stops where the integrand has fallen by this many e-folds, to below eps.
 _DEPTH = 38.0
+# Past this s, e^-s is about eps, so the log of a tail's integrand is linear to rounding.
+_LINEAR_FROM = 36.0
 # The side that is integrated changes this far past the mode. For tiny shapes the mode itself is
 # too far from the bend in the density for the nodes to resolve both.
 _PAST_MODE = 0.25
@@ -40,39 +42,45 @@ def _quadrature_rule(size: int, warp: float) -> tuple[np.ndarray, np.ndarray]:
     return grown / math.expm1(warp), weights / 2 * warp * (1 + grown) / math.expm1(warp)
 
 
-_RULE = _quadrature_rule(32, 1.8)
+_RULE = _quadrature_rule(32, 1.8)  # both numbers are empirical
 
 
 def _log_integral(
-    drop: Callable[[Array], Array], slope: Array, bend: Array, reach: float, last_slope: Array
+    drop: Callable[[Array], Array], slope: Array, curvature: Array, last_slope: Array
 ) -> Array:
     """log of the integral of e^-drop(s) over s > 0.
 
-    `drop` is convex, starts as slope s + bend s^2 / 2, and has `last_slope` beyond `reach`.
+    `drop` is convex, starts as slope s + curvature s^2 / 2, and ends with `last_slope`. A linear
+    end is integrated in closed form.
     """
     # The root of that quadratic is within a factor of 8 of where drop = _DEPTH; bisect from there.
-    slope, bend = lax.stop_gradient((jnp.maximum(slope, 0.0) / 2, bend))
-    guess = jnp.minimum(_DEPTH / (slope + jnp.hypot(slope, jnp.sqrt(_DEPTH / 2 * bend))), reach)
+    slope, curvature = lax.stop_gradient((jnp.maximum(slope, 0.0) / 2, curvature))
+    guess = jnp.minimum(
+        _DEPTH / (slope + jnp.hypot(slope, jnp.sqrt(_DEPTH / 2 * curvature))), _LINEAR_FROM
+    )
 
     def bisect(end: Array, factor: Array) -> tuple[Array, None]:
-        is_deep = drop(jnp.minimum(end / factor, reach)) > _DEPTH
+        is_deep = drop(jnp.minimum(end / factor, _LINEAR_FROM)) > _DEPTH
         return jnp.where(is_deep, end / factor, end), None
 
     end, _ = lax.scan(bisect, 8 * guess, jnp.asarray(8.0 ** (0.5 ** np.arange(6)), guess.dtype))
-    end = lax.stop_gradient(jnp.minimum(end, reach))
+    end = lax.stop_gradient(jnp.minimum(end, _LINEAR_FROM))
 
     # Recomputing each term in the backward pass keeps the memory at that of the data.
     @jax.checkpoint
     def add_node(total: Array, node: tuple[Array, Array]) -> tuple[Array, None]:
         return total + node[1] * jnp.exp(-drop(end * node[0])), None
 
-    remainder = jnp.where(end < reach, 0.0, jnp.exp(-drop(end)) / (last_slope * reach))
+    remainder = jnp.where(
+        end < _LINEAR_FROM, 0.0, jnp.exp(-drop(end)) / (last_slope * _LINEAR_FROM)
+    )
     nodes, weights = (jnp.asarray(column, end.dtype) for column in _RULE)
     return jnp.log(end) + jnp.log(lax.scan(add_node, remainder, (nodes, weights))[0])
 
 
 def _unless_near_one(log_tail: Array) -> Array:
     """NaN where the other tail would be mostly rounding error, as at shapes below 1e-9."""
+    # A tail of eps^0.6 that is found by subtraction from 1 has a relative error of eps^0.4.
     return jnp.where(log_tail < -(float(jnp.finfo(log_tail.dtype).eps) ** 0.6), log_tail, jnp.nan)
 
 
@@ -124,7 +132,7 @@ def _log_peak(a: Array) -> Array:
 
 def log1p_square(x: Array) -> Array:
     """log(1 + x^2), without overflow."""
-    is_far = jnp.abs(x) > 1e8
+    is_far = jnp.abs(x) > 1e8  # where 1 + x^2 rounds to x^2
     far = 2 * jnp.log(jnp.abs(jnp.where(is_far, x, 1.0)))
     return jnp.where(is_far, far, jnp.log1p(jnp.where(is_far, 0.0, x) ** 2))
 
@@ -132,6 +140,7 @@ def log1p_square(x: Array) -> Array:
 @jax.jit
 def normal_log_tail(z: Array) -> Array:
     """log P(Z > z) for z >= 0. JAX's `log_ndtr` loses its derivatives' digits far out."""
+    # From here on, the first term that the series leaves out, 37!! / z^38, is below eps.
     switch = 10.0 if z.dtype == jnp.float64 else 6.0
     is_far = z > switch
     far, near = jnp.where(is_far, z, switch), jnp.where(is_far, 0.0, z)
@@ -143,14 +152,14 @@ def normal_log_tail(z: Array) -> Array:
 
 def cauchy_log_tail(z: Array) -> Array:
     """log P(Z > z) for z >= 0."""
-    is_far = z > 1e8
+    is_far = z > 1e8  # where arctan(1 / z) rounds to 1 / z
     near = jnp.log(jnp.arctan2(1.0, jnp.where(is_far, 1.0, z)))
     return jnp.where(is_far, -jnp.log(jnp.where(is_far, z, 1.0)), near) - math.log(math.pi)
 
 
 def secant_log_tail(z: Array) -> Array:
     """log P(Z > z) for z >= 0 and the density 1 / (pi cosh z), which is that of log |Cauchy|."""
-    is_far = z > 20
+    is_far = z > 20  # where arctan(e^-z) rounds to e^-z
     near = jnp.log(jnp.arctan(jnp.exp(-jnp.where(is_far, 0.0, z))))
     return jnp.where(is_far, -z, near) + math.log(2 / math.pi)
 
@@ -173,7 +182,7 @@ def gamma_log_tail(a: ArrayLike, rate: ArrayLike, value: ArrayLike) -> tuple[Arr
     def drop(s: Array) -> Array:  # s is the distance in log x
         return x * jnp.expm1(sign * s) - a * sign * s
 
-    log_integral = _log_integral(drop, sign * (x - a), x, reach=36.0, last_slope=a)
+    log_integral = _log_integral(drop, sign * (x - a), x, last_slope=a)
     return _unless_near_one(gamma_log_kernel(a, rate, value) + log_integral), is_upper
 
 
@@ -208,7 +217,7 @@ def beta_log_tail(a: ArrayLike, b: ArrayLike, x: ArrayLike) -> tuple[Array, Arra
     def drop(s: Array) -> Array:  # s is the distance in logit x
         return total * jnp.log1p(p * jnp.expm1(sign * s)) - near * sign * s
 
-    slope, bend = sign * (total * p - near), total * p * (1 - p)
+    slope, curvature = sign * (total * p - near), total * p * (1 - p)
     last_slope = jnp.where(is_inward, far, near)
-    log_integral = _log_integral(drop, slope, bend, reach=36.0, last_slope=last_slope)
+    log_integral = _log_integral(drop, slope, curvature, last_slope=last_slope)
     return _unless_near_one(beta_log_kernel(a, b, x) + log_integral), is_inward != (x > 0.5)

@@ -157,11 +157,15 @@ def _coefficients() -> np.ndarray:
 
 
 def _tail_integral(df: np.ndarray, tanh: np.ndarray) -> np.ndarray:
-    """The integral of (cosh s + tanh w sinh s)^-df over s > 0, by a double-exponential rule."""
+    """The integral of (cosh s + tanh w sinh s)^-df over s > 0, by a double-exponential rule.
+
+    That is the trapezoid rule in t, for s in proportion to exp(t - e^-t). Its step of 1 / 12 and
+    its ends are empirical.
+    """
     t = np.arange(-48, 160) / 12
     df, tanh = df[..., None], tanh[..., None]
     s = np.exp(t - np.exp(-t)) / (1 + df * tanh + np.sqrt(df))
-    bent = np.minimum(s, 20)  # beyond this the log of the base is linear
+    bent = np.minimum(s, 20)  # beyond this e^-2s is below eps, so the base's log is linear
     grown = np.expm1(bent)
     log_base = np.log1p((grown + tanh * (grown + 2)) * grown / (2 * grown + 2)) + (s - bent)
     return np.sum(s * (1 + np.exp(-t)) * np.exp(-df * log_base), axis=-1) / 12

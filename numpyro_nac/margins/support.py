@@ -1,16 +1,19 @@
 """The support of a row whose columns may each have other ends."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 from numpyro.distributions import constraints, transforms
 
-from numpyro_nac.arrays.concrete import is_concrete
-from numpyro_nac.margins.inspection import interior_point
+from numpyro_nac.arrays.concrete import AnyArray, Mask, is_concrete
+from numpyro_nac.margins.inspection import End, interior_point
 
 
-def column_support(low: Any, high: Any, example: Any = None) -> constraints.Constraint:
+def column_support(low: End, high: End, example: AnyArray | None = None) -> constraints.Constraint:
     """NumPyro's own constraint if all columns have the same kind of ends.
 
     NumPyro puts a point of the support in masked rows. ``example`` is that point, if it matters.
@@ -28,7 +31,7 @@ def column_support(low: Any, high: Any, example: Any = None) -> constraints.Cons
 
 
 class _Ends:
-    def __init__(self, low: Any, high: Any, example: Any = None) -> None:
+    def __init__(self, low: End, high: End, example: AnyArray | None = None) -> None:
         self.low, self.high, self.example = low, high, example
 
     def tree_flatten(self) -> tuple[Any, Any]:
@@ -38,10 +41,10 @@ class _Ends:
 class _Between(_Ends, constraints.Constraint):
     """low < x < high, where either end may be infinite."""
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Array) -> Mask:
         return (x > self.low) & (x < self.high)
 
-    def feasible_like(self, prototype: Any) -> Any:
+    def feasible_like(self, prototype: ArrayLike) -> AnyArray:
         point = interior_point(self.low, self.high) if self.example is None else self.example
         return point + jnp.zeros(jnp.shape(prototype))
 
@@ -53,7 +56,9 @@ class _BetweenTransform(_Ends, transforms.Transform):
     def codomain(self) -> constraints.Constraint:
         return _Between(self.low, self.high)
 
-    def _choose(self, x: Any, method: Any) -> Any:
+    def _choose(
+        self, x: Array, method: Callable[[constraints.Constraint, Array, Array], Array]
+    ) -> Any:
         has_low, has_high = jnp.isfinite(self.low), jnp.isfinite(self.high)
         low = jnp.where(has_low, self.low, 0.0)
         high = jnp.where(has_high, self.high, low + 1)
@@ -65,18 +70,18 @@ class _BetweenTransform(_Ends, transforms.Transform):
         ]
         return sum(jnp.where(applies, method(c, applies, x), 0.0) for applies, c in cases)
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Array) -> Array:
         return self._choose(x, lambda c, ok, x: transforms.biject_to(c)(jnp.where(ok, x, 0.0)))
 
-    def _inverse(self, y: Any) -> Any:
-        def inverse(constraint: Any, applies: Any, y: Any) -> Any:
+    def _inverse(self, y: Array) -> Array:
+        def inverse(constraint: constraints.Constraint, applies: Array, y: Array) -> Array:
             transform = transforms.biject_to(constraint)
             return transform.inv(jnp.where(applies, y, transform(jnp.zeros_like(y))))
 
         return self._choose(y, inverse)
 
-    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Any:
-        def log_slope(constraint: Any, applies: Any, x: Any) -> Any:
+    def log_abs_det_jacobian(self, x: Array, y: Array, intermediates: object = None) -> Array:
+        def log_slope(constraint: constraints.Constraint, applies: Array, x: Array) -> Array:
             transform, x = transforms.biject_to(constraint), jnp.where(applies, x, 0.0)
             return transform.log_abs_det_jacobian(x, transform(x))
 

@@ -1,7 +1,7 @@
 """A margin's log density, and its tail probabilities with their digits at either end."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +20,7 @@ from numpyro_nac.numerics.logspace import Level, log1mexp, log_exprel, log_softp
 _LOG_2 = math.log(2)
 # A value with the log odds of lying below it, or None for an end that is not truncated.
 _Point = tuple[Array, Array] | None
+_OfMargin = Callable[[dist.Distribution, Array], Array]
 
 
 def tail_level(margin: dist.Distribution, value: ArrayLike, *, survival: bool) -> Level:
@@ -39,7 +40,7 @@ def log_density(margin: dist.Distribution, value: ArrayLike) -> Array:
     return jnp.broadcast_to(_density(margin, x), jnp.broadcast_shapes(x.shape, margin.batch_shape))
 
 
-def _level(m: Any, x: Array, survival: bool) -> Level:
+def _level(m: dist.Distribution, x: Array, survival: bool) -> Level:
     own = own_tails(m)
     if "log_survival" in own and "log_cdf" in own:
         upper, lower = m.log_survival(x), m.log_cdf(x)
@@ -67,14 +68,14 @@ def _level(m: Any, x: Array, survival: bool) -> Level:
     return _family_level(m, x, survival)
 
 
-def _family_level(m: Any, x: Array, survival: bool) -> Level:
+def _family_level(m: dist.Distribution, x: Array, survival: bool) -> Level:
     def upper(level: Level) -> Level:
         return level if survival else level.complement()
 
     def lower(level: Level) -> Level:
         return level.complement() if survival else level
 
-    def symmetric(log_tail: Any) -> Level:
+    def symmetric(log_tail: Callable[[Array], Array]) -> Level:
         z = (x - m.loc) / m.scale
         # Not abs, whose derivative at 0 need not agree with the side chosen.
         return _from_tail(log_tail(jnp.where(z > 0, z, -z)), z > 0, survival)
@@ -116,8 +117,8 @@ def _family_level(m: Any, x: Array, survival: bool) -> Level:
             return _half_normal_level(jnp.sqrt(m.scale) * lax.rsqrt(x - m.loc), not survival)
         case dist.Uniform():
             is_upper = m.high - x < x - m.low
-            share = jnp.where(is_upper, m.high - x, x - m.low) / (m.high - m.low)
-            return _from_share(share, is_upper, survival)
+            tail = jnp.where(is_upper, m.high - x, x - m.low) / (m.high - m.low)
+            return _from_probability(tail, is_upper, survival)
         case dist.Gamma():
             log_tail, is_upper = special.gamma_log_tail(m.concentration, m.rate, x)
             return _from_tail(log_tail, is_upper, survival)
@@ -130,7 +131,7 @@ def _family_level(m: Any, x: Array, survival: bool) -> Level:
     return _from_cdf(m.cdf(x), survival)
 
 
-def _density(m: Any, x: Array) -> Array:
+def _density(m: dist.Distribution, x: Array) -> Array:
     if is_custom(m, "log_prob") or isinstance(m, dist.FoldedDistribution):
         return m.log_prob(x)
     if isinstance(m, MIXTURES):
@@ -184,7 +185,7 @@ def _kumaraswamy_base(m: dist.Kumaraswamy, x: Array) -> Level:
     return Level.from_log_complement(m.concentration1 * jnp.log(x))
 
 
-def _log_power_mass(m: dist.DoublyTruncatedPowerLaw, start: Any, stop: Any) -> Array:
+def _log_power_mass(m: dist.DoublyTruncatedPowerLaw, start: Array, stop: Array) -> Array:
     """The log of the integral of x^alpha. NumPyro's own has wrong derivatives in its ends."""
     power, has_start = 1.0 + m.alpha, start > 0
     span = jnp.log1p((stop - start) / jnp.where(has_start, start, 1.0))
@@ -194,7 +195,7 @@ def _log_power_mass(m: dist.DoublyTruncatedPowerLaw, start: Any, stop: Any) -> A
 
 
 def _half_normal_level(z: Array, survival: bool) -> Level:
-    is_upper = z > 0.7
+    is_upper = z > 0.7  # near the median, 0.674, so that the smaller tail is the one computed
     below = jnp.log(erf(jnp.where(is_upper, 0.7, z) / math.sqrt(2)))
     log_tail = jnp.where(is_upper, _LOG_2 + special.normal_log_tail(z), below)
     return _from_tail(log_tail, is_upper, survival)
@@ -208,7 +209,7 @@ def _from_tail(log_tail: Array, is_upper: Array, survival: bool) -> Level:
     return Level(jnp.where(is_wanted, log_tail, other.log), loglog)
 
 
-def _from_share(tail: Array, is_upper: Array, survival: bool) -> Level:
+def _from_probability(tail: Array, is_upper: Array, survival: bool) -> Level:
     """The level, given the probability of the smaller tail."""
     return Level.from_log(jnp.where(is_upper == survival, jnp.log(tail), jnp.log1p(-tail)))
 
@@ -222,9 +223,10 @@ def _from_log_odds(odds: Array, survival: bool) -> Level:
 def _from_cdf(cdf: Array, survival: bool) -> Level:
     is_upper = cdf > 0.5
     tail = jnp.where(is_upper, 1 - cdf, cdf)
-    # The lower tail is no safer: many a CDF is written as 1 - exp(-H).
+    # The lower tail is no safer: many a CDF is written as 1 - exp(-H). With an absolute error
+    # of eps, a tail of eps^0.6 (4e-10) has a relative one of eps^0.4 (5e-7).
     has_digits = tail > float(jnp.finfo(tail.dtype).eps) ** 0.6
-    level = _from_share(jnp.where(has_digits, tail, 0.5), is_upper, survival)
+    level = _from_probability(jnp.where(has_digits, tail, 0.5), is_upper, survival)
     return Level(*(jnp.where(has_digits, field, jnp.nan) for field in level))
 
 
@@ -242,7 +244,9 @@ def _transformed_level(m: dist.TransformedDistribution, x: Array, survival: bool
     return _from_log_odds(sign * _log_odds(m.base_dist, x), survival)
 
 
-def _anywhere(function: Any, m: dist.Distribution, x: Array, below: float, above: float) -> Array:
+def _anywhere(
+    function: _OfMargin, m: dist.Distribution, x: Array, below: float, above: float
+) -> Array:
     """`function(m, x)` inside the support, and the given constants on either side of it."""
     low, high = inspection.support_bounds(m)
     inside = lax.stop_gradient(inspection.interior_point(low, high))
@@ -262,7 +266,7 @@ def _log_weights(mixture: dist.Distribution) -> Array:
     return nn.log_softmax(mixture.mixing_distribution.logits)
 
 
-def _each_component(function: Any, mixture: dist.Distribution, x: Array) -> Array:
+def _each_component(function: _OfMargin, mixture: dist.Distribution, x: Array) -> Array:
     """`function(component, x)`, with the components on a last axis."""
     if isinstance(mixture, dist.MixtureSameFamily):
         return function(mixture.component_distribution, x[..., None])
@@ -289,6 +293,7 @@ def _log_mass(m: dist.Distribution, start: _Point, stop: _Point) -> Array:
         return jnp.asarray(outer)
     (a, odds_a), (b, odds_b) = start, stop
     # Close odds leave no digits in their ratio, but Simpson's rule is exact if the density is flat.
+    # The thresholds for close and for flat are empirical.
     is_close = odds_b - odds_a < 1e-3
     inside = lax.stop_gradient(inspection.interior_point(*inspection.support_bounds(m)))
     left, right = jnp.where(is_close, a, inside), jnp.where(is_close, b, inside)
