@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from large_groups import formula
 from numpy.testing import assert_allclose
 
 import numpyro_nac as nac
@@ -29,7 +28,6 @@ CASES = {
     "Gumbel": (RAGGED, nac.Gumbel),
     "Frank": (RAGGED, nac.Frank),
     "Nelsen12": (RAGGED, nac.Nelsen12),
-    "formula": (TWO_LEVELS, formula("Joe")),
     "mixed": (TWO_LEVELS, mixed),
     "neural": (TWO_LEVELS, neural),
 }

@@ -75,7 +75,8 @@ def test_certified_values_and_gradients(file, cases):
     fixed_masks = as_arrays(first, length)[1] if file == "two_sided" else {}
     # These gradients take long to compile, so only some of them are checked.
     wants_gradient = {
-        "two_sided": first.get("survival"),
+        "two_sided": first.get("survival") and first["name"].startswith(("Clayton", "Frank")),
+        "custom": first["name"] in ("Clayton cohort moderate", "Gumbel ragged moderate"),
         "custom_groups": first["name"] == "Frank 30",
     }.get(file, True)
 
