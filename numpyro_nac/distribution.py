@@ -27,7 +27,7 @@ from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.nodes import NodeGenerators, row_labels
 from numpyro_nac.likelihood import copies, limits
 from numpyro_nac.likelihood.censoring import Cells, Censoring, refuse_blank
-from numpyro_nac.likelihood.joint import MOST_TWO_SIDED, Joint, log_mass, refuse_too_many_corners
+from numpyro_nac.likelihood.joint import Joint, log_mass, log_mass_error
 from numpyro_nac.likelihood.residuals import rosenblatt
 from numpyro_nac.likelihood.support import row_support
 from numpyro_nac.likelihood.values import as_rows_of, find_bad_cells
@@ -69,7 +69,9 @@ class NestedArchimedean(copies.Stackable):
         max_two_sided: The most cells in a row that are interval-censored, or censored against the
             copula's natural side (which is right if ``survival``, and left if not). Without
             ``survival``, cells with an entry count too. It is needed only if those masks are
-            traced, as in a minibatch.
+            traced, as in a minibatch, and ``num_points`` is not given.
+        num_points: Integrate rows with many two-sided cells at about this many likelihoods a row,
+            and accept the error, which ``log_prob_error`` states. None holds every row to 1e-4.
         validate_args: Whether to report faults in concrete input. They give -inf either way.
 
     >>> from numpyro_nac import Clayton, Tree
@@ -80,7 +82,8 @@ class NestedArchimedean(copies.Stackable):
 
     # Pickles hold these names.
     pytree_data_fields = ("_generators", "_margins", "_censoring")
-    pytree_aux_fields = ("tree", "survival", "_most_two_sided", "_most_in_orthant")
+    pytree_aux_fields = ("tree", "survival", "num_points", "_most_two_sided", "_most_in_orthant")
+    num_points: int | None = None
     # Kept out of the pytree, where new labels would mean a new compilation.
     _labels: dict[str, Labels] = {}
     # By argument, the masked entries that count as missing if ``value`` is masked there too.
@@ -100,9 +103,18 @@ class NestedArchimedean(copies.Stackable):
         missing: ArrayLike | None = None,
         entry: ArrayLike | None = None,
         max_two_sided: int | None = None,
+        num_points: int | None = None,
         validate_args: bool | None = None,
     ) -> None:
         require_tree(tree)
+        if num_points is not None:
+            if (
+                isinstance(num_points, bool)
+                or not isinstance(num_points, Integral)
+                or num_points < 1
+            ):
+                raise ValueError(f"num_points is {num_points!r}. Pass a whole number, such as 256.")
+            self.num_points = int(num_points)
         if not isinstance(survival, bool | np.bool_):
             raise TypeError(f"survival is {survival!r:.80}. Pass True or False, for all columns.")
         if not is_double():
@@ -127,7 +139,7 @@ class NestedArchimedean(copies.Stackable):
         super().__init__(row_shape, validate_args)
         self._most_two_sided = self._count_two_sided(max_two_sided)
         # A traced orthant pays for every column, unless that is too many or it is the entry's.
-        is_bounded = tree.dim > MOST_TWO_SIDED or (entry is not None and not survival)
+        is_bounded = tree.dim > limits.MOST_FOR_CORNERS or (entry is not None and not survival)
         is_bounded = is_bounded and max_two_sided is not None
         self._most_in_orthant = (self._most_two_sided or 0) if is_bounded else tree.dim
 
@@ -165,6 +177,11 @@ class NestedArchimedean(copies.Stackable):
         """The censored log-likelihood of each row."""
         joint, value = read_value(self, value)
         return copies.for_each(joint, NestedArchimedean._log_prob, value)
+
+    def log_prob_error(self, value: ArrayLike) -> Array:
+        """For each row, an estimate of ``log_prob``'s absolute error; 0 with no two-sided cell."""
+        joint, value = read_value(self, value)
+        return copies.for_each(joint, NestedArchimedean._log_prob_error, value)
 
     def log_cdf(self, value: ArrayLike) -> Array:
         """log P(all X <= value), whatever the masks and the entry. A cell of inf is left out."""
@@ -212,7 +229,7 @@ class NestedArchimedean(copies.Stackable):
 
     @property
     def _joint(self) -> Joint:
-        return Joint(self.tree, self._generators, self._margins, self.survival)
+        return Joint(self.tree, self._generators, self._margins, self.survival, self.num_points)
 
     def _read_corner(self, value: ArrayLike, left_out: float) -> Array:
         """An orthant's corner, with ``left_out`` in its masked cells."""
@@ -239,6 +256,15 @@ class NestedArchimedean(copies.Stackable):
             result, is_bad = result - log_seen, is_bad | (log_seen == -jnp.inf)
         result = _unless(is_bad, -jnp.inf, result)
         return jnp.broadcast_to(result, jnp.broadcast_shapes(result.shape, copies.full_shape(self)))
+
+    def _log_prob_error(self, value: Array) -> Array:
+        cells, is_bad = self._cells(value)
+        error = log_mass_error(self._joint, cells, self._most_two_sided)
+        if self._censoring.entry is not None and not self.survival:
+            seen = self._orthant(self._censoring.floor(), np.inf)
+            error += log_mass_error(self._joint, seen, self._most_in_orthant)
+        error = _unless(is_bad, 0.0, error)
+        return jnp.broadcast_to(error, jnp.broadcast_shapes(error.shape, copies.full_shape(self)))
 
     def _log_orthant(self, lower: ArrayLike, upper: ArrayLike, is_two_sided: bool) -> Array:
         cells = self._orthant(lower, upper)
@@ -315,23 +341,23 @@ class NestedArchimedean(copies.Stackable):
         mask = self._censoring.may_be_two_sided(self.survival)
         if is_concrete(mask):
             found = self._most_in_a_row(mask)
-            if found > MOST_TWO_SIDED:  # intervals that overhang the top are one-sided
+            if found > limits.MOST_FOR_CORNERS:  # intervals that overhang the top are one-sided
                 high = self._margins.bounds()[1]
                 found = self._most_in_a_row(self._censoring.may_be_two_sided(self.survival, high))
             if self.survival or (self._censoring.upper is None and self._censoring.entry is None):
-                refuse_too_many_corners(found, self.survival)
+                limits.refuse_many_two_sided(self.tree, found)
             if stated is None:
                 return found or None
-        if stated is None and self.tree.dim > _FEW_COLUMNS:
+        if stated is None and self.num_points is None and self.tree.dim > _FEW_COLUMNS:
             natural = "right" if self.survival else "left"
             raise ValueError(
                 f"With survival={self.survival}, each censored cell that is not {natural}-censored "
-                "doubles its row's cost, and traced masks hide how many there are. Pass "
-                f"max_two_sided=k, the most such cells in any row (up to {MOST_TWO_SIDED}). For "
+                "adds to its row's cost, and traced masks hide how many there are. Pass "
+                "max_two_sided=k, the most such cells in any row, or num_points. For "
                 "right-censored times, survival=True needs none."
             )
         count = self.tree.dim if stated is None else min(stated, self.tree.dim)
-        refuse_too_many_corners(count, self.survival)
+        limits.refuse_many_two_sided(self.tree, count)
         return count
 
     def _most_in_a_row(self, mask: Array | np.ndarray) -> int:

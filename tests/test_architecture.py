@@ -13,7 +13,8 @@ MODULES = {
 }
 # Each part may import only those before it. CONTRIBUTING.md has the same order.
 LAYERS = """compatibility numerics arrays tree kernel generators margins likelihood sampling
-    transforms priors distribution datasets data fit plots __init__ __main__""".split()  # noqa: SIM905
+    transforms priors distribution mixture datasets data fit plots
+    __init__ __main__""".split()  # noqa: SIM905
 # Other libraries' names, which are meant to be used in spite of their underscores.
 NAMED_TUPLE_METHODS = {"_asdict", "_fields", "_make", "_replace"}
 NUMPYRO_HOOKS = {"_batch_shape", "_event_shape", "_inverse", "_validate_args"}

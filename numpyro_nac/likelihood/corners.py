@@ -8,18 +8,16 @@ lies between that rule and Simpson's, and their gap bounds the error.
 
 import math
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import DTypeLike
 
 from numpyro_nac.arrays.eager import is_staged
 from numpyro_nac.generators.nodes import NodeGenerators
+from numpyro_nac.likelihood.boxes import Boxes
 from numpyro_nac.likelihood.copula import log_argument_derivative, may_cancel
-from numpyro_nac.numerics.logspace import log_add
 from numpyro_nac.numerics.rounding import error_from_drift
 from numpyro_nac.tree import Tree
 
@@ -27,29 +25,6 @@ from numpyro_nac.tree import Tree
 _GAUSS_POINTS = (0.5 - math.sqrt(1 / 12), 0.5 + math.sqrt(1 / 12))
 # Outside jit, a group of rows is padded to a multiple of at least this many cells of corners.
 _LEAST_CELLS = 4096
-
-
-class Boxes(NamedTuple):
-    """Arrays of (rows, columns). A two-sided cell runs from t to t + width."""
-
-    log_t: Array
-    log_width: Array
-    observed: Array
-    two_sided: Array
-
-    def at(self, fraction: Array | float) -> Array:
-        """log t at a positive fraction of each cell's width."""
-        return log_add(self.log_t, self.log_width + jnp.log(fraction))
-
-    @property
-    def rank(self) -> Array:
-        """Each two-sided cell's position among its row's."""
-        return jnp.maximum(jnp.cumsum(self.two_sided, axis=-1) - 1, 0)
-
-
-def most_error(dtype: DTypeLike) -> float:
-    """The estimated error in a log mass beyond which its row is given up."""
-    return 1e-4 if dtype == jnp.float64 else 1e-2
 
 
 def log_box_mass(

@@ -22,9 +22,11 @@ from numpyro_nac.arrays.concrete import (
 from numpyro_nac.arrays.eager import Whole, held, whole
 from numpyro_nac.generators import nesting
 from numpyro_nac.generators.nodes import NodeGenerators
+from numpyro_nac.likelihood.boxes import Boxes, most_error
 from numpyro_nac.likelihood.censoring import Cells
 from numpyro_nac.likelihood.copula import has_cancelled, leaf_arguments, log_copula_derivative
-from numpyro_nac.likelihood.corners import Boxes, log_box_mass, most_error
+from numpyro_nac.likelihood.limits import refuse_many_two_sided
+from numpyro_nac.likelihood.two_sided import log_box_mass
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.margins.inspection import interior_point
 from numpyro_nac.numerics.logspace import log1mexp, once
@@ -32,10 +34,6 @@ from numpyro_nac.numerics.rounding import error_from_drift
 from numpyro_nac.tree import Tree
 
 T = TypeVar("T")
-
-# A limit on cost, not on accuracy: such a row has 2^14 = 16,384 corners.
-MOST_TWO_SIDED = 14
-_LATENT_TIMES = "Sample the times in those cells instead: see 'Latent times' in docs/censoring.md."
 
 
 @jax.tree_util.register_dataclass
@@ -47,6 +45,7 @@ class Joint:
     generators: NodeGenerators
     margins: Margins
     survival: bool = field(metadata={"static": True})
+    num_points: int | None = field(default=None, metadata={"static": True})
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -106,15 +105,6 @@ class View(NamedTuple):
     """By row."""
 
 
-def refuse_too_many_corners(count: int, survival: bool) -> None:
-    if count > MOST_TWO_SIDED:
-        side = "above" if survival else "below"
-        raise ValueError(
-            f"A row has {count} cells that are bounded from {side}, which with survival={survival} "
-            f"costs 2^{count} terms; the limit is {MOST_TWO_SIDED} such cells. {_LATENT_TIMES}"
-        )
-
-
 def log_mass(joint: Joint, cells: Cells, most_two_sided: int | None) -> Array:
     """The log of the joint density in the observed cells, integrated over the others' bounds.
 
@@ -129,9 +119,21 @@ def log_mass(joint: Joint, cells: Cells, most_two_sided: int | None) -> Array:
             f"The probability of row {', '.join(map(str, row)) or 0} has lost its digits, or the "
             "row has more two-sided cells than max_two_sided. Its corners may cancel, a parameter "
             "may be huge, or a margin or generator that is given as a formula may be too far in "
-            "its tail. docs/limits.md has the remedy for each."
+            "its tail. With many two-sided cells, num_points accepts a larger error, which "
+            "log_prob_error states. docs/limits.md has the remedy for each."
         )
     return result
+
+
+def log_mass_error(joint: Joint, cells: Cells, most_two_sided: int | None) -> Array:
+    """An estimate of ``log_mass``'s error, beyond the rounding of a row with no two-sided cell."""
+    view = view_from_copula(joint, cells)
+    counts = count_two_sided(joint, view.two_sided, most_two_sided)
+    if not counts.any():
+        return jnp.zeros(())
+    boxes, _, width_error = make_boxes(joint, view)
+    error = _by_row(joint, boxes, counts, states_error=True)[1] + width_error
+    return jax.lax.stop_gradient(jnp.where(view.is_possible, error, 0.0))
 
 
 def log_mass_and_lost(
@@ -152,7 +154,7 @@ def log_mass_and_lost(
         view = view._replace(loglog_u=hold(view.loglog_u), log_u=jax.tree.map(hold, view.log_u))
     if counts is None:
         counts = count_two_sided(joint, view.two_sided, most_two_sided)
-    refuse_too_many_corners(int(counts.max(initial=0)), joint.survival)
+    refuse_many_two_sided(joint.tree, int(counts.max(initial=0)))
     is_lost: Mask
     if counts.any():
         result, is_lost = _log_box_mass(joint, view, counts)
@@ -222,7 +224,7 @@ def _through_margins(
 def count_two_sided(joint: Joint, two_sided: Mask, most: int | None) -> np.ndarray:
     """Each row's number of two-sided cells, or the bound on it if they are traced."""
     counts = np.sum(two_sided, axis=-1) if is_concrete(two_sided) else np.array(most or 0)
-    refuse_too_many_corners(int(counts.max(initial=0)), joint.survival)
+    refuse_many_two_sided(joint.tree, int(counts.max(initial=0)))
     return counts
 
 
@@ -249,16 +251,26 @@ def _loglog_level(joint: Joint, side: Side) -> Array:
 def _log_box_mass(joint: Joint, view: View, counts: np.ndarray) -> tuple[Array, Array]:
     """The copula's part of ``log_mass``, and the rows where it cannot be trusted."""
     boxes, log_jacobian, width_error = make_boxes(joint, view)
-    shape = jnp.broadcast_shapes(boxes.log_t.shape[:-1], joint.generators.batch_shape)
-    if not math.prod(shape):
-        return jnp.zeros(shape), jnp.zeros(shape, bool)
-    rows = Boxes(*(array.reshape(-1, joint.tree.dim) for array in boxes))
-    generators, row_counts = joint.generators.as_rows(shape), np.broadcast_to(counts, shape).ravel()
-    result, error = (
-        x.reshape(shape) for x in log_box_mass(joint.tree, generators, rows, row_counts)
-    )
+    result, error = _by_row(joint, boxes, counts, states_error=False)
+    if not result.size:
+        return result, jnp.zeros(result.shape, bool)
     errors = error, width_error, boxes.two_sided, counts
     return _check_digits(result, log_jacobian, view.loglog_u, *errors, cells=view.loglog_u.size)
+
+
+def _by_row(
+    joint: Joint, boxes: Boxes, counts: np.ndarray, states_error: bool
+) -> tuple[Array, Array]:
+    """``log_box_mass`` for any leading axes."""
+    shape = jnp.broadcast_shapes(boxes.log_t.shape[:-1], joint.generators.batch_shape)
+    if not math.prod(shape):
+        return jnp.zeros(shape), jnp.zeros(shape)
+    rows = Boxes(*(array.reshape(-1, joint.tree.dim) for array in boxes))
+    generators, counts = joint.generators.as_rows(shape), np.broadcast_to(counts, shape).ravel()
+    result, error = log_box_mass(
+        joint.tree, generators, rows, counts, joint.num_points, states_error
+    )
+    return result.reshape(shape), error.reshape(shape)
 
 
 @whole()

@@ -10,6 +10,20 @@ from numpyro_nac.tree import Tree, depths, sizes
 _MOST_IN_A_WIDE_TREE_GROUP = 150
 _MOST_IN_FLOAT32 = 100
 _MOST_DEPTH = 50
+# A limit on cost, not on accuracy: such a row has 2^14 = 16,384 corners.
+MOST_FOR_CORNERS = 14
+# More two-sided cells are integrated over the frailties, in a tree of up to this many columns.
+MOST_COLUMNS_FOR_FRAILTIES = 300
+
+
+def refuse_many_two_sided(tree: Tree, count: int) -> None:
+    if count > MOST_FOR_CORNERS and tree.dim > MOST_COLUMNS_FOR_FRAILTIES:
+        raise ValueError(
+            f"A row has {count} two-sided cells. In a tree of more than "
+            f"{MOST_COLUMNS_FOR_FRAILTIES} columns the limit is {MOST_FOR_CORNERS} such cells, "
+            "with or without num_points. Flip survival, or sample the times in those cells: see "
+            "'Latent times' in docs/censoring.md."
+        )
 
 
 def refuse_large_tree(tree: Tree, generators: NodeGenerators) -> None:

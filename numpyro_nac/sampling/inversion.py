@@ -5,35 +5,32 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel.shapes import CellValues
+from numpyro_nac.likelihood.boxes import Boxes
 from numpyro_nac.likelihood.copula import leaf_arguments, log_argument_derivative
-from numpyro_nac.likelihood.corners import Boxes, log_box_mass, most_error
 from numpyro_nac.numerics.logspace import log_add
-from numpyro_nac.numerics.solve import Search, find_zero, halley_slope
+from numpyro_nac.numerics.solve import Search, halley_slope
 from numpyro_nac.sampling.arrivals import log_exponentials
+from numpyro_nac.sampling.two_sided import draw_two_sided, first_pending, of_cell
 from numpyro_nac.tree import Tree
 
 
-def draw(key: Array, tree: Tree, generators: NodeGenerators, boxes: Boxes, most: int) -> CellValues:
+def draw(
+    key: Array,
+    tree: Tree,
+    generators: NodeGenerators,
+    boxes: Boxes,
+    most: int,
+    num_points: int | None,
+) -> CellValues:
     """log t for every cell, given boxes that have at most ``most`` two-sided cells a row."""
     noise = log_exponentials(key, boxes.log_t.shape)
     if most:  # these go first, so that the others need no corners
-        boxes = _draw_two_sided(tree, generators, boxes, noise, most)
+        boxes = draw_two_sided(tree, generators, boxes, noise, most, num_points)
     return _draw_one_sided(tree, generators, boxes, noise)
-
-
-def _first(pending: Array) -> Array:
-    """A mask of each row's first pending cell."""
-    return pending & (jnp.cumsum(pending, axis=-1) == 1)
-
-
-def _of_cell(values: Array, cell: Array) -> Array:
-    """Each row's value in the one cell that the mask picks."""
-    return jnp.where(cell, values, 0.0).sum(axis=-1)
 
 
 class _Progress(NamedTuple):
@@ -61,8 +58,8 @@ def _draw_one_sided(
 
     def advance(progress: _Progress) -> _Progress:
         log_t, observed, is_new, whole, log_rate, search = progress
-        cell = _first(~observed)
-        log_e, bound = _of_cell(noise, cell), _of_cell(log_t, cell)
+        cell = first_pending(~observed)
+        log_e, bound = of_cell(noise, cell), of_cell(log_t, cell)
 
         def moved_by(distance: Array) -> Array:
             return jnp.where(cell, log_add(bound, distance)[:, None], log_t)
@@ -71,7 +68,7 @@ def _draw_one_sided(
         beyond, density = log_argument_derivative(
             tree, generators, moved_by(distance), jnp.stack([observed, observed | cell])
         )
-        is_sibling = nodes == _of_cell(nodes, cell)[:, None]
+        is_sibling = nodes == of_cell(nodes, cell)[:, None]
         is_empty = ~(is_sibling & (log_t > -jnp.inf)).any(axis=-1)  # its rate may be infinite
         whole = jnp.where(is_new, beyond, whole)
         log_rate = jnp.where(is_new, jnp.where(is_empty, jnp.nan, density - beyond), log_rate)
@@ -93,7 +90,7 @@ def _draw_one_sided(
 
         # A new search starts as if the hazard kept its rate. With no rate, it starts from a
         # marginal draw, or from a distance that a far bound does not swallow.
-        fallback = jnp.maximum(jnp.nan_to_num(_of_cell(marginal_draws, cell)), bound - 5)
+        fallback = jnp.maximum(jnp.nan_to_num(of_cell(marginal_draws, cell)), bound - 5)
         begun = Search.begin(jnp.where(jnp.isfinite(log_rate), log_e - log_rate, fallback))
         search = jax.tree.map(partial(jnp.where, is_new), begun, search)
 
@@ -118,40 +115,3 @@ def _halley_gamma_slope(value: Array, slope: Array, log_decay: Array) -> Array:
     """
     corrected = halley_slope(value, slope, jnp.exp(log_decay) - slope)
     return jnp.where(log_decay <= 0, corrected, slope)
-
-
-def _draw_two_sided(
-    tree: Tree, generators: NodeGenerators, boxes: Boxes, noise: CellValues, most: int
-) -> Boxes:
-    """The boxes, with every two-sided cell drawn in turn and then marked as observed."""
-    size, eps = len(noise), float(jnp.finfo(noise.dtype).eps)
-    thrice = jax.tree.map(lambda x: x if len(x) == 1 else jnp.concatenate([x] * 3), generators)
-
-    def search(boxes: Boxes, cell: Array, log_e: Array) -> Array:
-        log_uniform = -jnp.exp(log_e)
-
-        def excess(distance: Array) -> tuple[Array, Array]:
-            """The log of the box's mass up to that distance, over a uniform fraction of all."""
-            part = boxes._replace(log_width=jnp.where(cell, distance[:, None], boxes.log_width))
-            log_t = jnp.where(cell, part.at(1.0), boxes.log_t)
-            end = Boxes(log_t, boxes.log_width, boxes.observed | cell, boxes.two_sided & ~cell)
-            joined = Boxes(*map(jnp.concatenate, zip(boxes, part, end, strict=True)))
-            masses, errors = log_box_mass(tree, thrice, joined, np.full(3 * size, most))
-            (whole, within, density), errors = masses.reshape(3, size), errors.reshape(3, size)
-            value, error = within - whole - log_uniform, errors[0] + errors[1]
-            # A lost sum is a tiny one, which is still right about the direction.
-            is_sure = (error < 2 * most_error(noise.dtype)) | (jnp.abs(value) > error)
-            value = jnp.where(is_sure, jnp.where(jnp.abs(value) < error, 0.0, value), jnp.nan)
-            return jnp.where(cell.any(axis=-1), value, 0.0), jnp.exp(distance + density - within)
-
-        width = _of_cell(boxes.log_width, cell)
-        return find_zero(excess, width + log_uniform, high=width, noise=eps**0.6)
-
-    def draw_next(boxes: Boxes) -> Boxes:
-        """Draw each row's first two-sided cell, and call it observed."""
-        cell = _first(boxes.two_sided)
-        distance = search(boxes, cell, _of_cell(noise, cell))
-        log_t = jnp.where(cell, log_add(boxes.log_t, distance[:, None]), boxes.log_t)
-        return Boxes(log_t, boxes.log_width, boxes.observed | cell, boxes.two_sided & ~cell)
-
-    return lax.while_loop(lambda boxes: boxes.two_sided.any(), draw_next, boxes)

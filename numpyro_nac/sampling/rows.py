@@ -13,14 +13,14 @@ from numpyro_nac.generators import nesting
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel.shapes import CellValues
 from numpyro_nac.likelihood import joint as likelihood
+from numpyro_nac.likelihood.boxes import Boxes
 from numpyro_nac.likelihood.censoring import Cells
-from numpyro_nac.likelihood.corners import Boxes
 from numpyro_nac.likelihood.joint import Joint
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.sampling import arrivals, inversion, radii
 from numpyro_nac.tree import Tree
 
-_invert = Whole(inversion.draw, static=(4,))
+_invert = Whole(inversion.draw, static=(4, 5))
 
 
 def sample(key: Array, joint: Joint, shape: tuple[int, ...]) -> Array:
@@ -53,7 +53,8 @@ def sample_within(
     skip = ~is_drawable[..., None]
     boxes = boxes._replace(observed=boxes.observed | skip, two_sided=boxes.two_sided & ~skip)
     boxes = Boxes(*(jnp.broadcast_to(x, (*shape, tree.dim)).reshape(-1, tree.dim) for x in boxes))
-    log_t = _invert(key, tree, lax.stop_gradient(joint.generators.as_rows(shape)), boxes, most)
+    generators = lax.stop_gradient(joint.generators.as_rows(shape))
+    log_t = _invert(key, tree, generators, boxes, most, joint.num_points)
 
     lower, upper = (jnp.asarray(end, float) for end in lax.stop_gradient(cells[:2]))
     draws = jnp.clip(_to_data(joint, log_t, shape), jnp.nextafter(lower, jnp.inf), upper)
