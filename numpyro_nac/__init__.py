@@ -28,6 +28,8 @@ from numpyro_nac.generators.families import (
 )
 from numpyro_nac.generators.nesting import check_nesting
 from numpyro_nac.generators.neural import NeuralFamily
+from numpyro_nac.margins.times import Cure, PiecewiseExponential, ProportionalHazards, SplineHazard
+from numpyro_nac.mixture import Mixture
 from numpyro_nac.priors import nesting_prior
 from numpyro_nac.transforms import NestingTransform
 from numpyro_nac.tree import Tree
@@ -39,12 +41,14 @@ __all__ = [
     "BB1",
     "ACNet",
     "Clayton",
+    "Cure",
     "Frank",
     "Generator",
     "Gumbel",
     "Independence",
     "InverseGaussian",
     "Joe",
+    "Mixture",
     "Nelsen9",
     "Nelsen12",
     "Nelsen13",
@@ -52,6 +56,9 @@ __all__ = [
     "NestedArchimedean",
     "NestingTransform",
     "NeuralFamily",
+    "PiecewiseExponential",
+    "ProportionalHazards",
+    "SplineHazard",
     "Tree",
     "check_nesting",
     "datasets",

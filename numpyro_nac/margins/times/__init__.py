@@ -1,0 +1,3 @@
+"""Margins for times."""
+
+Cure = PiecewiseExponential = ProportionalHazards = SplineHazard = NotImplemented

@@ -1,0 +1,3 @@
+"""Mixtures."""
+
+Mixture = NotImplemented
