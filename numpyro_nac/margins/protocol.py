@@ -6,6 +6,7 @@ from jax import Array
 from numpyro.distributions import Distribution
 
 from numpyro_nac.margins.classes import TAIL_METHODS, owner
+from numpyro_nac.numerics.logspace import Level
 
 
 class HazardMargin(Distribution):
@@ -15,6 +16,9 @@ class HazardMargin(Distribution):
     methods take finite times strictly inside the support, and valid parameters. Their results
     broadcast against the batch.
     """
+
+    adds_cure = False
+    """Whether it puts a mass of its own at inf."""
 
     @property
     def bases(self) -> list[Distribution]:
@@ -27,6 +31,14 @@ class HazardMargin(Distribution):
 
     def time_at(self, log_cumulative: Array) -> Array:
         """The time at which log H reaches this finite value, or inf if it never does."""
+        raise NotImplementedError
+
+    def cured_level(self) -> Level:
+        """S(t) as t tends to inf. It is asked only if this margin or a base ``adds_cure``."""
+        raise NotImplementedError
+
+    def log_mass_between(self, start: Array, stop: Array) -> tuple[Array, Array]:
+        """log P(start < X <= stop) and its relative error. It too is asked only with a cure."""
         raise NotImplementedError
 
     def guarded(self, guard_base: Callable[[Distribution], Distribution]) -> "HazardMargin":
