@@ -14,10 +14,12 @@ import numpy as np
 from numpyro_nac.arrays.concrete import is_double
 from numpyro_nac.fit.axes import Axes
 from numpyro_nac.fit.influence import Probe
+from numpyro_nac.fit.integration_error import integration_problem
 from numpyro_nac.fit.mle._errors import standard_errors
 from numpyro_nac.fit.mle._likelihood import Likelihood
-from numpyro_nac.fit.mle._result import MLEFit
+from numpyro_nac.fit.mle._result import MLEFit, shown_sites
 from numpyro_nac.fit.mle._search import find_start, maximise
+from numpyro_nac.fit.mle._uncertainty import measure_uncertainty
 from numpyro_nac.fit.replay import Arrays, count_cells
 from numpyro_nac.fit.sites import count_rows, is_derived, is_imputed, observed_sites
 
@@ -42,7 +44,8 @@ def fit_mle(
     Every latent site and ``param`` is a parameter. A prior gives its support and a starting value;
     neither its density nor a Jacobian enters. The likelihood is that of the observed sites and the
     factors, with their masks and scales, on all rows even if a plate subsamples. There is a
-    warning if no maximum is reached, if it is on a boundary, or if the Hessian is singular.
+    warning if no maximum is reached, if it is on a boundary, if the Hessian is singular, or if
+    ``num_points`` leaves an error that matters.
 
     Args:
         model: The model, as it would be given to NUTS.
@@ -84,7 +87,13 @@ def fit_mle(
         name: found[name] for name in likelihood.sites if name in [*likelihood.slices, *derived]
     }
     labels, note = _labels(likelihood, values)
-    errors, problems, converged = standard_errors(likelihood, maximum, values, labels)
+    params = {name: values[name] for name in likelihood.slices}
+    shown = shown_sites(params, {name: values[name] for name in derived})
+    errors, slopes, problems, converged = standard_errors(
+        likelihood, maximum, values, labels, shown
+    )
+    if problem := integration_problem(likelihood.sites, likelihood.trace_with, [params]):
+        problems.append(problem)
     problems += [_IMPUTED.format(n) for n in likelihood.slices if is_imputed(likelihood.sites[n])]
     for name, is_filler in likelihood.find_fillers(maximum.x).items():
         if name in values:  # a parameter keeps its filler, so that it can start NUTS
@@ -94,7 +103,7 @@ def fit_mle(
     for message in filter(None, [*problems, note]):
         warnings.warn(message, stacklevel=2)
     return MLEFit(
-        params={name: values[name] for name in likelihood.slices},
+        params=params,
         std_errors={name: errors[name] for name in likelihood.slices},
         derived={name: values[name] for name in derived},
         derived_std_errors={name: errors[name] for name in derived},
@@ -106,12 +115,13 @@ def fit_mle(
         model=model,
         _labels=labels,
         _note=note,
+        _uncertainty=measure_uncertainty(likelihood, maximum, slopes),
     )
 
 
 def _why_no_start(likelihood: Likelihood, start: np.ndarray) -> str:
     # Outside jit, a distribution that can name the faulty cell raises or warns here.
-    terms = likelihood.terms(start)
+    terms = {name: term.sum() for name, term in likelihood.terms(start).items()}
     faults = [f"{name!r} gives {term}" for name, term in terms.items() if not np.isfinite(term)]
     cause = f"site {', and '.join(faults)}" if faults else "its gradient is not"
     return (

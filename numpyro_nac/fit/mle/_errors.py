@@ -7,6 +7,7 @@ bijection gives just the inverse Hessian of the parameters' own scale.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,21 +42,39 @@ _PROBLEMS = {
 }
 
 
+class Verdict(NamedTuple):
+    errors: Arrays
+    """Of the parameters and the deterministic sites."""
+    slopes: Arrays
+    """For the sites in the summary, each entry's derivative along each curved direction."""
+    problems: list[str]
+    converged: bool
+
+
 def standard_errors(
-    likelihood: Likelihood, maximum: Maximum, values: Arrays, labels: Mapping[str, list[str]]
-) -> tuple[Arrays, list[str], bool]:
-    """The errors of parameters and deterministic sites, the problems, and whether it converged."""
+    likelihood: Likelihood,
+    maximum: Maximum,
+    values: Arrays,
+    labels: Mapping[str, list[str]],
+    shown: list[str],
+) -> Verdict:
     x = maximum.x
     if not maximum.is_reached:
-        return {name: np.full(v.shape, np.nan) for name, v in values.items()}, [_UNFINISHED], False
+        unknown = {name: np.full(value.shape, np.nan) for name, value in values.items()}
+        no_slopes = {name: np.zeros((values[name].size, 0)) for name in shown}
+        return Verdict(unknown, no_slopes, [_UNFINISHED], False)
 
     def slopes(direction: np.ndarray, point: np.ndarray = x) -> Arrays:
         found = likelihood.values_and_slopes(point, direction)[1]
         return {name: np.abs(found[name]).ravel() for name in values}
 
     errors: Arrays = {name: np.zeros(value.size) for name, value in values.items()}
-    for direction in maximum.curved:
-        errors = {name: np.hypot(errors[name], slope) for name, slope in slopes(direction).items()}
+    kept = {name: np.zeros((values[name].size, len(maximum.curved))) for name in shown}
+    for index, direction in enumerate(maximum.curved):
+        found = likelihood.values_and_slopes(x, direction)[1]
+        errors = {name: np.hypot(error, found[name].ravel()) for name, error in errors.items()}
+        for name in shown:
+            kept[name][:, index] = found[name].ravel()
 
     lacking = {
         kind: {name: np.zeros(value.size, bool) for name, value in values.items()}
@@ -86,7 +105,7 @@ def standard_errors(
         if names or (kind == "flat" and len(maximum.flat)):
             problems[kind] = _PROBLEMS[kind].format(_listed(names))
     errors = {name: error.reshape(values[name].shape) for name, error in errors.items()}
-    return errors, list(problems.values()), problems.keys() <= {"boundary"}
+    return Verdict(errors, kept, list(problems.values()), problems.keys() <= {"boundary"})
 
 
 def _listed(names: list[str]) -> str:

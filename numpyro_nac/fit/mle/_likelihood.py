@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,8 @@ from numpyro.infer import init_to_feasible, init_to_median
 
 from numpyro_nac.arrays.concrete import as_float_array
 from numpyro_nac.arrays.eager import jit_for
-from numpyro_nac.fit.mle._supports import onto_support
+from numpyro_nac.fit.mle._rows import terms_by_row
+from numpyro_nac.fit.mle._supports import entry_bounds, onto_support
 from numpyro_nac.fit.replay import (
     Arrays,
     Program,
@@ -26,7 +28,7 @@ from numpyro_nac.fit.replay import (
     scan_step,
     value_shape,
 )
-from numpyro_nac.fit.sites import is_derived, is_imputed, is_term, stand_in, weight
+from numpyro_nac.fit.sites import is_derived, is_imputed, is_term, stand_in
 
 _PRIOR_DRAWS = 201  # for a prior's median; odd, so that it is one of the draws
 # Up to this many observed numbers, compiling takes longer than the whole search.
@@ -36,9 +38,21 @@ _TRIES = 20  # at a finite point near the start, each half as far as the last
 _RUNS, _RUNS_A_PARAMETER = 200, 30
 
 
+class _Curvature(NamedTuple):
+    loss_and_gradient: tuple[jax.Array, jax.Array]
+    product: jax.Array
+    """The Hessian times a step."""
+    scores: dict[str, jax.Array]
+    """Each row's slope along that step, which the product needs anyway."""
+
+
 class _Start(NamedTuple):
     free: jax.Array
     is_inside: jax.Array
+
+
+class _Bounds(NamedTuple):
+    ends: jax.Array
 
 
 class Likelihood:
@@ -67,7 +81,7 @@ class Likelihood:
         }
         self.guess = np.concatenate([np.zeros(0), *map(np.ravel, self._guesses.values())])
         self.slices, self._is_used = dict(self._places), np.ones(len(self.guess), bool)
-        self._moves = jax.jit(lambda x, step: jax.jvp(self._values, (x,), (step,)))
+        self._moves = jax.jit(lambda x, step: jax.jvp(self._values, (x,), (step,), has_aux=True))
         # Outside jit, so that the model's distributions check their data.
         self.sites = self.trace_with(self.values(self.guess))
         if unknown := [name for name in init_values if name not in self._guesses]:
@@ -83,20 +97,26 @@ class Likelihood:
                 "fit_mle the data, and check that they reach obs= in numpyro.sample."
             )
 
-        gradient = jax.value_and_grad(lambda x: -sum(self.terms(x).values(), jnp.zeros(())))
-        self._gradient = jax.jit(gradient)
+        def loss(x: jax.Array) -> tuple[jax.Array, dict[str, jax.Array]]:
+            terms = self.terms(x)
+            return -sum(map(jnp.sum, terms.values()), jnp.zeros(())), terms
+
+        def curvature(x: jax.Array, step: jax.Array) -> _Curvature:
+            found, slopes = jax.jvp(jax.value_and_grad(loss, has_aux=True), (x,), (step,))
+            return _Curvature((found[0][0], found[1]), slopes[1], slopes[0][1])
+
+        self._gradient = jax.jit(jax.value_and_grad(lambda x: loss(x)[0]))
         work = count_cells(self.sites) * (_RUNS + _RUNS_A_PARAMETER * len(self.guess))
-        self._curvature = jit_for(work, lambda x, step: jax.jvp(gradient, (x,), (step,)))
+        self._curvature = jit_for(work, curvature)
+        self._scored_at: np.ndarray | None = None
+        self._scores: Arrays = {}
         cells = sum(np.size(site["value"]) for site in self.sites.values() if is_term(site))
         self._is_small = 0 < cells <= _FEW_CELLS
 
     def terms(self, x: np.ndarray | jax.Array) -> dict[str, jax.Array]:
-        """The log-likelihood of each observed site and factor, from all the free numbers."""
-        return {
-            name: jnp.sum(weight(site) * site["fn"].log_prob(site["value"]))
-            for name, site in self._trace_at(x).items()
-            if is_term(site)
-        }
+        """The log-likelihood of each observed site and factor by row, from all the free numbers."""
+        sites = self._trace_at(x)
+        return {name: terms_by_row(site) for name, site in sites.items() if is_term(site)}
 
     def loss_and_gradient(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         """Minus the log-likelihood: inf, with a zero gradient, if either cannot be computed."""
@@ -110,10 +130,22 @@ class Likelihood:
         return math.inf, np.zeros_like(x)
 
     def hessian(self, x: np.ndarray) -> np.ndarray:
-        """The loss's exact Hessian, a column at a time, so that it needs no more memory."""
-        products = (self._curvature(self._all(x), self._all(step)) for step in np.eye(len(x)))
-        columns = np.array([np.asarray(found[1][1])[self._is_used] for found in products])
-        return (columns + columns.T).reshape(len(x), len(x)) / 2
+        """The loss's exact Hessian, a column at a time, to save memory."""
+        self._scored_at, columns = x, np.zeros((len(x), len(x)))
+        for index, step in enumerate(np.eye(len(x))):
+            found = self._curvature(self._all(x), self._all(step))
+            columns[index] = np.asarray(found.product)[self._is_used]
+            for name, by_row in found.scores.items():
+                if name not in self._scores:
+                    self._scores[name] = np.empty((len(x), *by_row.shape))
+                self._scores[name][index] = by_row
+        return (columns + columns.T) / 2
+
+    def scores(self, x: np.ndarray) -> Arrays:
+        """By term, each row's gradient, on a first axis. They come with the last Hessian."""
+        if self._scored_at is not x:
+            self.hessian(x)
+        return self._scores
 
     def values(self, x: np.ndarray) -> Arrays:
         """The parameters and deterministic sites by name."""
@@ -121,7 +153,27 @@ class Likelihood:
 
     def values_and_slopes(self, x: np.ndarray, step: np.ndarray) -> tuple[Arrays, Arrays]:
         """The same, and their derivatives along ``step``."""
-        return jax.tree.map(np.array, self._moves(self._all(x), self._all(step)))
+        return jax.tree.map(np.array, self._moves(self._all(x), self._all(step))[:2])
+
+    def ranges(self, x: np.ndarray) -> Arrays:
+        """Each parameter's bounds, as (entries, 2), less those that move with other parameters."""
+        nearby = x + np.random.default_rng(0).uniform(0.05, 0.1, len(x))
+        here, there = (self._moves(self._all(at), self._all(0 * at))[2] for at in (x, nearby))
+        return {
+            name: np.where(np.equal(ends, there[name]), ends, [-np.inf, np.inf]).reshape(-1, 2)
+            for name, ends in jax.device_get(here).items()
+        }
+
+    def traced_values(self, names: list[str], count: int) -> Callable[[np.ndarray], np.ndarray]:
+        """These sites' entries at each of ``count`` vectors: traced now, and compiled if called."""
+
+        def entries(x: jax.Array) -> jax.Array:
+            full = jnp.zeros(len(self._is_used)).at[np.flatnonzero(self._is_used)].set(x)
+            sites = self._trace_at(full)
+            return jnp.concatenate([jnp.asarray(sites[n]["value"], float).ravel() for n in names])
+
+        points = jax.ShapeDtypeStruct((count, len(self.guess)), float)
+        return partial(_run, jax.jit(lambda points: jax.lax.map(entries, points)).trace(points))
 
     def trace_with(self, values: Arrays) -> dict[str, Site]:
         """The model's sites, given its parameters."""
@@ -179,14 +231,18 @@ class Likelihood:
         full[self._is_used] = x
         return full
 
-    def _values(self, x: np.ndarray | jax.Array) -> dict[str, jax.Array]:
-        return {
+    def _values(self, x: jax.Array) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
+        """The parameters and deterministic sites, and the bounds of the former."""
+        sites = self._trace_at(x, with_bounds=True)
+        values = {
             name: jnp.asarray(site["value"], float)
-            for name, site in self._trace_at(x).items()
+            for name, site in sites.items()
             if name in self._places or is_derived(site)
         }
+        noted = {name: sites[name].get("intermediates") for name in self._places}
+        return values, {name: x.ends for name, x in noted.items() if isinstance(x, _Bounds)}
 
-    def _trace_at(self, x: np.ndarray | jax.Array) -> dict[str, Site]:
+    def _trace_at(self, x: np.ndarray | jax.Array, with_bounds: bool = False) -> dict[str, Site]:
         def value(site: Site) -> jax.Array:
             name = site["name"]
             free = jnp.asarray(x)[self._places[name]].reshape(self._guesses[name].shape)
@@ -194,7 +250,10 @@ class Likelihood:
                 free = free[step.position]
             if is_imputed(site) and site["fn"].support.is_discrete:
                 return stand_in(site) + (free > 0.5)  # only so as to see whether it is used
-            return onto_support(site)(free)
+            found = onto_support(site)(free)
+            if with_bounds:
+                site["intermediates"] = _Bounds(entry_bounds(site, jnp.shape(found)))
+            return found
 
         return self._trace(value)
 
@@ -233,6 +292,11 @@ class Likelihood:
                     "off the boundary; under a nesting prior, a child must exceed its parent."
                 )
         return {name: free for name, (free, _) in zip(names, found, strict=True)}
+
+
+def _run(traced: jax.stages.Traced, points: np.ndarray) -> np.ndarray:
+    with jax.enable_x64(True):  # as when it was traced
+        return np.asarray(traced.lower().compile()(points))
 
 
 def _start(site: Site, init_values: Mapping[str, Any]) -> tuple[jax.Array, jax.Array, jax.Array]:

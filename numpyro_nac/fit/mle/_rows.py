@@ -1,0 +1,98 @@
+"""The likelihood row by row, for the sandwich. Rows are those that ``count_rows`` counts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from numpyro_nac.fit.replay import Arrays, Site
+from numpyro_nac.fit.sites import is_factor, observed_sites, row_shape, weight
+
+_ROWS_A_BLOCK = 4096  # so that the scores are never copied whole
+
+
+class NoRowsError(ValueError):
+    """The likelihood is not a sum over rows."""
+
+
+def terms_by_row(site: Site) -> jax.Array:
+    """An observed site's or a factor's scaled log-likelihood, in a term for each row."""
+    inner, hidden = _unsummed(site["fn"])
+    terms = _scale(site, hidden) * inner.log_prob(site["value"])
+    if not hidden:
+        return terms
+    shape = row_shape(site) + site["fn"].event_shape[:hidden]
+    terms = jnp.broadcast_to(terms, np.broadcast_shapes(terms.shape, shape))
+    # Scalars under to_event make one row together, but the first axis always runs over rows.
+    return terms if inner.event_dim else terms.sum(range(max(terms.ndim - hidden, 1), terms.ndim))
+
+
+def score_products(sites: Mapping[str, Site], scores: Arrays, directions: np.ndarray) -> np.ndarray:
+    """The sum over rows of s s' along ``directions``. A site's scores are (parameters, *rows)."""
+    rows: dict[tuple[Hashable, tuple[int, ...]], list[str]] = {}
+    observed = observed_sites(sites, warn=False)
+    for name in [*observed, *(name for name in scores if name not in observed)]:
+        plates = frozenset(frame.name for frame in sites[name]["cond_indep_stack"])
+        key = (plates or name, scores[name].shape[1:])
+        if name in observed or key in rows:
+            rows.setdefault(key, []).append(name)
+        elif scores[name].any():
+            raise NoRowsError(
+                f"The sandwich needs each row's likelihood, but factor {name!r} does not say which "
+                "rows it belongs to. Give it a term for each row, inside the rows' plate."
+            )
+    factors = [name for name in observed if is_factor(sites[name])]
+    if len(factors) > 1 and not all(sites[name]["cond_indep_stack"] for name in factors):
+        raise NoRowsError(
+            f"The sandwich needs each row's likelihood, but the factors {factors} do not say "
+            "whether they share their rows. Put each inside its rows' plate."
+        )
+    if sum(math.prod(shape) for _, shape in rows) < 2:
+        raise NoRowsError(
+            "The sandwich is estimated from how the rows differ, and this likelihood has only one. "
+            "Observe the rows in a plate, and not as a single event."
+        )
+    products, is_moved = np.zeros((len(directions),) * 2), directions.any(axis=0)
+    for (_, shape), names in rows.items():
+        repeats = _repeats([sites[name] for name in names], shape).ravel()
+        for start in range(0, len(repeats), _ROWS_A_BLOCK):
+            block = slice(start, start + _ROWS_A_BLOCK)
+            total = sum(scores[name].reshape(len(is_moved), -1)[is_moved, block] for name in names)
+            # Turned before they are squared, so that nearly collinear parameters keep their digits.
+            turned = directions[:, is_moved] @ total
+            products += (turned / repeats[block]) @ turned.T
+    return products
+
+
+def _repeats(sites: list[Site], shape: tuple[int, ...]) -> np.ndarray:
+    """How many rows each row of these sites stands for.
+
+    Whole scales count repeats, which give w s s'. Others are sampling weights: (w s)(w s)'.
+    """
+    repeats = np.ones(shape)
+    for site in sites:
+        inner, hidden = _unsummed(site["fn"])
+        scale = np.asarray(_scale(site, hidden if inner.event_dim else 0), float)
+        if (scale != np.round(scale)).any():
+            return np.ones(shape)
+        repeats = np.maximum(repeats, scale)
+    return repeats
+
+
+def _unsummed(fn: dist.Distribution) -> tuple[dist.Distribution, int]:
+    """What ``to_event`` wraps, and how many of its axes that would sum."""
+    inner = fn
+    while type(inner) in (dist.Independent, dist.ExpandedDistribution):
+        inner = inner.base_dist
+    hidden = fn.event_dim - inner.event_dim
+    return (inner if hidden else fn), hidden
+
+
+def _scale(site: Site, hidden: int) -> jax.Array | float:
+    scale = weight(site)
+    return jnp.expand_dims(scale, range(-hidden, 0)) if hidden and np.ndim(scale) else scale
