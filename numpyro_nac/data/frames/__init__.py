@@ -1,4 +1,4 @@
-"""A long or wide data frame as values, masks and covariates.
+"""A long, wide or clustered data frame as values, masks and covariates.
 
 ``_read`` runs the steps. ``_table`` finds a column by name, and ``_columns`` reads it as numbers
 or as a factor. ``_layout`` arranges columns as ``(n, d)`` cells, from which ``_events`` and

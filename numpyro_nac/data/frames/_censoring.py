@@ -86,5 +86,7 @@ def is_observed(masks: Masks) -> np.ndarray:
 
 
 def warn_of_empty_outcomes(layout: Layout, missing: np.ndarray) -> None:
-    if empty := [layout.outcomes[index] for index in np.flatnonzero(missing.all(axis=0))]:
+    # A place in a cluster is no outcome: a tree may well have more of them than were filled.
+    is_empty = missing.all(axis=0) & (missing.all() or not layout.is_clustered)
+    if empty := [layout.outcomes[index] for index in np.flatnonzero(is_empty)]:
         warn(f"The table has no data for {listed(empty)}, so every such cell is missing.")

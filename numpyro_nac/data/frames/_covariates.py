@@ -27,7 +27,10 @@ def read_covariates(
                 "before it enters a parameter, even for cells that are missing."
             )
     padded = [name for name, values in found.items() if values.ndim == 2]
-    if padded and is_padding.any():
+    if layout.is_clustered:  # a member's value is valid wherever the covariate may enter
+        for name in padded:
+            found[name] = np.where(is_padding, _first_filled(found[name])[:, None], found[name])
+    elif padded and is_padding.any():
         warn(
             f"The table lacks a row for some outcome of {_some_ids(layout, is_padding)}. Those "
             f"cells are missing, and padded with NaN or None in {listed(padded)}. Replace the "
@@ -38,11 +41,15 @@ def read_covariates(
 
 def _some_ids(layout: Layout, is_marked: np.ndarray) -> str:
     ids = layout.id[is_marked.reshape(len(layout.id), -1).any(axis=1)]
-    return f"{len(ids):,} of the ids, such as {listed(ids[:3].tolist())}"
+    return f"{len(ids):,} of the {layout.noun}s, such as {listed(ids[:3].tolist())}"
 
 
 def _is_blank(cells: np.ndarray) -> np.ndarray:
     return cells == None if cells.dtype == object else np.isnan(cells)  # noqa: E711
+
+
+def _first_filled(cells: np.ndarray) -> np.ndarray:
+    return cells[np.arange(len(cells)), _is_blank(cells).argmin(axis=1)]
 
 
 def _cells(layout: Layout, source: str) -> np.ndarray:
@@ -59,8 +66,7 @@ def _by_id(layout: Layout, name: str) -> np.ndarray:
             f"{name!r} names a column for each outcome: pass it in outcome_covariates."
         )
     cells = _cells(layout, name)
-    is_filled = ~_is_blank(cells)
-    first = cells[np.arange(len(cells)), is_filled.argmax(axis=1)]
+    is_filled, first = ~_is_blank(cells), _first_filled(cells)
     varies = (is_filled & (cells != first[:, None])).any(axis=1)
     if varies.any():
         one = varies.argmax()
@@ -68,7 +74,8 @@ def _by_id(layout: Layout, name: str) -> np.ndarray:
         layout.table.refuse(
             layout.rows[one, [is_filled[one].argmax(), other]],
             [*layout.keys, name],
-            f"The covariate {name!r} varies within {varies.sum():,} of the ids",
-            "Correct it, or pass it in outcome_covariates if each outcome has its own.",
+            f"The covariate {name!r} varies within {varies.sum():,} of the {layout.noun}s",
+            "Correct it, or pass it in outcome_covariates if each "
+            f"{'member' if layout.is_clustered else 'outcome'} has its own.",
         )
     return first

@@ -23,7 +23,7 @@ class FrameData:
         masks: ``(n, d)`` arrays by the names of ``NestedArchimedean``'s keywords. Which of them
             are there depends on ``from_frame``'s arguments, and never on the data.
         columns: The ``d`` outcomes' names.
-        id: The ``n`` ids; the rows' positions if no id was named.
+        id: The ``n`` ids or clusters; the rows' positions if no id was named.
         covariates: ``(n,)`` or ``(n, d)`` arrays by name: floats with NaN where blank, or labels
             with None.
     """

@@ -1,4 +1,4 @@
-"""Where each cell of the result lies in a long or a wide table."""
+"""Where each cell of the result lies in a long, a wide or a clustered table."""
 
 import functools
 import re
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from numpyro_nac.data.frames._columns import Factor, composed, identifiers
-from numpyro_nac.data.frames._table import Table, fold, is_unnamed, listed
+from numpyro_nac.data.frames._table import Table, fold, is_unnamed, listed, warn
 
 # A column's name; or, in a wide table, a pattern such as "{}_time" or a mapping by outcome.
 Source = str | Mapping[Any, str]
@@ -25,6 +25,12 @@ class Layout:
     outcomes: Outcomes
     rows: np.ndarray
     keys: tuple[str, ...]  # the columns that say whose row it is
+    is_clustered: bool = False  # the ids are clusters, and the outcomes their members
+
+    @property
+    def noun(self) -> str:
+        """What messages call a row of the result."""
+        return "cluster" if self.is_clustered else "id"
 
     def names(self, source: Source) -> list[str]:
         return column_names(source, self.outcomes)
@@ -80,6 +86,41 @@ def long_layout(
     return Layout(table, ids.level_array(), outcomes, rows, (id, outcome))
 
 
+def cluster_layout(
+    table: Table, cluster: str, columns: Outcomes | None, sources: Sequence[Source]
+) -> Layout:
+    """One row a member. Clusters are sorted, and their members keep the table's order."""
+    for source in filter(_is_by_outcome, sources):
+        raise ValueError(
+            f"{source!r:.80} names a column for each outcome, as in a wide table, but with cluster "
+            "each row is one member. Pass one column's name."
+        )
+    ids = identifiers(table, cluster)
+    _refuse_unlabelled(table, ids.codes < 0, [cluster], [*map(str, sources)])
+    lines = np.flatnonzero(ids.codes >= 0)
+    lines = lines[np.argsort(ids.codes[lines], kind="stable")]
+    sizes = np.bincount(ids.codes[lines])
+    members = tuple(range(sizes.max())) if columns is None else columns
+    if set(members) != set(range(len(members))):
+        raise ValueError(
+            f"The columns are {listed(members)}, but a cluster's members are numbered from 0, as "
+            f"in Tree(range({sizes.max()})). If a column of the table says which member is which, "
+            "pass id and outcome in place of cluster."
+        )
+    if sizes.max() > len(members):
+        raise ValueError(
+            f"Cluster {ids.levels[sizes.argmax()]!r} has {sizes.max():,} members, but there are "
+            f"only {len(members):,} columns. Leave columns out, and build the tree from the "
+            "result, as in Tree(data.columns)."
+        )
+    if sizes.max() == 1 and len(sizes) > 1 and columns is None:
+        warn(f"No two rows share their {cluster!r}, so each cluster has only one member.")
+    rows = np.full((len(sizes), len(members)), -1)
+    rows[np.arange(len(members)) < sizes[:, None]] = lines
+    rows = rows[:, np.array(members, int)]
+    return Layout(table, ids.level_array(), members, rows, (cluster,), is_clustered=True)
+
+
 def wide_layout(
     table: Table, id: str | None, columns: Outcomes | None, sources: list[Source], others: list[str]
 ) -> Layout:
@@ -88,7 +129,8 @@ def wide_layout(
     if not any(map(_is_by_outcome, sources)):
         raise ValueError(
             f"Every outcome would be read from the same column, {sources[0]!r}. For a long table, "
-            "pass id and outcome. For a wide one, pass a pattern, as in time='{}_time'."
+            "pass id and outcome. For a wide one, pass a pattern, as in time='{}_time'. For one "
+            "row a member of a cluster, pass cluster."
         )
     rows = row_ids = np.arange(table.num_rows)
     if id is not None:
@@ -96,6 +138,7 @@ def wide_layout(
         used = [name for source in sources for name in column_names(source, outcomes)]
         _refuse_unlabelled(table, ids.codes < 0, [id], used)
         fix = "A wide table has one row for each. If this is a long table, pass outcome."
+        fix += " If its rows are the members of clusters, pass cluster in place of id."
         table.refuse(_repeats(ids.codes), [id], "An id has more than one row", fix)
         rows = np.flatnonzero(ids.codes >= 0)
         row_ids = ids.level_array()[ids.codes[rows]]

@@ -11,7 +11,13 @@ from numpyro_nac.data.frames import _censoring
 from numpyro_nac.data.frames._columns import SECONDS
 from numpyro_nac.data.frames._covariates import read_covariates
 from numpyro_nac.data.frames._data import FrameData, named
-from numpyro_nac.data.frames._layout import Outcomes, Source, long_layout, wide_layout
+from numpyro_nac.data.frames._layout import (
+    Outcomes,
+    Source,
+    cluster_layout,
+    long_layout,
+    wide_layout,
+)
 from numpyro_nac.data.frames._table import Table, fold, listed
 from numpyro_nac.data.frames._ties import warn_of_ties
 from numpyro_nac.tree import Tree, is_hashable, is_ordered
@@ -23,6 +29,7 @@ def from_frame(
     *,
     id: str | None = None,
     outcome: str | None = None,
+    cluster: str | None = None,
     time: Source | None = None,
     value: Source | None = None,
     event: Source | None = None,
@@ -37,7 +44,8 @@ def from_frame(
 
     A long table has one row for each ``id`` and ``outcome``, and the other arguments name its
     columns. A wide table has one row an id. There they are patterns such as ``"{}_time"``, or
-    mappings from outcome to column, or the name of a column that all outcomes share.
+    mappings from outcome to column, or the name of a column that all outcomes share. A clustered
+    table has one row a member of a ``cluster``, and needs no ``id`` or ``outcome``.
 
     Absent rows and empty cells are missing. Whatever could be read in two ways raises a
     ``ValueError`` that names the first such rows, by position from 0.
@@ -48,6 +56,8 @@ def from_frame(
             table's: sorted if it is long, and in its order if it is wide.
         id: Whose row it is. A long table needs it, and comes back sorted by it.
         outcome: Which outcome a row is for. Giving it says that the table is long.
+        cluster: Which cluster a row is a member of. The result has one row a cluster, sorted. Its
+            members are the columns 0 to m - 1, in the table's order, padded with missing cells.
         time: Times, which cannot be negative; with ``upper``, their lower bounds. In a wide
             table it defaults to the outcomes' own columns.
         value: Measurements of either sign, in place of ``time``. It is the default if none of
@@ -61,7 +71,8 @@ def from_frame(
         unit: What durations are converted to: ``"seconds"``, ``"minutes"``, ``"hours"``,
             ``"days"``, ``"weeks"``, ``"months"`` or ``"years"`` (of 365.25 days).
         covariates: Columns with one entry an id, to return as ``(n,)`` arrays.
-        outcome_covariates: Columns with one entry a cell, to return as ``(n, d)`` arrays.
+        outcome_covariates: Columns with one entry a cell, to return as ``(n, d)`` arrays. With
+            ``cluster`` they are the members', and the padding repeats the first member's.
 
     >>> import pandas as pd
     >>> table = pd.DataFrame(
@@ -73,6 +84,14 @@ def from_frame(
     """
     if time is not None and value is not None:
         raise ValueError("Pass time for times or value for other measurements, but not both.")
+    if cluster is not None and (id is not None or outcome is not None):
+        raise ValueError(
+            "Pass cluster without id or outcome: each row is one member, and members go by their "
+            "order. If a column says which member is which, pass it as outcome, and the cluster "
+            "as id."
+        )
+    if cluster is not None and time is None and value is None:
+        raise ValueError("With cluster, pass one of time and value, to name the members' column.")
     if outcome is not None and (id is None or (time is None and value is None)):
         raise ValueError("A long table needs id, outcome, and one of time and value.")
     if event is not None and upper is not None:
@@ -96,7 +115,9 @@ def from_frame(
     by_id, by_outcome = _names(covariates), _names(outcome_covariates)
     table, outcomes = Table(frame), _outcomes(columns)
     id = None if id is None else str(id)
-    if id is not None and outcome is not None:
+    if cluster is not None:
+        layout = cluster_layout(table, str(cluster), outcomes, sources)
+    elif id is not None and outcome is not None:
         layout = long_layout(table, id, str(outcome), outcomes, sources)
     else:
         layout = wide_layout(table, id, outcomes, sources, [*by_id, *by_outcome])

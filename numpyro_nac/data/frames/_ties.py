@@ -22,7 +22,7 @@ def warn_of_ties(layout: Layout, exact: np.ndarray) -> None:
         first = layout.id[is_tie.any(axis=1)][:3].tolist()
         warn(
             f"Ties are heavy: {tied / total:.0%} of the exact values equal another of the same "
-            f"id, as for {listed(first)}. {fix}"
+            f"{layout.noun}, as for {listed(first)}. {fix}"
         )
         return
     coarse = [name for name, x in zip(layout.outcomes, exact.T, strict=True) if _is_coarse(x)]
