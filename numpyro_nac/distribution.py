@@ -19,27 +19,26 @@ from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.batch_util import promote_batch_shape
 
-from numpyro_nac.arrays.concrete import is_concrete, is_double, where
+from numpyro_nac.arrays.concrete import AnyArray, is_concrete, is_double, where
 from numpyro_nac.arrays.containers import masked_cells
 from numpyro_nac.arrays.labels import Labels, read_labels, refuse_misaligned
 from numpyro_nac.generators import nesting
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.nodes import NodeGenerators, row_labels
-from numpyro_nac.likelihood import copies, limits
+from numpyro_nac.likelihood import copies, counts, limits, prognosis
 from numpyro_nac.likelihood.censoring import Cells, Censoring, refuse_blank
 from numpyro_nac.likelihood.joint import Joint, log_mass, log_mass_error
 from numpyro_nac.likelihood.residuals import rosenblatt
 from numpyro_nac.likelihood.support import row_support
 from numpyro_nac.likelihood.values import as_rows_of, find_bad_cells
 from numpyro_nac.margins.columns import Margins
+from numpyro_nac.margins.sides import Survival, SurvivalArgument, are_opposite, read_survival
 from numpyro_nac.sampling import rows
 from numpyro_nac.sampling.arrivals import log_exponentials
-from numpyro_nac.tree import Tree, require_tree
+from numpyro_nac.tree import Column, Tree, require_tree
 
 MarginalDist: TypeAlias = Distribution | Sequence[Distribution] | Mapping[Any, Distribution]
 
-# Up to this many columns, traced masks simply pay for every corner.
-_FEW_COLUMNS = 4
 _NO_MOMENT = (
     "NestedArchimedean has no {0}. The copula leaves each column's as it is, so ask the margin, as "
     "in marginal_dist.{0}. With entry, estimate it from sample(key, (n,))."
@@ -59,7 +58,8 @@ class NestedArchimedean(copies.Stackable):
             order, or a mapping by node name.
         marginal_dist: One distribution whose last batch axis runs over the columns, or a sequence
             in column order, or a mapping by column name. None means uniform margins.
-        survival: Couple the margins' survival functions, not their CDFs.
+        survival: Couple the margins' survival functions, not their CDFs. One bool for all columns,
+            or a sequence in column order, or a mapping by column name, where absent means false.
         right_censored: X > value.
         left_censored: X <= value.
         interval_censored: value < X <= upper.
@@ -83,6 +83,7 @@ class NestedArchimedean(copies.Stackable):
     # Pickles hold these names.
     pytree_data_fields = ("_generators", "_margins", "_censoring")
     pytree_aux_fields = ("tree", "survival", "num_points", "_most_two_sided", "_most_in_orthant")
+    survival: Survival
     num_points: int | None = None
     # Kept out of the pytree, where new labels would mean a new compilation.
     _labels: dict[str, Labels] = {}
@@ -95,7 +96,7 @@ class NestedArchimedean(copies.Stackable):
         generator: Generator | Sequence[Generator] | Mapping[str, Generator],
         marginal_dist: MarginalDist | None = None,
         *,
-        survival: bool = False,
+        survival: SurvivalArgument = False,
         right_censored: ArrayLike | None = None,
         left_censored: ArrayLike | None = None,
         interval_censored: ArrayLike | None = None,
@@ -115,11 +116,9 @@ class NestedArchimedean(copies.Stackable):
             ):
                 raise ValueError(f"num_points is {num_points!r}. Pass a whole number, such as 256.")
             self.num_points = int(num_points)
-        if not isinstance(survival, bool | np.bool_):
-            raise TypeError(f"survival is {survival!r:.80}. Pass True or False, for all columns.")
+        self.tree, self.survival = tree, read_survival(survival, tree)
         if not is_double():
             _warn_of_float32()
-        self.tree, self.survival = tree, bool(survival)
         self._generators = NodeGenerators.from_argument(generator, tree)
         limits.refuse_large_tree(tree, self._generators)
         self._margins = Margins.from_argument(marginal_dist, tree)
@@ -137,9 +136,9 @@ class NestedArchimedean(copies.Stackable):
         row_shape = self._broadcast_rows()
         nesting.refuse_invalid_families(tree, self._generators)
         super().__init__(row_shape, validate_args)
-        self._most_two_sided = self._count_two_sided(max_two_sided)
+        self._most_two_sided = counts.bound_two_sided(self._joint, self._censoring, max_two_sided)
         # A traced orthant pays for every column, unless that is too many or it is the entry's.
-        is_bounded = tree.dim > limits.MOST_FOR_CORNERS or (entry is not None and not survival)
+        is_bounded = tree.dim > limits.MOST_FOR_CORNERS or self._has_far_entry
         is_bounded = is_bounded and max_two_sided is not None
         self._most_in_orthant = (self._most_two_sided or 0) if is_bounded else tree.dim
 
@@ -186,7 +185,7 @@ class NestedArchimedean(copies.Stackable):
     def log_cdf(self, value: ArrayLike) -> Array:
         """log P(all X <= value), whatever the masks and the entry. A cell of inf is left out."""
         value = self._read_corner(value, np.inf)
-        return copies.for_each(self, lambda d, x: d._log_orthant(-np.inf, x, d.survival), value)
+        return copies.for_each(self, lambda d, x: d._log_orthant(x, above=False), value)
 
     def cdf(self, value: ArrayLike) -> Array:
         """P(all X <= value)."""
@@ -195,7 +194,7 @@ class NestedArchimedean(copies.Stackable):
     def log_survival(self, value: ArrayLike) -> Array:
         """log P(all X > value), whatever the masks and the entry. A cell of -inf is left out."""
         value = self._read_corner(value, -np.inf)
-        return copies.for_each(self, lambda d, x: d._log_orthant(x, np.inf, not d.survival), value)
+        return copies.for_each(self, lambda d, x: d._log_orthant(x, above=True), value)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         """Complete, uncensored rows. With ``entry``, only such as would have been seen."""
@@ -217,19 +216,42 @@ class NestedArchimedean(copies.Stackable):
         joint, value = read_value(self, value)
         return copies.for_each(joint, rosenblatt_at, value)
 
+    def conditional_survival(self, value: ArrayLike, column: Column, times: ArrayLike) -> Array:
+        """P(X[column] > t), given all that the row says, shaped ``(..., len(times))``.
+
+        ``column`` is a name or an index. ``times`` is one sequence, or one for each row.
+        """
+        joint, value = read_value(self, value)
+        index, times = read_column_and_times(joint, value, column, times)
+        return copies.for_each(joint, lambda d, x: survival_at(d, x, index, times), value)
+
     def kendall_tau(self) -> Array:
         """Kendall's tau for each pair of columns, shaped ``(..., dim, dim)``."""
-        return self._by_pair(lambda generator: generator.kendall_tau())
+        tau = self._by_pair(lambda generator: generator.kendall_tau())
+        if isinstance(self.survival, bool):
+            return tau
+        return jnp.where(are_opposite(self.survival, self.tree.dim), -tau, tau)
 
     def tail_dependence(self) -> tuple[Array, Array]:
         """The matrices of lower and of upper tail dependence, on the data's scale."""
         lower = self._by_pair(lambda generator: generator.tail_dependence()[0])
         upper = self._by_pair(lambda generator: generator.tail_dependence()[1])
-        return (upper, lower) if self.survival else (lower, upper)
+        if isinstance(self.survival, bool):
+            return (upper, lower) if self.survival else (lower, upper)
+        # Opposite columns have none, even under negative dependence: as psi is convex,
+        # P(U > 1 - q, V <= q) <= psi^-1(1 - q) |psi'(psi^-1(q))|, which is O(q) times o(1).
+        are_alike, sides = ~are_opposite(self.survival, self.tree.dim), np.array(self.survival)
+        low, high = jnp.where(sides, upper, lower), jnp.where(sides, lower, upper)
+        return low * are_alike, high * are_alike
 
     @property
     def _joint(self) -> Joint:
         return Joint(self.tree, self._generators, self._margins, self.survival, self.num_points)
+
+    @property
+    def _has_far_entry(self) -> bool:
+        """Whether ``entry`` makes any column two-sided."""
+        return self._censoring.entry is not None and self.survival is not True
 
     def _read_corner(self, value: ArrayLike, left_out: float) -> Array:
         """An orthant's corner, with ``left_out`` in its masked cells."""
@@ -249,26 +271,35 @@ class NestedArchimedean(copies.Stackable):
         return censoring.cells(value), is_bad.any(axis=-1)
 
     def _log_prob(self, value: Array) -> Array:
-        cells, is_bad = self._cells(value)
-        result = log_mass(self._joint, cells, self._most_two_sided)
-        if self._censoring.entry is not None:  # left truncation: divide by P(all X > entry)
-            log_seen = self._log_orthant(self._censoring.floor(), np.inf, not self.survival)
-            result, is_bad = result - log_seen, is_bad | (log_seen == -jnp.inf)
-        result = _unless(is_bad, -jnp.inf, result)
+        result, log_seen = log_likelihood_and_seen(self, value)
+        if log_seen is not None:  # left truncation: divide by P(all X > entry)
+            is_impossible = (result == -jnp.inf) | (log_seen == -jnp.inf)
+            result = _unless(is_impossible, -jnp.inf, result - log_seen)
         return jnp.broadcast_to(result, jnp.broadcast_shapes(result.shape, copies.full_shape(self)))
 
     def _log_prob_error(self, value: Array) -> Array:
         cells, is_bad = self._cells(value)
         error = log_mass_error(self._joint, cells, self._most_two_sided)
-        if self._censoring.entry is not None and not self.survival:
+        if self._has_far_entry:
             seen = self._orthant(self._censoring.floor(), np.inf)
-            error += log_mass_error(self._joint, seen, self._most_in_orthant)
+            error += log_mass_error(self._joint, seen, self._most_far(above=True))
         error = _unless(is_bad, 0.0, error)
         return jnp.broadcast_to(error, jnp.broadcast_shapes(error.shape, copies.full_shape(self)))
 
-    def _log_orthant(self, lower: ArrayLike, upper: ArrayLike, is_two_sided: bool) -> Array:
-        cells = self._orthant(lower, upper)
-        result = log_mass(self._joint, cells, self._most_in_orthant if is_two_sided else None)
+    def _most_far(self, above: bool) -> int | None:
+        """A bound on the two-sided cells of an orthant; None if there can be none."""
+        count = counts.columns_on_side(self._joint, not above)
+        return min(count, self._most_in_orthant) if count else None
+
+    def _most_in_turn(self, known: int | None) -> int | None:
+        """A bound for a row whose first cells are known, and whose others are above their entry."""
+        if not self._has_far_entry:
+            return known
+        return min((known or 0) + (self._most_far(above=True) or 0), self._most_in_orthant)
+
+    def _log_orthant(self, corner: ArrayLike, above: bool) -> Array:
+        cells = self._orthant(corner, np.inf) if above else self._orthant(-np.inf, corner)
+        result = log_mass(self._joint, cells, self._most_far(above))
         is_nan = ((cells.lower != cells.lower) | (cells.upper != cells.upper)).any(axis=-1)
         return _unless(is_nan, jnp.nan, result)
 
@@ -280,9 +311,7 @@ class NestedArchimedean(copies.Stackable):
         if self._censoring.entry is None:
             return rows.sample(key, self._joint, shape)
         cells = self._orthant(self._censoring.floor(), np.inf)
-        return rows.sample_within(
-            key, self._joint, cells, shape, 0 if self.survival else self._most_in_orthant
-        )
+        return rows.sample_within(key, self._joint, cells, shape, self._most_far(above=True) or 0)
 
     def _sample_margins(self, _: Array, key: Array, shape: tuple[int, ...]) -> Array:
         # For a uniform U, log(-log U) is the log of a standard exponential.
@@ -331,38 +360,6 @@ class NestedArchimedean(copies.Stackable):
             found = ", and ".join(f"{name} is for {shape}" for shape, name in names.items())
             raise ValueError(f"The rows disagree: {found}. Give them the same rows.") from None
 
-    def _count_two_sided(self, stated: int | None) -> int | None:
-        """A bound on a row's two-sided cells, which still holds once the masks are traced.
-
-        It is None if there can be none.
-        """
-        if stated is not None and not (isinstance(stated, Integral) and stated >= 0):
-            raise ValueError(f"max_two_sided is {stated!r}. Pass a whole number, from 0.")
-        mask = self._censoring.may_be_two_sided(self.survival)
-        if is_concrete(mask):
-            found = self._most_in_a_row(mask)
-            if found > limits.MOST_FOR_CORNERS:  # intervals that overhang the top are one-sided
-                high = self._margins.bounds()[1]
-                found = self._most_in_a_row(self._censoring.may_be_two_sided(self.survival, high))
-            if self.survival or (self._censoring.upper is None and self._censoring.entry is None):
-                limits.refuse_many_two_sided(self.tree, found)
-            if stated is None:
-                return found or None
-        if stated is None and self.num_points is None and self.tree.dim > _FEW_COLUMNS:
-            natural = "right" if self.survival else "left"
-            raise ValueError(
-                f"With survival={self.survival}, each censored cell that is not {natural}-censored "
-                "adds to its row's cost, and traced masks hide how many there are. Pass "
-                "max_two_sided=k, the most such cells in any row, or num_points. For "
-                "right-censored times, survival=True needs none."
-            )
-        count = self.tree.dim if stated is None else min(stated, self.tree.dim)
-        limits.refuse_many_two_sided(self.tree, count)
-        return count
-
-    def _most_in_a_row(self, mask: Array | np.ndarray) -> int:
-        return int(np.max(np.sum(mask | np.zeros(self.tree.dim, bool), axis=-1), initial=0))
-
 
 class Parts(NamedTuple):
     """What a distribution was built from. If it is stacked, see ``copies.by_row``."""
@@ -397,24 +394,76 @@ def read_value(joint: NestedArchimedean, value: ArrayLike) -> tuple[NestedArchim
         return joint, array
     masked = copy.copy(joint)
     masked._censoring, masked._blanks = joint._censoring.with_missing(joint.tree, is_masked), {}
-    if joint._censoring.entry is not None and not joint.survival:  # which bounds a missing cell
+    if joint._has_far_entry:  # which bounds a missing cell
         mask = masked._censoring.may_be_two_sided(joint.survival)
         if is_concrete(mask):
-            masked._most_two_sided = joint._most_in_a_row(mask)
+            masked._most_two_sided = counts.most_two_sided(joint._joint, mask)
         elif joint._most_two_sided is None:
             masked._most_two_sided = 0
     return masked, array
 
 
+def read_column_and_times(
+    joint: copies.Stackable, value: Array, column: Column, times: ArrayLike
+) -> tuple[int, AnyArray]:
+    """The arguments of ``conditional_survival``, checked."""
+    shape = np.broadcast_shapes(value.shape[:-1], copies.full_shape(joint))
+    return prognosis.column_index(joint.tree, column), prognosis.read_times(times, shape)
+
+
+# The next five are for one unstacked copy, and a value that ``read_value`` has given.
+
+
+def cells_of(one: NestedArchimedean, value: Array) -> Cells:
+    """What is known of each cell."""
+    return one._cells(value)[0]
+
+
+def log_likelihood_and_seen(one: NestedArchimedean, value: Array) -> tuple[Array, Array | None]:
+    """The likelihood before its division by P(all X > entry), and that, if there is an entry."""
+    cells, is_bad = one._cells(value)
+    result = _unless(is_bad, -jnp.inf, log_mass(one._joint, cells, one._most_two_sided))
+    if one._censoring.entry is None:
+        return result, None
+    return result, one._log_orthant(one._censoring.floor(), above=True)
+
+
+def survival_at(one: NestedArchimedean, value: Array, column: int, times: AnyArray) -> Array:
+    """``conditional_survival``, which is NaN in a row that is impossible."""
+    cells, is_bad = one._cells(value)
+    shape = np.broadcast_shapes(value.shape[:-1], copies.full_shape(one))
+    most = one._most_two_sided
+    result = prognosis.survival_given_cells(one._joint, cells, column, times, shape, most)
+    return _unless(is_bad[..., None], jnp.nan, result)
+
+
 def rosenblatt_at(one: NestedArchimedean, value: Array, at: Array | None = None) -> Array:
-    """P(X <= at) for each column, given ``value`` in those before it. For one unstacked copy."""
+    """P(X <= at) for each column, given ``value`` in those before it."""
+    return rosenblatt_and_given(one, value, at)[0]
+
+
+def rosenblatt_and_given(
+    one: NestedArchimedean, value: Array, at: Array | None = None
+) -> tuple[Array, Array]:
+    """``rosenblatt_at``, and for each column the log mass of what it is conditioned on."""
     cells, is_bad = one._cells(value)
     floor = -np.inf if one._censoring.entry is None else one._censoring.floor()
-    is_floor_two_sided = one._censoring.entry is not None and not one.survival
-    most = one._most_in_orthant if is_floor_two_sided else one._most_two_sided
+    most = one._most_in_turn(one._most_two_sided)
     shape = np.broadcast_shapes(value.shape[:-1], copies.full_shape(one))
-    residuals = rosenblatt(one._joint, cells, value if at is None else at, floor, shape, most)
-    return jnp.where(is_bad[..., None] | one._censoring.mask("missing"), jnp.nan, residuals)
+    at = value if at is None else at
+    residuals, log_given = rosenblatt(one._joint, cells, at, floor, shape, most)
+    is_unknown = is_bad[..., None] | one._censoring.mask("missing")
+    return jnp.where(is_unknown, jnp.nan, residuals), log_given
+
+
+def draw_or_nan(
+    joint: NestedArchimedean, key: Array, shape: tuple[int, ...], value: Array | None = None
+) -> Array:
+    """``sample``, or with ``value``, ``sample_conditional``; NaN where a row cannot be drawn."""
+    if value is None:
+        zeros = np.zeros(joint.tree.dim)
+        return copies.draw_each(joint, NestedArchimedean._sample, key, zeros, shape)
+    return copies.draw_each(joint, NestedArchimedean._sample_conditional, key, value, shape)
 
 
 def sample_table(

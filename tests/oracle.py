@@ -68,7 +68,11 @@ def masks(statuses):
 
 
 def log_prob(spec, generators, value, status, **options):
-    """One row's log-likelihood. Options: upper, entry, survival, and weibull=(scales, shapes)."""
+    """One row's log-likelihood.
+
+    Options: upper, entry, survival (one, or one a column), and the margins as weibull=(scales,
+    shapes) or as cdfs, a function for each column.
+    """
     return float(_log_prob(spec, generators, value, status, 15, **options))
 
 
@@ -135,13 +139,13 @@ def _log_prob(spec, generators, value, status, digits, upper=None, entry=None, *
     raise ArithmeticError(f"No precision settles {generators} at {value}, {status}.")
 
 
-def _box(value, status, upper, entry, weibull=None, survival=False):
+def _box(value, status, upper, entry, weibull=None, survival=False, cdfs=None):
     """Each cell's (lower, upper, weight)."""
     box = []
     for column, letter in enumerate(status):
         x, floor = mp.mpf(float(value[column])), -mp.inf if entry is None else entry[column]
         if letter == "o":
-            half = (min(x, 1 - x) if weibull is None else x) * mp.mpf(10) ** -15
+            half = (min(x, 1 - x) if weibull is cdfs is None else x) * mp.mpf(10) ** -15
             box.append((x - half, x + half, 1 / (2 * half)))
         elif letter == "i":
             box.append((x, float(upper[column]), 1))
@@ -150,13 +154,17 @@ def _box(value, status, upper, entry, weibull=None, survival=False):
     return box
 
 
-def _mass(spec, generators, box, weibull=None, survival=False):
+def _mass(spec, generators, box, weibull=None, survival=False, cdfs=None):
     def level(column, x):
+        is_turned = np.broadcast_to(survival, len(box))[column]
+        if cdfs is not None:
+            below = cdfs[column](mp.mpf(x)) if mp.isfinite(x) else mp.mpf(int(x > 0))
+            return 1 - below if is_turned else below
         x = max(mp.mpf(x), mp.mpf(0))
         if weibull is None:
-            return 1 - min(x, 1) if survival else min(x, 1)
+            return 1 - min(x, 1) if is_turned else min(x, 1)
         hazard = (x / float(weibull[0][column])) ** float(weibull[1][column])
-        return exp(-hazard) if survival else -expm1(-hazard)
+        return exp(-hazard) if is_turned else -expm1(-hazard)
 
     remaining = iter(generators)
 

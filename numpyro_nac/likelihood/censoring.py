@@ -24,6 +24,7 @@ from numpyro_nac.arrays.concrete import (
 from numpyro_nac.arrays.containers import masked_cells
 from numpyro_nac.arrays.labels import read_labels, refuse_misaligned, refuse_reordered_table
 from numpyro_nac.margins.inspection import interior_point
+from numpyro_nac.margins.sides import Survival, by_side
 from numpyro_nac.tree import Tree
 
 MASKS = ("right_censored", "left_censored", "interval_censored", "missing")
@@ -183,19 +184,18 @@ class Censoring:
             high = where(self.mask("interval_censored") & (upper < high), upper, high)
         return None if self.entry is None and self.upper is None else interior_point(low, high)
 
-    def may_be_two_sided(self, survival: bool, high: ArrayLike = np.inf) -> Any:
+    def may_be_two_sided(self, survival: Survival, high: ArrayLike = np.inf) -> Any:
         """The cells that can be bounded on the side where the copula has no closed form.
 
         ``high`` is where the margins end.
         """
-        far = self.mask("left_censored" if survival else "right_censored")
-        if self.entry is not None and not survival:
-            far = far | self.mask("left_censored") | self.mask("missing")
-        interval = self.mask("interval_censored")
-        if self.upper is not None and survival and is_concrete(self.upper):
+        right, left, interval, missing = map(self.mask, MASKS)
+        if self.entry is not None and survival is not True:
+            right = right | left | missing
+        if self.upper is not None and survival is not False and is_concrete(self.upper):
             top = keep_concrete(high) if is_concrete(high) else np.inf
-            interval = interval & (np.asarray(self.upper) < top)
-        return far | interval
+            interval = interval & by_side(survival, np.asarray(self.upper) < top, np.True_)
+        return by_side(survival, left, right) | interval
 
 
 class FoundCell(NamedTuple):

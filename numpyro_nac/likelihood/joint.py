@@ -29,6 +29,7 @@ from numpyro_nac.likelihood.limits import refuse_many_two_sided
 from numpyro_nac.likelihood.two_sided import log_box_mass
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.margins.inspection import interior_point
+from numpyro_nac.margins.sides import Survival, by_side
 from numpyro_nac.numerics.logspace import log1mexp, once
 from numpyro_nac.numerics.rounding import error_from_drift
 from numpyro_nac.tree import Tree
@@ -44,13 +45,18 @@ class Joint:
     tree: Tree
     generators: NodeGenerators
     margins: Margins
-    survival: bool = field(metadata={"static": True})
+    survival: Survival = field(metadata={"static": True})
     num_points: int | None = field(default=None, metadata={"static": True})
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
         shapes = self.margins.batch_shapes(self.tree).values()
         return np.broadcast_shapes(self.generators.batch_shape, *shapes)
+
+    @property
+    def two_sided_by_value(self) -> np.ndarray:
+        """The columns in which even an observed cell may be two-sided."""
+        return np.zeros(self.tree.dim, bool)
 
     def run(self, step: Whole[T], shape: tuple[int, ...], *args: Any) -> T:
         """``step(self, *args)``, for rows of this shape."""
@@ -186,8 +192,8 @@ def _total(
 def view_from_copula(joint: Joint, cells: Cells) -> View:
     """What needs only comparisons is found in NumPy, if the cells and the support are concrete."""
     low, high = map(keep_concrete, joint.margins.bounds())
-    near_bound, far = (cells.lower, cells.upper) if joint.survival else (cells.upper, cells.lower)
-    near = _side(joint, near_bound)
+    near = _side(joint, by_side(joint.survival, cells.lower, cells.upper))
+    far = by_side(joint.survival, cells.upper, cells.lower)
     meets_support = where(
         cells.observed, near.is_inside, (cells.lower < high) & (cells.upper > low)
     )
@@ -208,7 +214,7 @@ def _through_margins(
     loglog_u = jnp.where(observed & (loglog_u == -jnp.inf), jnp.nan, loglog_u)
     if joint.margins.are_uniform:
         value = _values(joint, near)
-        log_u = jnp.log1p(-value) if joint.survival else jnp.log(value)
+        log_u = by_side(joint.survival, jnp.log1p(-value), jnp.log(value))
         log_u = jnp.where(near.is_inside, log_u, 0.0)
         log_u = jnp.where(observed & (log_u == 0), jnp.nan, log_u)
         is_possible = meets_support & (log_u != -jnp.inf).all(axis=-1)  # XLA flushes subnormals

@@ -91,5 +91,6 @@ def parts(whole: object) -> Iterator[Any]:
 
 
 def is_stock(margin: Distribution) -> bool:
-    """Whether all of a margin is NumPyro's. A user's class may not survive being flattened."""
-    return all(is_numpyros(type(part)) for part in parts(margin))
+    """Whether all of a margin is NumPyro's or ours. A user's class may not survive flattening."""
+    packages = {type(part).__module__.partition(".")[0] for part in parts(margin)}
+    return packages <= {"numpyro", "numpyro_nac"}

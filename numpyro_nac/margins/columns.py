@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,9 @@ from numpyro_nac.margins import inspection, parameters
 from numpyro_nac.margins.classes import is_stock
 from numpyro_nac.margins.inherited import refuse_stale_tails, unless_stale
 from numpyro_nac.margins.inspection import End
+from numpyro_nac.margins.protocol import HazardMargin
 from numpyro_nac.margins.quantiles import quantile, strictly_inside
+from numpyro_nac.margins.sides import Survival, by_side, turn
 from numpyro_nac.margins.tails import log_density, tail_level
 from numpyro_nac.tree import Tree, one_each
 
@@ -73,19 +76,23 @@ class Margins:
         """The ends of the range in which each column has mass."""
         return self._ends(inspection.support_bounds)
 
-    def loglog_level(self, value: Array, survival: bool) -> Array:
+    def loglog_level(self, value: Array, survival: Survival) -> Array:
         """log(-log u), for u = P(X > value) if ``survival`` and P(X <= value) if not."""
         if self.are_uniform:
-            return jnp.log(-(jnp.log1p(-value) if survival else jnp.log(value)))
+            return jnp.log(-by_side(survival, jnp.log1p(-value), jnp.log(value)))
+        if not isinstance(survival, bool):
+            return turn(self.loglog_level(value, True), np.array(survival))
         return self.map(
             lambda m, x: unless_stale(m, tail_level(m, x, survival=survival).loglog), value
         )
 
-    def quantile(self, loglog_u: Array, survival: bool) -> Array:
+    def quantile(self, loglog_u: Array, survival: Survival) -> Array:
         """The inverse of ``loglog_level``."""
         if self.are_uniform:
             log_u = -jnp.exp(loglog_u)
-            return strictly_inside(-jnp.expm1(log_u) if survival else jnp.exp(log_u), 0.0, 1.0)
+            return strictly_inside(by_side(survival, -jnp.expm1(log_u), jnp.exp(log_u)), 0.0, 1.0)
+        if not isinstance(survival, bool):
+            return self.quantile(turn(loglog_u, np.array(survival)), True)
         return self.map(lambda m, x: unless_stale(m, quantile(m, x, survival=survival)), loglog_u)
 
     def log_density(self, value: Array) -> Array:
@@ -111,14 +118,7 @@ class Margins:
         is_any_valid = self.are_valid(dim).all(axis=-1).any()
 
         def guard(margin: Distribution) -> Distribution:
-            is_valid = inspection.has_valid_parameters(margin)
-
-            def of_parameter(x: Array) -> Array:
-                if not is_concrete(x) and x.shape == margin.batch_shape:
-                    x = jnp.where(is_valid, x, 1.0)
-                return hold_unless(is_any_valid, x)
-
-            return jax.tree.map(of_parameter, margin)
+            return jax.tree.map(partial(hold_unless, is_any_valid), _with_stand_ins(margin))
 
         return Margins(self.joint and guard(self.joint), tuple(map(guard, self.each)))
 
@@ -156,6 +156,22 @@ def _check(margin: Distribution, label: str) -> None:
     parameters.refuse_containers(margin, label)
     inspection.check_margin(margin, label)
     refuse_stale_tails(margin, label)
+
+
+def _with_stand_ins(margin: Distribution) -> Distribution:
+    """A margin whose traced parameters are harmless where they are invalid."""
+    if isinstance(margin, HazardMargin):
+        return margin.guarded(_with_stand_ins)
+    is_valid = inspection.has_valid_parameters(margin)
+
+    def of_part(x: Array | HazardMargin) -> Array | Distribution:
+        if isinstance(x, HazardMargin):
+            return _with_stand_ins(x)
+        if not is_concrete(x) and x.shape == margin.batch_shape:
+            return jnp.where(is_valid, x, 1.0)
+        return x
+
+    return jax.tree.map(of_part, margin, is_leaf=lambda x: isinstance(x, HazardMargin))
 
 
 def _kind(margin: Distribution) -> object:

@@ -14,6 +14,7 @@ from numpyro.distributions import constraints, transforms
 
 from numpyro_nac.arrays.concrete import AnyArray, keep_concrete, where
 from numpyro_nac.margins.classes import TAIL_METHODS, is_custom, is_plain, own_tails, owner
+from numpyro_nac.margins.protocol import HazardMargin
 
 MIXTURES = (dist.MixtureSameFamily, dist.MixtureGeneral)
 TRUNCATIONS = (
@@ -38,7 +39,9 @@ End = AnyArray | float
 
 
 def components(margin: dist.Distribution) -> list[dist.Distribution]:
-    """The distributions that one of NumPyro's wrappers is built on."""
+    """The distributions that a wrapper is built on."""
+    if isinstance(margin, HazardMargin):
+        return margin.bases
     if isinstance(margin, dist.MixtureGeneral):
         return margin.component_distributions
     if isinstance(margin, dist.MixtureSameFamily):

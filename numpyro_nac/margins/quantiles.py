@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from numpyro_nac.margins import inspection
 from numpyro_nac.margins.classes import is_custom, own_tails
+from numpyro_nac.margins.protocol import has_hazards
 from numpyro_nac.margins.tails import tail_level
 from numpyro_nac.numerics.logspace import Level, log_softplus
 from numpyro_nac.numerics.solve import find_zero
@@ -30,6 +31,8 @@ def strictly_inside(x: Array, low: ArrayLike, high: ArrayLike) -> Array:
 
 
 def _quantile(m: dist.Distribution, above: Level, below: Level) -> Array:
+    if has_hazards(m):
+        return m.time_at(above.loglog)
     if is_custom(m, "log_prob", "cdf", "log_cdf", "log_survival"):
         return _search(m, below.log - above.log)
     match m:

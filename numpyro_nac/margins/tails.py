@@ -15,6 +15,7 @@ from numpyro.distributions.transforms import PowerTransform
 from numpyro_nac.margins import inspection, special, student
 from numpyro_nac.margins.classes import is_custom, is_plain, own_tails
 from numpyro_nac.margins.inspection import MIXTURES, TRUNCATIONS
+from numpyro_nac.margins.protocol import has_hazards
 from numpyro_nac.numerics.logspace import Level, log1mexp, log_exprel, log_softplus, softplus
 
 _LOG_2 = math.log(2)
@@ -41,6 +42,9 @@ def log_density(margin: dist.Distribution, value: ArrayLike) -> Array:
 
 
 def _level(m: dist.Distribution, x: Array, survival: bool) -> Level:
+    if has_hazards(m):
+        level = Level.from_loglog(m.log_hazards(x)[1])
+        return level if survival else level.complement()
     own = own_tails(m)
     if "log_survival" in own and "log_cdf" in own:
         upper, lower = m.log_survival(x), m.log_cdf(x)
@@ -132,6 +136,9 @@ def _family_level(m: dist.Distribution, x: Array, survival: bool) -> Level:
 
 
 def _density(m: dist.Distribution, x: Array) -> Array:
+    if has_hazards(m):
+        log_hazard, log_cumulative = m.log_hazards(x)
+        return log_hazard - jnp.exp(log_cumulative)
     if is_custom(m, "log_prob") or isinstance(m, dist.FoldedDistribution):
         return m.log_prob(x)
     if isinstance(m, MIXTURES):

@@ -17,6 +17,7 @@ from numpyro_nac.likelihood.boxes import Boxes
 from numpyro_nac.likelihood.censoring import Cells
 from numpyro_nac.likelihood.joint import Joint
 from numpyro_nac.margins.columns import Margins
+from numpyro_nac.margins.sides import Survival
 from numpyro_nac.sampling import arrivals, inversion, radii
 from numpyro_nac.tree import Tree
 
@@ -82,7 +83,7 @@ def _to_data(joint: Joint, log_t: Array, shape: tuple[int, ...]) -> Array:
 
 
 @whole(2)
-def _quantiles(margins: Margins, loglog_u: Array, survival: bool) -> Array:
+def _quantiles(margins: Margins, loglog_u: Array, survival: Survival) -> Array:
     return margins.quantile(loglog_u, survival)
 
 
