@@ -20,6 +20,7 @@ from pandas.testing import assert_frame_equal
 from scipy import special, stats
 
 import numpyro_nac as nac
+from numpyro_nac.fit.mle import normal_draws
 from numpyro_nac.fit.mle._supports import entry_bounds
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
@@ -78,6 +79,14 @@ def test_a_regression(fit, robust, level):
     assert_allclose((np.log(limits.loc["ratio"]) - b) / errors[1], sides, atol=0.02)
     total = special.logit(limits.loc["share"]) / 4
     assert_allclose((total - a - b) / covariance[:2, :2].sum() ** 0.5, sides, atol=0.02)
+
+
+def test_normal_draws_of_the_parameters(fit):
+    draws = normal_draws(fit, (None, jnp.exp), {}, 20_000, jax.random.key(0))
+    sd = fit.params["sd"]
+    free = np.column_stack([draws["slopes"] - fit.params["slopes"], sd * np.log(draws["sd"] / sd)])
+    whitened = np.linalg.solve(np.linalg.cholesky(regression_covariance(False)), free.T)
+    assert_allclose(whitened @ whitened.T / len(free), np.eye(3), atol=0.04)
 
 
 def test_copies_and_pickles_keep_the_table_and_no_data():
@@ -246,3 +255,5 @@ def test_an_unfinished_search_has_no_intervals():
         fit = nac.fit_mle(regression, Y, jnp.exp, max_steps=1)
     assert fit.table(robust=True).notna().sum().tolist() == [5, 0, 0, 0]
     assert np.isnan(fit.covariance()).sum() == 9
+    with pytest.raises(ValueError, match="not converged"):
+        normal_draws(fit, (Y, jnp.exp), {}, 1, jax.random.key(0))

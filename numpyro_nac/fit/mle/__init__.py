@@ -17,13 +17,13 @@ from numpyro_nac.fit.influence import Probe
 from numpyro_nac.fit.integration_error import integration_problem
 from numpyro_nac.fit.mle._errors import standard_errors
 from numpyro_nac.fit.mle._likelihood import Likelihood
-from numpyro_nac.fit.mle._result import MLEFit, shown_sites
+from numpyro_nac.fit.mle._result import MLEFit, normal_draws, shown_sites
 from numpyro_nac.fit.mle._search import find_start, maximise
 from numpyro_nac.fit.mle._uncertainty import measure_uncertainty
 from numpyro_nac.fit.replay import Arrays, count_cells
 from numpyro_nac.fit.sites import count_rows, is_derived, is_imputed, observed_sites
 
-__all__ = ["MLEFit", "fit_mle"]
+__all__ = ["MLEFit", "fit_mle", "normal_draws"]
 
 _IMPUTED = (
     "The likelihood uses the values that obs_mask fills in at site {!r}. They are fitted and "

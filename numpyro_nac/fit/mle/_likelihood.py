@@ -5,37 +5,30 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
-from numpyro import handlers
-from numpyro.infer import init_to_feasible, init_to_median
 
-from numpyro_nac.arrays.concrete import as_float_array
 from numpyro_nac.arrays.eager import jit_for
+from numpyro_nac.fit.mle._parameters import Bounds, first_guess, trace_free, trace_parameters
 from numpyro_nac.fit.mle._rows import terms_by_row
-from numpyro_nac.fit.mle._supports import entry_bounds, onto_support
 from numpyro_nac.fit.replay import (
     Arrays,
     Program,
     Site,
     count_cells,
-    is_latent,
-    layers,
-    scan_step,
-    value_shape,
 )
 from numpyro_nac.fit.sites import is_derived, is_imputed, is_term, stand_in
 
-_PRIOR_DRAWS = 201  # for a prior's median; odd, so that it is one of the draws
 # Up to this many observed numbers, compiling takes longer than the whole search.
 _FEW_CELLS = 50_000
 _TRIES = 20  # at a finite point near the start, each half as far as the last
 # About how often a search evaluates the likelihood.
 _RUNS, _RUNS_A_PARAMETER = 200, 30
+
+_Array = TypeVar("_Array", np.ndarray, jax.Array)
 
 
 class _Curvature(NamedTuple):
@@ -44,15 +37,6 @@ class _Curvature(NamedTuple):
     """The Hessian times a step."""
     scores: dict[str, jax.Array]
     """Each row's slope along that step, which the product needs anyway."""
-
-
-class _Start(NamedTuple):
-    free: jax.Array
-    is_inside: jax.Array
-
-
-class _Bounds(NamedTuple):
-    ends: jax.Array
 
 
 class Likelihood:
@@ -71,8 +55,8 @@ class Likelihood:
         kwargs: Mapping[str, Any],
         init_values: Mapping[str, Any],
     ) -> None:
-        self._model, self._args, self._kwargs = model, args, kwargs
-        self._guesses = self._guess(init_values)
+        self._program = Program(model, args, kwargs, {})
+        self._guesses = first_guess(self._program, init_values)
         # Not ravel_pytree, which would sort the sites by name, and not tell where each one lies.
         ends = np.cumsum([guess.size for guess in self._guesses.values()], dtype=int)
         self._places = {
@@ -175,6 +159,10 @@ class Likelihood:
         points = jax.ShapeDtypeStruct((count, len(self.guess)), float)
         return partial(_run, jax.jit(lambda points: jax.lax.map(entries, points)).trace(points))
 
+    def free_by_site(self, x: np.ndarray) -> Arrays:
+        """Vectors on the last axis, as each parameter's free numbers."""
+        return {name: self._own(self._all(x), name) for name in self.slices}
+
     def trace_with(self, values: Arrays) -> dict[str, Site]:
         """The model's sites, given its parameters."""
 
@@ -184,7 +172,7 @@ class Likelihood:
                 return stand_in(site)
             return jnp.asarray(values[site["name"]])
 
-        return self._trace(value)
+        return trace_parameters(self._program, value)
 
     def drop_idle_fillers(self, x: np.ndarray) -> np.ndarray:
         """Take out of the vector what ``obs_mask`` adds and no term uses, and return ``x`` so.
@@ -227,8 +215,8 @@ class Likelihood:
         return {name: np.abs(value - np.asarray(there[name])) > 0 for name, value in here.items()}
 
     def _all(self, x: np.ndarray) -> np.ndarray:
-        full = np.zeros(len(self._is_used))
-        full[self._is_used] = x
+        full = np.zeros((*x.shape[:-1], len(self._is_used)))
+        full[..., self._is_used] = x
         return full
 
     def _values(self, x: jax.Array) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
@@ -240,118 +228,16 @@ class Likelihood:
             if name in self._places or is_derived(site)
         }
         noted = {name: sites[name].get("intermediates") for name in self._places}
-        return values, {name: x.ends for name, x in noted.items() if isinstance(x, _Bounds)}
+        return values, {name: x.ends for name, x in noted.items() if isinstance(x, Bounds)}
 
     def _trace_at(self, x: np.ndarray | jax.Array, with_bounds: bool = False) -> dict[str, Site]:
-        def value(site: Site) -> jax.Array:
-            name = site["name"]
-            free = jnp.asarray(x)[self._places[name]].reshape(self._guesses[name].shape)
-            if step := scan_step(site):  # a step's support may depend on the steps before it
-                free = free[step.position]
-            if is_imputed(site) and site["fn"].support.is_discrete:
-                return stand_in(site) + (free > 0.5)  # only so as to see whether it is used
-            found = onto_support(site)(free)
-            if with_bounds:
-                site["intermediates"] = _Bounds(entry_bounds(site, jnp.shape(found)))
-            return found
+        by_site = {name: self._own(jnp.asarray(x), name) for name in self._places}
+        return trace_free(self._program, by_site, with_bounds)
 
-        return self._trace(value)
-
-    def _trace(self, value: Callable[[Site], jax.Array]) -> dict[str, Site]:
-        def of_latent(site: Site) -> jax.Array | None:
-            is_constant = any(isinstance(fn, dist.Delta) for fn in layers(site["fn"]))
-            return None if is_constant else value(site)
-
-        def of_param(site: Site) -> jax.Array | None:
-            return value(site) if site["type"] == "param" and site["value"] is None else None
-
-        model = handlers.substitute(self._model, substitute_fn=of_param)
-        return Program(model, self._args, self._kwargs, {}, in_data_order=True).trace(of_latent)
-
-    def _guess(self, init_values: Mapping[str, Any]) -> Arrays:
-        """Each parameter's free numbers at the start, from one compiled run of the model."""
-        names: list[str] = []
-
-        def first_value(site: Site) -> jax.Array:
-            free, is_inside, value = _start(site, init_values)
-            # Only in this field does anything but a site's value come out of ``scan``.
-            site["intermediates"] = _Start(free, is_inside)
-            return value
-
-        def run() -> list[_Start]:
-            sites = self._trace(first_value)
-            _refuse_params_in_scan(sites)
-            names.extend(n for n, site in sites.items() if _is_free(site))
-            return [sites[name]["intermediates"] for name in names]
-
-        found = jax.device_get(jit_for(0, run)())
-        for name, (_, is_inside) in zip(names, found, strict=True):
-            if name in init_values and not is_inside.all():
-                raise ValueError(
-                    f"init_values[{name!r}] is not strictly inside that site's support. Move it "
-                    "off the boundary; under a nesting prior, a child must exceed its parent."
-                )
-        return {name: free for name, (free, _) in zip(names, found, strict=True)}
+    def _own(self, full: _Array, name: str) -> _Array:
+        return full[..., self._places[name]].reshape(full.shape[:-1] + self._guesses[name].shape)
 
 
 def _run(traced: jax.stages.Traced, points: np.ndarray) -> np.ndarray:
     with jax.enable_x64(True):  # as when it was traced
         return np.asarray(traced.lower().compile()(points))
-
-
-def _start(site: Site, init_values: Mapping[str, Any]) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """A site's free numbers, whether they give the value that was wanted, and what they give."""
-    name = site["name"]
-    if is_latent(site) and site["fn"].support.is_discrete:
-        if is_imputed(site):
-            return jnp.zeros(value_shape(site)), jnp.array(True), stand_in(site)
-        raise ValueError(
-            f"Site {name!r} is discrete and not observed, so it has no gradient. If it is "
-            "data, pass it to obs=. Otherwise sum it out, as dist.MixtureSameFamily does."
-        )
-    transform, value = onto_support(site), _default_value(site)
-    if name in init_values:
-        given, step = as_float_array(init_values[name], f"init_values[{name!r}]"), scan_step(site)
-        shape = (step.length, *value.shape) if step else value.shape
-        try:
-            value = jnp.broadcast_to(jnp.asarray(given, float), shape)
-        except ValueError:
-            raise ValueError(
-                f"init_values[{name!r}] has the shape {given.shape}, but that site has the "
-                f"shape {shape}."
-            ) from None
-        value = value[step.position] if step else value
-    exact = jnp.asarray(transform.inv(value), float)
-    free = jnp.where(jnp.isfinite(exact), exact, 0.0)
-    reached = transform(free)
-    return free, jnp.isfinite(exact).all() & jnp.allclose(reached, value), reached
-
-
-def _default_value(site: Site) -> jax.Array:
-    """The prior's median, or the initial value of a ``param``."""
-    if is_imputed(site):  # as large as the data, and seldom used
-        return stand_in(site)
-    if is_latent(site):
-        try:
-            return jnp.asarray(init_to_median(site, _PRIOR_DRAWS), float)
-        except (NotImplementedError, ValueError, jax.errors.JAXTypeError):  # it cannot be sampled
-            return init_to_feasible(site)
-    if not site["args"] or not jax.tree_util.all_leaves([site["args"][0]]):
-        raise TypeError(
-            f"The initial value of param {site['name']!r} is not an array. fit_mle needs one "
-            "array for each parameter."
-        )
-    return jnp.asarray(site["args"][0], float)
-
-
-def _is_free(site: Site) -> bool:
-    return isinstance(site.get("intermediates"), _Start)
-
-
-def _refuse_params_in_scan(sites: Mapping[str, Site]) -> None:
-    for name, site in sites.items():
-        if site["type"] == "param" and site.get("_control_flow_done") and not _is_free(site):
-            raise ValueError(
-                f"param {name!r} is declared inside scan, where NumPyro cannot change it. Declare "
-                "it before the scan."
-            )

@@ -5,19 +5,20 @@ from __future__ import annotations
 import math
 import textwrap
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 import scipy
 
 from numpyro_nac.fit.mle._uncertainty import HIGHEST_DRAWN_LEVEL, Uncertainty, wald_limit
-from numpyro_nac.fit.replay import Arrays
+from numpyro_nac.fit.replay import Arrays, Program
 
 if TYPE_CHECKING:
-    import pandas as pd
+    import pandas as pd  # type: ignore[import-untyped]
 
 _MOST_DERIVED_SHOWN = 30
 
@@ -166,6 +167,22 @@ class MLEFit:
             raise TypeError(f"robust is {robust!r:.80}. Pass True for the sandwich, or False.")
         is_known = ~np.isnan(_flat(self.std_errors | self.derived_std_errors, names))
         return np.where(is_known[:, None], self._kept().root(names, robust), 0.0), is_known
+
+
+def normal_draws(
+    fit: MLEFit, args: tuple[Any, ...], kwargs: Mapping[str, Any], count: int, key: jax.Array
+) -> Arrays:
+    """Draws of ``fit.params`` that are normal on the unconstrained scale, on a first axis.
+
+    The model's arguments may be new rows'. An estimate on a boundary is held there.
+    """
+    kept = fit._kept()
+    if not fit.converged:
+        raise ValueError(
+            "This fit has not converged, so its estimates have no covariance to draw from. "
+            "fit.problems says why."
+        )
+    return kept.draws(Program(fit.model, args, kwargs, {}), count, key)
 
 
 def _flat(values: Arrays, names: list[str]) -> np.ndarray:

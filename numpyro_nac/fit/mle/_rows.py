@@ -62,9 +62,9 @@ def score_products(sites: Mapping[str, Site], scores: Arrays, directions: np.nda
         repeats = _repeats([sites[name] for name in names], shape).ravel()
         for start in range(0, len(repeats), _ROWS_A_BLOCK):
             block = slice(start, start + _ROWS_A_BLOCK)
-            total = sum(scores[name].reshape(len(is_moved), -1)[is_moved, block] for name in names)
+            parts = [scores[name].reshape(is_moved.size, -1)[is_moved, block] for name in names]
             # Turned before they are squared, so that nearly collinear parameters keep their digits.
-            turned = directions[:, is_moved] @ total
+            turned = directions[:, is_moved] @ np.sum(parts, axis=0)
             products += (turned / repeats[block]) @ turned.T
     return products
 

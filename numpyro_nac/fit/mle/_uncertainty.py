@@ -9,15 +9,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy
 
+from numpyro_nac.arrays.eager import jit_for
 from numpyro_nac.fit.mle._likelihood import Likelihood
+from numpyro_nac.fit.mle._parameters import trace_free
 from numpyro_nac.fit.mle._rows import NoRowsError, score_products
 from numpyro_nac.fit.mle._search import Maximum
-from numpyro_nac.fit.replay import Arrays
+from numpyro_nac.fit.replay import Arrays, Program
 
 _LOG2_DRAWS = 14
 HIGHEST_DRAWN_LEVEL = 0.9999  # which leaves about one draw in each tail
@@ -35,7 +38,8 @@ class DrawnQuantiles:
     def __init__(
         self, traced: Callable[[np.ndarray], np.ndarray], x: np.ndarray, roots: list[np.ndarray]
     ) -> None:
-        self._pending: Any = traced, x, roots
+        self._traced: Callable[[np.ndarray], np.ndarray] | None = traced
+        self._x, self._roots = x, roots
         self._quantiles: list[np.ndarray] = []
 
     def at(self, score: float, robust: bool) -> np.ndarray:
@@ -43,14 +47,14 @@ class DrawnQuantiles:
         return np.array([np.interp(score, _GRID, entry) for entry in self._computed()[robust].T])
 
     def _computed(self) -> list[np.ndarray]:
-        if self._pending:
-            values_at, x, roots = self._pending
+        if values_at := self._traced:
+            x, roots = self._x, self._roots
             normal, levels = _normal_draws(len(roots[0])), scipy.special.ndtr(_GRID)
             self._quantiles = [
                 np.quantile(values_at(x + normal @ root), levels, axis=0, method="inverted_cdf")
                 for root in roots
             ]
-            self._pending = None
+            self._traced = None
         return self._quantiles
 
     def __getstate__(self) -> dict[str, object]:
@@ -64,12 +68,15 @@ class Uncertainty:
 
     Attributes:
         slopes: By site, each entry's derivative along each direction.
+        free, directions: By parameter, its free numbers, and its part of each direction.
         ranges: By parameter, its entries' lower and upper bounds.
         sandwich: The root of M, or why there is none.
         drawn: For the deterministic sites in ``slopes``, if there are any.
     """
 
     slopes: Arrays
+    free: Arrays
+    directions: Arrays
     ranges: Arrays
     sandwich: np.ndarray | str
     drawn: DrawnQuantiles | None
@@ -83,6 +90,19 @@ class Uncertainty:
             raise ValueError(self.sandwich)
         return slopes @ self.sandwich
 
+    def draws(self, program: Program, count: int, key: jax.Array) -> Arrays:
+        """The parameters on their own scales, under normal draws of the free numbers."""
+
+        def constrain(normal: jax.Array) -> dict[str, jax.Array]:
+            steps = {name: jnp.tensordot(normal, x, 1) for name, x in self.directions.items()}
+            free = {name: step + self.free[name] for name, step in steps.items()}
+            sites = trace_free(program, free)
+            return {name: sites[name]["value"] for name in free}
+
+        dim = max(map(len, self.directions.values()), default=0)
+        run = jit_for(0, lambda key: jax.lax.map(constrain, jax.random.normal(key, (count, dim))))
+        return jax.device_get(run(key))
+
 
 def measure_uncertainty(likelihood: Likelihood, maximum: Maximum, slopes: Arrays) -> Uncertainty:
     """From what the search has already computed: nothing more is compiled."""
@@ -93,7 +113,8 @@ def measure_uncertainty(likelihood: Likelihood, maximum: Maximum, slopes: Arrays
     drawn = None
     if derived and len(directions):
         drawn = DrawnQuantiles(likelihood.traced_values(derived, 2**_LOG2_DRAWS), maximum.x, roots)
-    return Uncertainty(slopes, likelihood.ranges(maximum.x), sandwich, drawn)
+    free, steps = map(likelihood.free_by_site, (maximum.x, directions))
+    return Uncertainty(slopes, free, steps, likelihood.ranges(maximum.x), sandwich, drawn)
 
 
 def wald_limit(
