@@ -54,9 +54,9 @@ def regression_covariance(robust):
 
 @pytest.fixture(scope="module")
 def fit():
-    y, links = Y.copy(), [jnp.exp]
-    found = nac.fit_mle(regression, y, lambda x: links[0](x))
-    y[:], links[0] = 0, jnp.sin  # what happens afterwards must not matter
+    y, links, doses = Y.copy(), [jnp.exp], np.full(N, 1 / N)
+    found = nac.fit_mle(regression, y, lambda x: links[0](jnp.sum(x * doses)))
+    y[:], links[0], doses[:] = 0, jnp.sin, 1  # what happens afterwards must not matter
     return found
 
 

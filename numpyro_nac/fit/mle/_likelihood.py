@@ -157,7 +157,8 @@ class Likelihood:
             return jnp.concatenate([jnp.asarray(sites[n]["value"], float).ravel() for n in names])
 
         points = jax.ShapeDtypeStruct((count, len(self.guess)), float)
-        return partial(_run, jax.jit(lambda points: jax.lax.map(entries, points)).trace(points))
+        # Lowering copies the arrays that the model reads, which a trace would only refer to.
+        return partial(_run, jax.jit(lambda points: jax.lax.map(entries, points)).lower(points))
 
     def free_by_site(self, x: np.ndarray) -> Arrays:
         """Vectors on the last axis, as each parameter's free numbers."""
@@ -238,6 +239,6 @@ class Likelihood:
         return full[..., self._places[name]].reshape(full.shape[:-1] + self._guesses[name].shape)
 
 
-def _run(traced: jax.stages.Traced, points: np.ndarray) -> np.ndarray:
+def _run(lowered: jax.stages.Lowered, points: np.ndarray) -> np.ndarray:
     with jax.enable_x64(True):  # as when it was traced
-        return np.asarray(traced.lower().compile()(points))
+        return np.asarray(lowered.compile()(points))
