@@ -20,6 +20,7 @@ from numpyro_nac.kernel.layout import Stack, pick
 from numpyro_nac.kernel.polynomial import convolve, correlate, degrees, pad, resize
 from numpyro_nac.kernel.quadrature import log_gamma_mean
 from numpyro_nac.kernel.series import (
+    PowerSeries,
     Series,
     Slopes,
     as_series,
@@ -27,7 +28,7 @@ from numpyro_nac.kernel.series import (
     log_growth,
     running_product,
 )
-from numpyro_nac.kernel.shapes import Coefficients, NodeValues, Polynomials, RootValues, RowValues
+from numpyro_nac.kernel.shapes import Batched, Coefficients, NodeValues, Polynomials, RootValues, RowValues
 from numpyro_nac.numerics.logspace import once
 
 # Up to this degree, the root's polynomial fits in float64: exp(-degree / e) is 1e-160 here.
@@ -62,14 +63,7 @@ def log_mixed_derivative(
     order = root.stack.degree - 1
     if root.stack.degree > MOST_DEGREE:
         return _log_wide_derivative(root, log_psi, shared), jnp.zeros(log_psi.shape[1:], bool)
-    slope = as_series(root.slopes[-1], order)
-    growth = log_growth(slope)
-    growth = jnp.where(jnp.isneginf(growth), 0.0, growth)
-    # moments[k] = |psi^(k)| / (|psi'| rate^(k - 1)) = E[V^k exp(-V t)], scaled, for the frailty V.
-    weights = running_product((degrees(order, growth) + 1) * once(jnp.exp(-growth)))
-    moments = pad(slope.coefficients * weights, 1, 0)
-    log_rate = growth - slope.log_step
-
+    moments, log_rate, log_slope = root_moments(root.slopes[-1], order)
     if len(root.slopes) == 1:
         factors, log_scale = _factors(root, log_rate, shared)
     else:
@@ -83,8 +77,20 @@ def log_mixed_derivative(
         is_observed |= _has_observed(factor)
     is_zero = moments[0] == 0
     log_sum = jnp.where(is_zero, -jnp.inf, jnp.log(jnp.where(is_zero, 1.0, jnp.abs(moments[0]))))
-    result = jnp.where(is_observed, slope.log_value - log_rate + log_sum + log_scale, log_psi)
+    result = jnp.where(is_observed, log_slope - log_rate + log_sum + log_scale, log_psi)
     return result[0], (is_observed & (moments[0] < 0))[0]
+
+
+def root_moments(slope: Series | PowerSeries, order: int) -> tuple[Coefficients, Batched, Batched]:
+    """|psi^(k)| / (|psi'| rate^(k - 1)) for k from 1, and 0 before; log rate; and log |psi'|.
+
+    These are the E[V^k exp(-V t)] of the frailty V, scaled.
+    """
+    series = as_series(slope, order)
+    growth = log_growth(series)
+    growth = jnp.where(jnp.isneginf(growth), 0.0, growth)
+    weights = running_product((degrees(order, growth) + 1) * once(jnp.exp(-growth)))
+    return pad(series.coefficients * weights, 1, 0), growth - series.log_step, series.log_value
 
 
 def _log_wide_derivative(root: Node, log_psi: RootValues, shared: bool) -> RowValues:

@@ -1,0 +1,120 @@
+"""Write a message as terms that can cross an edge.
+
+By Taylor's theorem at the far corner, for a message m with fewer than K cells,
+
+    m(V) = exp(-V width) (its series to degree K - 1) + integral of c(x) V^K exp(-V x) dx,
+
+where c is positive, and x runs from 0 to the width. The integral becomes a sum of kernels
+V^K exp(-V x), whose weights are fitted on the grid by least squares, in relative terms. The
+likelihood is a positive mixture of the m(V), so its relative error is at most that of the fit.
+
+If V has a heavy tail and no cell is observed, m tends to 1 and no grid is long enough. Then the
+integral up to the least width w is P(Poisson(V w) >= K), which is two more terms.
+"""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve
+
+from numpyro_nac.kernel import transfer
+from numpyro_nac.kernel.polynomial import pad
+from numpyro_nac.kernel.transfer import ABSENT, GridValues, Terms, TermValues
+from numpyro_nac.likelihood.frailties.messages import Message
+from numpyro_nac.likelihood.frailties.scales import Resolution, Scales, gamma_quantile
+from numpyro_nac.numerics.logspace import once
+
+# The places of the terms that are at the box's two corners.
+NEAR, FAR = -1, -3
+
+
+def as_terms(message: Message, scales: Scales, resolution: Resolution, doubt: Array) -> Terms:
+    """``doubt`` is 0. A result's derivative in it is the effect of this step's error."""
+    order, grid = resolution.order, scales.grid(resolution)
+    ones, log_size = jnp.ones_like(grid[:, :1]), lax.stop_gradient(message.log_size)
+    series = Terms(
+        ones,
+        message.log_scale[:, None],
+        message.width[:, None],
+        scales.log_unit(order)[:, None],
+        pad(message.series, 0, 1)[..., None],
+    )
+    value, top = transfer.evaluate(series, grid)
+    rest = message.value * jnp.exp(message.log_size - log_size) - value * _exp(top - log_size)
+    is_saturated = scales.is_saturated[:, None]
+    least = jnp.where(is_saturated, scales.least_width[:, None], 0.0)
+    rest -= _exp(_log_poisson_tail(order, grid * least) - log_size)
+
+    offsets = _offsets(lax.stop_gradient(message), grid, least, order)
+    logs = (order * jnp.log(grid) - log_size)[:, None] - offsets[..., None] * grid[:, None]
+    peaks = logs.max(axis=-1)
+    # Across a gap, the kernels miss more than the fit can show.
+    gaps = jnp.maximum(scales.coarseness(resolution) / 2.5, 1.0)
+    gaps = jnp.where(grid * scales.width[:, None] > order, gaps, 1.0)
+    weights = _fit(once(jnp.exp(logs - peaks[..., None])), rest, gaps * doubt)
+    kernels = Terms(
+        jnp.where(message.width[:, None] > 0, weights, 0.0),
+        -peaks,
+        offsets,
+        jnp.zeros_like(peaks),
+        pad(jnp.ones_like(peaks)[None], order, 0),
+    )
+    parts = kernels, series, *_poisson_tail(is_saturated, least, order, doubt)
+    return Terms(*(jnp.concatenate(arrays, axis=-1) for arrays in zip(*parts, strict=True)))
+
+
+def _offsets(message: Message, grid: GridValues, least: Array, order: int) -> TermValues:
+    """The x whose kernels touch the message at every other point, eased into (least, width)."""
+    x = (order - jnp.clip(message.power[:, ::2], 0, order - 1)) / grid[:, ::2]
+    return least + _at_most(jnp.hypot(x, least) - least, message.width[:, None] - least)
+
+
+def _at_most(x: Array, limit: Array) -> Array:
+    limit = jnp.maximum(limit, 0.0)
+    return x * (limit / jnp.hypot(x, limit))
+
+
+def _fit(kernels: Array, target: GridValues, doubt: GridValues) -> TermValues:
+    """Least squares for kernels of (rows, terms, points), each with a largest value of 1."""
+    count = kernels.shape[1]
+    # Kernels may be nearly alike. The ridge is the least that keeps the factorisation safe.
+    ridge = 8 * count * jnp.finfo(kernels.dtype).eps
+    gram = jnp.einsum("rip,rjp->rij", kernels, kernels, precision="highest")
+    gram *= 1 + np.eye(count, dtype=gram.dtype) * ridge
+    factor = lax.linalg.cholesky(gram, symmetrize_input=False), True
+
+    def solve(values: GridValues) -> TermValues:
+        return cho_solve(factor, jnp.sum(kernels * values[:, None], axis=-1)[..., None])[..., 0]
+
+    weights = solve(target)
+    misses = lax.stop_gradient(jnp.abs(jnp.sum(kernels * weights[..., None], axis=1) - target))
+    misses = jnp.maximum(misses, jnp.pad(misses[:, 1:], ((0, 0), (0, 1))))
+    return weights + solve(misses * doubt)
+
+
+def _poisson_tail(is_saturated: Array, least: Array, order: int, doubt: Array) -> list[Terms]:
+    """1 - exp(-V least) (the series of exp(V least) to degree order - 1)."""
+    ones, log_size = jnp.ones_like(least), jnp.where(is_saturated, 0.0, ABSENT).astype(least.dtype)
+    unit = 1 / (1 + least / order)
+    series = pad(transfer.exponential_series(least * unit, order), 0, 1)
+    # The difference is lifted clear of its rounding, and that counts as an error.
+    lift = 64 * order * jnp.finfo(least.dtype).eps * (1 + doubt)
+    return [
+        Terms(-ones, log_size, least, jnp.log(unit), series),
+        Terms(ones + lift, log_size, 0 * ones, 0 * ones, pad(ones[None], 0, order)),
+    ]
+
+
+def _log_poisson_tail(count: int, mean: Array) -> Array:
+    """log P(Poisson(mean) >= count), for a mean of up to ``gamma_quantile(count)``."""
+    last = math.ceil(gamma_quantile(count) + 9 * math.sqrt(gamma_quantile(count)) + 10)
+    ratios = np.cumprod(np.append(1.0, count / np.arange(count + 1, last))).astype(mean.dtype)
+    total = transfer.horner(jnp.asarray(ratios), mean / count)
+    return count * jnp.log(mean) - mean - math.lgamma(count + 1) + jnp.log(total)
+
+
+def _exp(x: Array) -> Array:
+    """For a factor of a value that may have underflowed to 0."""
+    return jnp.exp(jnp.minimum(x, 0.95 * transfer.log_range(x)))
