@@ -28,7 +28,14 @@ from numpyro_nac.kernel.series import (
     log_growth,
     running_product,
 )
-from numpyro_nac.kernel.shapes import Batched, Coefficients, NodeValues, Polynomials, RootValues, RowValues
+from numpyro_nac.kernel.shapes import (
+    Batched,
+    Coefficients,
+    NodeValues,
+    Polynomials,
+    RootValues,
+    RowValues,
+)
 from numpyro_nac.numerics.logspace import once
 
 # Up to this degree, the root's polynomial fits in float64: exp(-degree / e) is 1e-160 here.

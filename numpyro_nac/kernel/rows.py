@@ -23,6 +23,7 @@ MESH_AXIS = "rows"
 
 _Result = TypeVar("_Result")
 _RowsFirst = Annotated[Array, "rows ..."]
+_Noted = tuple[RowValues, Any]
 
 
 def as_rows(
@@ -35,12 +36,24 @@ def as_rows(
     return array.reshape(-1, *trailing)
 
 
+def rows_first(block: _Result) -> _Result:
+    """The arrays of a block that ``map_rows`` hands over, with their rows moved back."""
+    return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), block)
+
+
 def map_rows(function: Callable[..., Array], block_size: int, *arguments: Any) -> RowValues:
     """``function(*arguments)``, which gives one number a row, and each from that row alone.
 
     The arguments are pytrees whose arrays have the rows, or a length of 1, on their first axis.
     ``function`` gets blocks with the rows moved to the last axis.
     """
+    return map_rows_with_notes(lambda *block: (function(*block), ()), block_size, *arguments)[0]
+
+
+def map_rows_with_notes(
+    function: Callable[..., tuple[Array, _Result]], block_size: int, *arguments: Any
+) -> tuple[RowValues, _Result]:
+    """The same, where a second result holds floats for each row that have no derivative."""
     arrays, structure = jax.tree.flatten(arguments)
     # Under jit, the function is traced once for its value and its gradient.
     flat = jax.jit(lambda *block: function(*jax.tree.unflatten(structure, block)))
@@ -52,46 +65,50 @@ def map_rows(function: Callable[..., Array], block_size: int, *arguments: Any) -
     by_row, extra = PartitionSpec(MESH_AXIS), -num_rows % mesh.shape[MESH_AXIS]
     specs = tuple(PartitionSpec() if len(array) == 1 else by_row for array in arrays)
     arrays = [a if len(a) == 1 or not extra else jnp.concatenate([a, a[:extra]]) for a in arrays]
-    return jax.shard_map(run, in_specs=specs, out_specs=by_row, check_vma=False)(*arrays)[:num_rows]
+    results = jax.shard_map(run, in_specs=specs, out_specs=by_row, check_vma=False)(*arrays)
+    return jax.tree.map(lambda x: x[:num_rows], results)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _map_rows(function: Callable[..., Array], block_size: int, *arrays: _RowsFirst) -> RowValues:
+def _map_rows(function: Callable[..., _Noted], block_size: int, *arrays: _RowsFirst) -> _Noted:
     return in_blocks(function, block_size, arrays)
 
 
 @partial(_map_rows.defjvp, symbolic_zeros=True)
 def _map_rows_jvp(
-    function: Callable[..., Array],
+    function: Callable[..., _Noted],
     block_size: int,
     arrays: tuple[Array, ...],
     tangents: tuple[Array, ...],
-) -> tuple[Array, Array]:
+) -> tuple[_Noted, _Noted]:
     moving = [
         position
         for position, tangent in enumerate(tangents)
         if not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
     ]
 
-    def value_and_gradients(*block: Array) -> tuple[Array, list[Array]]:
-        def of_moving(*moved: Array) -> Array:
+    def value_and_gradients(*block: Array) -> tuple[_Noted, list[Array]]:
+        def of_moving(*moved: Array) -> _Noted:
             replaced = dict(zip(moving, moved, strict=True))
             return function(*(replaced.get(i, array) for i, array in enumerate(block)))
 
-        value, pull_back = jax.vjp(of_moving, *(block[position] for position in moving))
+        value, pull_back, notes = jax.vjp(of_moving, *(block[i] for i in moving), has_aux=True)
         # A row without a finite value has no gradient, and must not spoil the others'.
         gradients = [
             jnp.where(jnp.isfinite(value), g, 0.0) for g in pull_back(jnp.ones_like(value))
         ]
         # Without the barrier, XLA computes the gradients in the transposed order, unvectorised.
-        return value, [jnp.moveaxis(g, -1, 0) for g in once(gradients)]
+        return (value, notes), [jnp.moveaxis(g, -1, 0) for g in once(gradients)]
 
-    value, gradients = in_blocks(value_and_gradients, block_size, arrays)
+    (value, notes), gradients = in_blocks(value_and_gradients, block_size, arrays)
     changes = (
         jnp.sum(gradient * tangents[position], axis=range(1, gradient.ndim))
         for position, gradient in zip(moving, gradients, strict=True)
     )
-    return value, sum(changes, jnp.zeros_like(value))
+    return (value, notes), (
+        sum(changes, jnp.zeros_like(value)),
+        jax.tree.map(jnp.zeros_like, notes),
+    )
 
 
 def in_blocks(

@@ -139,7 +139,9 @@ def _rescale(polynomial: Coefficients, log_ratio: TermValues) -> tuple[Coefficie
     exponents = degrees(len(polynomial), log_ratio) * log_ratio
     top = (exponents + _log_abs(polynomial)).max(axis=0)
     # A coefficient of 0 may have a derivative, which saturates.
-    exponents = jnp.minimum(exponents - top, jnp.where(polynomial == 0, 0.3, 0.999) * log_range(top))
+    exponents = jnp.minimum(
+        exponents - top, jnp.where(polynomial == 0, 0.3, 0.999) * log_range(top)
+    )
     return polynomial * once(jnp.exp(exponents)), top
 
 

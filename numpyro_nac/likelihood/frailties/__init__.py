@@ -61,7 +61,9 @@ def _resolutions(tree: Tree, density: float) -> tuple[Resolution, Resolution]:
     orders = tree.dim + _EXTRA_ORDER, int(sizes(tree)[1:].max(initial=1)) + _EXTRA_ORDER
     counts = [4 * math.ceil(density * math.sqrt(order) / 4) for order in orders]
     # One loop serves all parents, so their grids have one size.
-    return Resolution(orders[0], counts[0]), Resolution(orders[1], counts[not any(tree.parents[1:])])
+    return Resolution(orders[0], counts[0]), Resolution(
+        orders[1], counts[not any(tree.parents[1:])]
+    )
 
 
 def _integrate(

@@ -111,7 +111,9 @@ def find_scales(
         node, edge = step
         own, above = (jax.tree.map(lambda x, i=i: x[i], extents) for i in (node, edge.parent))
         crossed, growth = edge.apply(partial(_cross, own, order))
-        return jax.tree.map(lambda x, y: x.at[edge.parent].set(y), extents, above.join(crossed)), growth
+        return jax.tree.map(
+            lambda x, y: x.at[edge.parent].set(y), extents, above.join(crossed)
+        ), growth
 
     def descend(bounds: Array, step: tuple[Array, ...]) -> tuple[Array, None]:
         node, parent, *growth = step
@@ -183,7 +185,9 @@ def _log_jump_scale(slope: Series | PowerSeries) -> Array:
     if isinstance(slope, PowerSeries):
         return jnp.where(slope.exponent == 0, -jnp.inf, -slope.log_step)
     logs, half = jnp.log(jnp.abs(slope.coefficients)), len(slope.coefficients) // 2
-    ratios = jnp.stack([logs[1], logs[2] - logs[1], (logs[-1] - logs[half]) / (len(logs) - 1 - half)])
+    ratios = jnp.stack(
+        [logs[1], logs[2] - logs[1], (logs[-1] - logs[half]) / (len(logs) - 1 - half)]
+    )
     return jnp.where(jnp.isfinite(ratios), ratios, -jnp.inf).max(axis=0) - slope.log_step
 
 
