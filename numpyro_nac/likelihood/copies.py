@@ -50,6 +50,13 @@ def full_shape(stacked: Stackable) -> tuple[int, ...]:
     return np.shape(stacked._copies) + stacked._row_shape
 
 
+def with_rows(stacked: S, shape: tuple[int, ...]) -> S:
+    """A copy whose ``full_shape`` and ``batch_shape`` are broadcast to ``shape``."""
+    wider = copy.copy(stacked)
+    wider._row_shape, wider._batch_shape = shape[np.ndim(stacked._copies) :], shape
+    return wider
+
+
 def by_row(stacked: Stackable, array: A, trailing_dims: int = 1) -> A:
     """One of the distribution's arrays, so that it broadcasts against ``full_shape``."""
     leading = np.ndim(stacked._copies)

@@ -1,49 +1,71 @@
 """The values that a row may hold, as a constraint for NumPyro."""
 
+from functools import partial
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints, transforms
 
-from numpyro_nac.arrays.concrete import Mask
+from numpyro_nac.arrays.concrete import Mask, is_concrete
 from numpyro_nac.likelihood.censoring import MASKS, Censoring
 from numpyro_nac.margins.inspection import End
 from numpyro_nac.margins.support import column_support
 
 
 def row_support(low: End, high: End, censoring: Censoring) -> constraints.Constraint:
-    """The margins' support, which a censored cell's bound and a missing cell need not be in."""
-    cells = column_support(low, high, censoring.example(low, high))
-    if any(getattr(censoring, name) is not None for name in MASKS):
-        # MixtureSameFamily takes only components whose support is of this kind.
-        is_free = isinstance(cells, constraints.ParameterFreeConstraint)
-        cells = (_FreeCensored if is_free else _Censored)(cells, low, high, censoring)
-    return _Rows(cells, 1)
+    """The margins' support, which a censored cell's bound and a missing cell need not be in.
+
+    NumPyro's mixtures give -inf to whatever it leaves out, and they go by its type.
+    """
+    cells = column_support(low, high)
+    filler = column_support(low, high, censoring.example(low, high))
+    has_masks = any(not is_concrete(x) or np.any(x) for x in map(censoring.mask, MASKS))
+    if cells is constraints.real and not has_masks:
+        return _with_filler(_own_real_vector(), filler)
+    # MixtureSameFamily takes only a support that is free of parameters, so that it cannot vary
+    # along the components' axis. Ends that go only by column cannot either.
+    is_free = isinstance(cells, constraints.ParameterFreeConstraint)
+    by_column = max(np.ndim(low), np.ndim(high)) <= 1
+    if has_masks or (by_column and not is_free):
+        cells = (_FreeCensored if is_free or by_column else _Censored)(cells, low, high, censoring)
+    return _with_filler(constraints.independent(cells, 1), filler)
 
 
-class _Rows(constraints.independent):
-    def feasible_like(self, prototype: ArrayLike) -> ArrayLike:
-        # ``mask`` calls this with the data, then ``jnp.where``, which drops the data's own mask
-        # if it has already been compiled for that shape.
-        if np.ma.is_masked(prototype):
-            raise ValueError(
-                "value is a masked array, which .mask(...), handlers.mask and obs_mask cannot pass "
-                "on. Give them value.data, and give NestedArchimedean missing=value.mask."
-            )
-        return super().feasible_like(prototype)
+def _own_real_vector() -> constraints.Constraint:
+    """A multivariate normal's support, as an object apart from NumPyro's singleton."""
+    rows = object.__new__(type(constraints.real_vector))
+    rows.__init__()
+    rows.__reduce_ex__ = lambda _: (type(rows), ())  # or a copy's state would go to the singleton
+    return rows
 
 
-@transforms.biject_to.register(_Rows)
-def _to_rows(rows: _Rows) -> transforms.Transform:
-    return transforms.biject_to(constraints.independent(rows.base_constraint, 1))
+def _with_filler(
+    rows: constraints.Constraint, cells: constraints.Constraint
+) -> constraints.Constraint:
+    """Set on the instance, since ``MixtureGeneral`` would tell a subclass from NumPyro's own."""
+    rows.feasible_like = partial(_feasible_like, cells)
+    return rows
+
+
+def _feasible_like(cells: constraints.Constraint, prototype: ArrayLike) -> ArrayLike:
+    """The row that NumPyro puts in place of a masked one."""
+    # ``mask`` calls this with the data, then ``jnp.where``, which drops the data's own mask
+    # if it has already been compiled for that shape.
+    if np.ma.is_masked(prototype):
+        raise ValueError(
+            "value is a masked array, which .mask(...), handlers.mask and obs_mask cannot pass "
+            "on. Give them value.data, and give NestedArchimedean missing=value.mask."
+        )
+    shape, example = np.shape(prototype), getattr(cells, "example", None)
+    if example is not None and len(shape) > 1 and example.shape[:-1] == (*shape[:-1], 1):
+        return example[..., 0, :] + jnp.zeros(shape)  # MixtureSameFamily's axis, which values lack
+    return cells.feasible_like(prototype)
 
 
 class _Censored(constraints.Constraint):
-    """``complete``, except that a marked cell's range need only meet it.
-
-    NumPyro's mixtures give -inf to whatever their components' support leaves out.
-    """
+    """``complete``, except that a marked cell's range need only meet it."""
 
     def __init__(
         self, complete: constraints.Constraint, low: End, high: End, censoring: Censoring
@@ -52,20 +74,20 @@ class _Censored(constraints.Constraint):
 
     def __call__(self, x: ArrayLike) -> Mask:
         is_inside = self.complete(x)
-        shapes = [(*shape, 1) for shape in self.censoring.batch_shapes().values()]
-        try:
-            np.broadcast_shapes(np.shape(is_inside), *shapes)
-        except ValueError:
-            return is_inside  # these are not the rows that the masks are for
-        cells = self.censoring.cells(x)
-        meets = ~cells.observed & (cells.lower < self.high) & (cells.upper > self.low)
-        # A mixture's masks have an axis that its values lack. log_prob still checks each row.
-        shape, meets = np.shape(is_inside), is_inside | meets
-        sizes = (1,) * (meets.ndim - len(shape)) + shape
-        return meets.any(tuple(i for i, size in enumerate(sizes) if size == 1)).reshape(shape)
+        rows, masks = np.shape(is_inside)[:-1], self.censoring
+        if all(rows[len(rows) - len(s) :] == s for s in masks.batch_shapes().values()):
+            cells = masks.cells(x)
+            meets = ~cells.observed & (cells.lower < self.high) & (cells.upper > self.low)
+            return is_inside | meets
+        # A mixture's masks have an axis that its values lack, so their rows cannot be matched.
+        # A cell passes if a mask in its column would let it; log_prob still checks each row.
+        right, left, interval, missing = (_by_column(masks.mask(name)) for name in MASKS)
+        is_above, is_below = (right | interval) & (x < self.high), left & (x > self.low)
+        return is_inside | missing | is_above | is_below
 
     def feasible_like(self, prototype: ArrayLike) -> ArrayLike:
-        return self.complete.feasible_like(prototype)
+        example = self.censoring.example(self.low, self.high)
+        return _feasible_like(column_support(self.low, self.high, example), prototype)
 
     def tree_flatten(self) -> tuple[Any, Any]:
         names = ("complete", "low", "high", "censoring")
@@ -88,6 +110,10 @@ class _Censored(constraints.Constraint):
 
 class _FreeCensored(_Censored, constraints.ParameterFreeConstraint):
     pass
+
+
+def _by_column(mask: Mask) -> Mask:
+    return mask.any(axis=tuple(range(mask.ndim - 1)))
 
 
 @transforms.biject_to.register(_Censored)
