@@ -40,6 +40,8 @@ from numpyro_nac.likelihood.values import as_rows_of
 from numpyro_nac.sampling.rows import refuse_failed
 from numpyro_nac.tree import Column, Tree
 
+_Method: TypeAlias = Callable[[NestedArchimedean, Array], Array]
+
 # How far the weights' sum may be from 1. It allows for float32.
 _SUM_TOLERANCE = 1e-5
 
@@ -195,7 +197,7 @@ class Mixture(copies.Stackable):
     def _can_flatten(self) -> bool:
         return all(parts_of(c).margins.can_flatten for c in self.components)
 
-    def _each(self, method: Callable[[NestedArchimedean, Array], Array], value: Array) -> Array:
+    def _each(self, method: _Method, value: AnyArray) -> Array:
         """``method(component, value)``, with the components along a new last axis."""
         weights = keep_concrete(self.weights)
         is_used = (weights != 0).reshape(-1, len(self.components)).any(axis=0)
@@ -242,9 +244,7 @@ class Mixture(copies.Stackable):
         is_impossible = log_total(weights, log_masses) == -jnp.inf
         return self._by_row(lax.stop_gradient(jnp.where(is_impossible, 0.0, error)))
 
-    def _log_orthant(
-        self, method: Callable[[NestedArchimedean, Array], Array], value: ArrayLike, left_out: float
-    ) -> Array:
+    def _log_orthant(self, method: _Method, value: ArrayLike, left_out: float) -> Array:
         corner = as_rows_of(value, self.tree, copies.full_shape(self))
         if (is_masked := masked_cells(value)).any():
             corner = where(is_masked, left_out, corner)
@@ -424,8 +424,8 @@ def _stack(arrays: Sequence[Array | None]) -> Array:
 
 
 def _hold_unless(
-    is_free: Array, pair: tuple[NestedArchimedean, Array]
-) -> tuple[NestedArchimedean, Array]:
+    is_free: Array, pair: tuple[NestedArchimedean, AnyArray]
+) -> tuple[NestedArchimedean, AnyArray]:
     def hold(leaf: Array) -> Array:
         is_real = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
         return hold_unless(is_free, leaf) if is_real else leaf

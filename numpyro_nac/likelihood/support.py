@@ -1,5 +1,6 @@
 """The values that a row may hold, as a constraint for NumPyro."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints, transforms
 
-from numpyro_nac.arrays.concrete import Mask, is_concrete
+from numpyro_nac.arrays.concrete import AnyArray, Mask, is_concrete
 from numpyro_nac.likelihood.censoring import MASKS, Censoring
 from numpyro_nac.margins.inspection import End
 from numpyro_nac.margins.support import column_support
@@ -72,16 +73,19 @@ class _Censored(constraints.Constraint):
     ) -> None:
         self.complete, self.low, self.high, self.censoring = complete, low, high, censoring
 
-    def __call__(self, x: ArrayLike) -> Mask:
+    def __call__(self, x: AnyArray) -> Mask:
         is_inside = self.complete(x)
         rows, masks = np.shape(is_inside)[:-1], self.censoring
-        if all(rows[len(rows) - len(s) :] == s for s in masks.batch_shapes().values()):
+        shapes = masks.batch_shapes().values()
+        if all(rows[len(rows) - len(shape) :] == shape for shape in shapes):
             cells = masks.cells(x)
             meets = ~cells.observed & (cells.lower < self.high) & (cells.upper > self.low)
             return is_inside | meets
         # A mixture's masks have an axis that its values lack, so their rows cannot be matched.
         # A cell passes if a mask in its column would let it; log_prob still checks each row.
-        right, left, interval, missing = (_by_column(masks.mask(name)) for name in MASKS)
+        # Masks that are simply for other rows count only if they hold in all of those.
+        are_others = math.prod(rows) > 1 and max(map(len, shapes)) == 1
+        right, left, interval, missing = (_by_column(masks.mask(n), are_others) for n in MASKS)
         is_above, is_below = (right | interval) & (x < self.high), left & (x > self.low)
         return is_inside | missing | is_above | is_below
 
@@ -112,8 +116,9 @@ class _FreeCensored(_Censored, constraints.ParameterFreeConstraint):
     pass
 
 
-def _by_column(mask: Mask) -> Mask:
-    return mask.any(axis=tuple(range(mask.ndim - 1)))
+def _by_column(mask: AnyArray, in_all_rows: bool) -> Mask:
+    axes = tuple(range(mask.ndim - 1))
+    return mask.all(axis=axes) if in_all_rows else mask.any(axis=axes)
 
 
 @transforms.biject_to.register(_Censored)
