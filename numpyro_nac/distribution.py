@@ -26,15 +26,17 @@ from numpyro_nac.generators import nesting
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.nodes import NodeGenerators, row_labels
 from numpyro_nac.likelihood import copies, counts, limits, prognosis
+from numpyro_nac.likelihood.atoms import row_cells
 from numpyro_nac.likelihood.censoring import Cells, Censoring, refuse_blank
 from numpyro_nac.likelihood.joint import Joint, log_mass, log_mass_error
 from numpyro_nac.likelihood.residuals import rosenblatt
 from numpyro_nac.likelihood.support import row_support
-from numpyro_nac.likelihood.values import as_rows_of, find_bad_cells
+from numpyro_nac.likelihood.values import as_rows_of, find_bad_cells, read_uniforms
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.margins.sides import Survival, SurvivalArgument, are_opposite, read_survival
 from numpyro_nac.sampling import rows
 from numpyro_nac.sampling.arrivals import log_exponentials
+from numpyro_nac.sampling.from_uniforms import inverse_rosenblatt
 from numpyro_nac.tree import Column, Tree, require_tree
 
 MarginalDist: TypeAlias = Distribution | Sequence[Distribution] | Mapping[Any, Distribution]
@@ -67,9 +69,9 @@ class NestedArchimedean(copies.Stackable):
         missing: Nothing is known of the cell, whatever it holds.
         entry: The row was only seen because every X > entry.
         max_two_sided: The most cells in a row that are interval-censored, or censored against the
-            copula's natural side (which is right if ``survival``, and left if not). Without
-            ``survival``, cells with an entry count too. It is needed only if those masks are
-            traced, as in a minibatch, and ``num_points`` is not given.
+            copula's natural side (which is right if ``survival``, and left if not). Discrete cells
+            count too, and so do those with an entry and no ``survival``. It is needed only if the
+            masks are traced, as in a minibatch, and ``num_points`` is not given.
         num_points: Integrate rows with many two-sided cells at about this many likelihoods a row,
             and accept the error, which ``log_prob_error`` states. None holds every row to 1e-4.
         validate_args: Whether to report faults in concrete input. They give -inf either way.
@@ -148,7 +150,8 @@ class NestedArchimedean(copies.Stackable):
 
     @property
     def has_rsample(self) -> bool:
-        return False
+        """Whether draws carry a pathwise gradient, as they do unless a margin has point masses."""
+        return not self._margins.have_atoms
 
     @property
     def mean(self) -> NoReturn:
@@ -200,6 +203,15 @@ class NestedArchimedean(copies.Stackable):
         """Complete, uncensored rows. With ``entry``, only such as would have been seen."""
         return self._draw(NestedArchimedean._sample, key, np.zeros(self.tree.dim), sample_shape)
 
+    def rsample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        """``sample``, if its draws carry a pathwise gradient."""
+        if not self.has_rsample:
+            raise NotImplementedError(
+                "A discrete or Cure margin has point masses, so its draws have no pathwise "
+                "gradient. Use sample, with a score estimator such as TraceGraph_ELBO."
+            )
+        return self.sample(key, sample_shape)
+
     def sample_conditional(
         self, key: Array, value: ArrayLike, sample_shape: tuple[int, ...] = ()
     ) -> Array:
@@ -215,6 +227,16 @@ class NestedArchimedean(copies.Stackable):
         """
         joint, value = read_value(self, value)
         return copies.for_each(joint, rosenblatt_at, value)
+
+    def inverse_rosenblatt(self, u: ArrayLike) -> Array:
+        """The complete row whose ``rosenblatt`` is ``u``. It is differentiable.
+
+        A discrete column gets the least value whose residual reaches u. As in ``sample``, the masks
+        are ignored and ``entry`` is not.
+        """
+        u = read_uniforms(u, self.tree, copies.full_shape(self))
+        self._refuse_nan_margins()
+        return rows.refuse_failed(copies.for_each(self, NestedArchimedean._from_uniforms, u), 0)
 
     def conditional_survival(self, value: ArrayLike, column: Column, times: ArrayLike) -> Array:
         """P(X[column] > t), given all that the row says, shaped ``(..., len(times))``.
@@ -246,7 +268,9 @@ class NestedArchimedean(copies.Stackable):
 
     @property
     def _joint(self) -> Joint:
-        return Joint(self.tree, self._generators, self._margins, self.survival, self.num_points)
+        bounds = self._censoring.upper, self._censoring.left_censored, self._censoring.entry
+        options = self.survival, self.num_points, any(bound is not None for bound in bounds)
+        return Joint(self.tree, self._generators, self._margins, *options)
 
     @property
     def _has_far_entry(self) -> bool:
@@ -268,7 +292,7 @@ class NestedArchimedean(copies.Stackable):
         """What is known of each cell, and the rows that are faulty."""
         censoring = self._censoring
         is_bad = find_bad_cells(value, self.tree, self._margins, censoring, self._validate_args)
-        return censoring.cells(value), is_bad.any(axis=-1)
+        return row_cells(censoring, value, self._margins), is_bad.any(axis=-1)
 
     def _log_prob(self, value: Array) -> Array:
         result, log_seen = log_likelihood_and_seen(self, value)
@@ -312,6 +336,14 @@ class NestedArchimedean(copies.Stackable):
             return rows.sample(key, self._joint, shape)
         cells = self._orthant(self._censoring.floor(), np.inf)
         return rows.sample_within(key, self._joint, cells, shape, self._most_far(above=True) or 0)
+
+    def _from_uniforms(self, u: Array) -> Array:
+        joint, shape = self._joint, np.broadcast_shapes(u.shape[:-1], copies.full_shape(self))
+        floor = -np.inf if self._censoring.entry is None else self._censoring.floor()
+        most = self._most_in_turn(counts.most_two_sided(joint, np.False_) or None)
+        return inverse_rosenblatt(
+            joint, u, floor, shape, most, can_flatten=joint.margins.can_flatten
+        )
 
     def _sample_margins(self, _: Array, key: Array, shape: tuple[int, ...]) -> Array:
         # For a uniform U, log(-log U) is the log of a standard exponential.

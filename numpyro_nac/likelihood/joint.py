@@ -22,11 +22,13 @@ from numpyro_nac.arrays.concrete import (
 from numpyro_nac.arrays.eager import Whole, held, whole
 from numpyro_nac.generators import nesting
 from numpyro_nac.generators.nodes import NodeGenerators
+from numpyro_nac.likelihood.atoms import Masses, as_ranges, masses_and_far_level
 from numpyro_nac.likelihood.boxes import Boxes, most_error
 from numpyro_nac.likelihood.censoring import Cells
 from numpyro_nac.likelihood.copula import has_cancelled, leaf_arguments, log_copula_derivative
 from numpyro_nac.likelihood.limits import refuse_many_two_sided
 from numpyro_nac.likelihood.two_sided import log_box_mass
+from numpyro_nac.margins.atoms import last_time
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.margins.inspection import interior_point
 from numpyro_nac.margins.sides import Survival, by_side
@@ -47,6 +49,8 @@ class Joint:
     margins: Margins
     survival: Survival = field(metadata={"static": True})
     num_points: int | None = field(default=None, metadata={"static": True})
+    has_ranges: bool = field(default=False, metadata={"static": True})
+    """Whether masks or an entry may give a cell two finite bounds."""
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -56,7 +60,7 @@ class Joint:
     @property
     def two_sided_by_value(self) -> np.ndarray:
         """The columns in which even an observed cell may be two-sided."""
-        return np.zeros(self.tree.dim, bool)
+        return self.margins.are_discrete | (self.margins.have_cure & np.logical_not(self.survival))
 
     def run(self, step: Whole[T], shape: tuple[int, ...], *args: Any) -> T:
         """``step(self, *args)``, for rows of this shape."""
@@ -192,13 +196,15 @@ def _total(
 def view_from_copula(joint: Joint, cells: Cells) -> View:
     """What needs only comparisons is found in NumPy, if the cells and the support are concrete."""
     low, high = map(keep_concrete, joint.margins.bounds())
+    cells = as_ranges(cells, joint.margins)
     near = _side(joint, by_side(joint.survival, cells.lower, cells.upper))
     far = by_side(joint.survival, cells.upper, cells.lower)
+    is_range = cells.lower < cells.upper
     meets_support = where(
-        cells.observed, near.is_inside, (cells.lower < high) & (cells.upper > low)
+        cells.observed, near.is_inside, is_range & (cells.lower < high) & (cells.upper > low)
     )
     observed = cells.observed & near.is_inside
-    two_sided = ~cells.observed & (far > low) & (far < high)
+    two_sided = ~cells.observed & is_range & (far > low) & (far < high)
     found = joint.run(
         _through_margins, _rows(joint, observed), near, observed, meets_support.all(axis=-1)
     )
@@ -222,6 +228,8 @@ def _through_margins(
     # A hazard, -log u, beyond the floats is a probability of 0. The factor of e^20 is a margin of
     # safety for the sums and products that follow.
     is_beyond = loglog_u > math.log(jnp.finfo(loglog_u.dtype).max) - 20
+    if joint.margins.have_atoms:  # a u of exactly 0 would send NaN into the other rows' gradient
+        loglog_u = jnp.where(is_beyond, 0.0, loglog_u)
     by_cell = joint.margins.log_density(_values(joint, near))
     log_density = jnp.where(observed, by_cell, 0).sum(axis=-1)
     return loglog_u, None, log_density, meets_support & ~is_beyond.any(axis=-1)
@@ -296,31 +304,52 @@ def _check_digits(
 
 
 def make_boxes(joint: Joint, view: View) -> tuple[Boxes, Array, Array]:
-    """The cells in t, the observed ones' log |dt/du|, and the relative error of the widths."""
+    """The cells in t, the observed ones' log |dt/du|, and the relative error of the widths.
+
+    The second is -inf in a row with a cell to which its margin gives no mass.
+    """
     far = _side(joint, where(view.two_sided, view.far_bound, np.nan))
     tree, generators, rows = joint.tree, joint.generators, _rows(joint, view.loglog_u)
-    levels = view.loglog_u, joint.run(_far_level, rows, far, view.loglog_u)
+    masses, far_level = joint.run(_far_level, rows, view.near, far, view.loglog_u)
+    levels = view.loglog_u, far_level
     ends = [leaf_arguments(tree, generators, level) for level in levels]
     rough = []
     if not generators.are_exact:  # a formula's t may have fewer digits
         generators, levels = generators.roughened(), jax.lax.stop_gradient(levels)
         rough = [leaf_arguments(tree, generators, level)[0] for level in levels]
-    return joint.run(_make_boxes, rows, view, far, ends, rough)
+    return joint.run(_make_boxes, rows, view, far, ends, rough, masses)
 
 
 @whole()
-def _far_level(joint: Joint, far: Side, near_loglog: Array) -> Array:
+def _far_level(
+    joint: Joint, near: Side, far: Side, near_loglog: Array
+) -> tuple[Masses | None, Array]:
     # At e^20 times the near bound's hazard, the far corner is nothing beside the near one, and a
     # larger hazard might overflow.
-    return jnp.minimum(_loglog_level(joint, far), jnp.maximum(near_loglog, 0.0) + 20)
+    level = jnp.minimum(_loglog_level(joint, far), jnp.maximum(near_loglog, 0.0) + 20)
+    if not joint.margins.have_atoms:
+        return None, level
+    ends = _values(joint, near), _values(joint, far)
+    found = joint.margins.log_mass(jnp.minimum(*ends), jnp.maximum(*ends), joint.has_ranges)
+    return masses_and_far_level(*found, near.is_inside & far.is_inside, near_loglog, level)
 
 
 @whole()
 def _make_boxes(
-    joint: Joint, view: View, far: Side, ends: list[tuple[Array, Array]], rough: list[Array]
+    joint: Joint,
+    view: View,
+    far: Side,
+    ends: list[tuple[Array, Array]],
+    rough: list[Array],
+    masses: Masses | None,
 ) -> tuple[Boxes, Array, Array]:
     """``ends`` has ``leaf_arguments`` at both bounds, and ``rough`` their log t with noise."""
     near, _, observed, two_sided, *_ = view
+    log_jacobian = jnp.where(observed, ends[0][1], 0.0)
+    if masses is not None:
+        is_empty = two_sided & masses.is_empty
+        is_empty &= joint.margins.are_discrete | joint.margins.have_cure
+        two_sided, log_jacobian = two_sided & ~is_empty, jnp.where(is_empty, -jnp.inf, log_jacobian)
     near_value, far_value = _values(joint, near), _values(joint, far)
     (log_t, near_slope), (log_end, far_slope) = ends
     log_end = jnp.where(two_sided, log_end, 0.0)
@@ -332,15 +361,21 @@ def _make_boxes(
     # second also needs a slope that barely changes over the cell. Its factor of 10 is empirical.
     near_log_dt_dx = near_slope + joint.margins.log_density(near_value)
     far_log_dt_dx = far_slope + joint.margins.log_density(far_value)
-    is_narrow = two_sided & near.is_inside & (log_ratio > -(eps ** (1 / 3)))
-    is_narrow &= jnp.abs(near_log_dt_dx - far_log_dt_dx) < 10 * eps ** (1 / 3)
+    is_close = two_sided & near.is_inside & (log_ratio > -(eps ** (1 / 3)))
+    is_narrow = is_close & (jnp.abs(near_log_dt_dx - far_log_dt_dx) < 10 * eps ** (1 / 3))
+    if masses is not None:
+        is_narrow &= ~joint.margins.are_discrete
+        is_narrow &= jnp.maximum(near_value, far_value) < last_time()
     span = jnp.where(is_narrow, jnp.abs(far_value - near_value), 1.0)
+    by_slope = jnp.log(span) + (near_log_dt_dx + far_log_dt_dx) / 2
+    if masses is not None:  # the same in u: |dt/du| times the margin's own mass
+        by_mass = is_close & masses.is_known & ~is_narrow
+        by_mass &= jnp.abs(near_slope - far_slope) < 10 * eps ** (1 / 3)
+        by_slope = jnp.where(by_mass, masses.log_mass + (near_slope + far_slope) / 2, by_slope)
+        is_narrow |= by_mass
     is_ordered = ~is_narrow & (log_ratio < 0)
-    log_width = jnp.where(
-        is_narrow,
-        jnp.log(span) + (near_log_dt_dx + far_log_dt_dx) / 2,
-        log_end + log1mexp(jnp.where(is_ordered, log_ratio, -1.0)),
-    )
+    by_difference = log_end + log1mexp(jnp.where(is_ordered, log_ratio, -1.0))
+    log_width = jnp.where(is_narrow, by_slope, by_difference)
     # An error in log t is a relative error in t. In the width it grows by end / width.
     noise = eps * (1 + jnp.abs(log_end))
     weights = jnp.exp(log_ratio), jnp.ones(())
@@ -348,5 +383,7 @@ def _make_boxes(
         noise += jnp.where(found == -jnp.inf, 0.0, weight * error_from_drift(again - found))
     error = jnp.where(is_ordered, noise / -jnp.expm1(log_ratio), jnp.inf)
     error = jax.lax.stop_gradient(jnp.where(is_narrow | ~two_sided, 0.0, error))
+    if masses is not None:
+        error += masses.error
     boxes = Boxes(*jnp.broadcast_arrays(log_t, log_width, observed, two_sided))
-    return boxes, jnp.where(observed, near_slope, 0.0).sum(axis=-1), error.sum(axis=-1)
+    return boxes, log_jacobian.sum(axis=-1), error.sum(axis=-1)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,18 +15,21 @@ from numpyro.distributions import Distribution
 
 from numpyro_nac.arrays.concrete import array_module, hold_unless, is_concrete
 from numpyro_nac.kernel.layout import map_groups
-from numpyro_nac.margins import inspection, parameters
+from numpyro_nac.margins import atoms, inspection, parameters
 from numpyro_nac.margins.classes import is_stock
-from numpyro_nac.margins.inherited import refuse_stale_tails, unless_stale
+from numpyro_nac.margins.discrete.reading import check_discrete, is_discrete
+from numpyro_nac.margins.inherited import refuse_stale_tails
 from numpyro_nac.margins.inspection import End
 from numpyro_nac.margins.protocol import HazardMargin
-from numpyro_nac.margins.quantiles import quantile, strictly_inside
+from numpyro_nac.margins.quantiles import strictly_inside
 from numpyro_nac.margins.sides import Survival, by_side, turn
-from numpyro_nac.margins.tails import log_density, tail_level
+from numpyro_nac.margins.times.cured import cured_level, has_cure
 from numpyro_nac.tree import Tree, one_each
 
 # Empirical: a program that stacks more margins than this is slower to compile than its pieces.
 _MOST_ARGUMENTS = 128
+
+T = TypeVar("T")
 
 
 @jax.tree_util.register_dataclass
@@ -65,6 +69,21 @@ class Margins:
         margins = () if self.are_uniform else self.each or (self.joint,)
         return len(margins) <= _MOST_ARGUMENTS and all(map(is_stock, margins))
 
+    @cached_property
+    def are_discrete(self) -> np.ndarray:
+        """By column; it has one entry if one distribution serves them all."""
+        return np.array([is_discrete(margin) for margin in self.each or (self.joint,)])
+
+    @cached_property
+    def have_cure(self) -> np.ndarray:
+        """The same for a point mass at inf."""
+        return np.array([has_cure(margin) for margin in self.each or (self.joint,)])
+
+    @property
+    def have_atoms(self) -> bool:
+        """Whether any column has a point mass."""
+        return bool(self.are_discrete.any() or self.have_cure.any())
+
     def batch_shapes(self, tree: Tree) -> dict[str, tuple[int, ...]]:
         """The axes before the columns', by the name of what has them."""
         if self.each:
@@ -73,8 +92,8 @@ class Margins:
         return {} if self.are_uniform else {"marginal_dist": self.joint.batch_shape[:-1]}
 
     def bounds(self) -> tuple[End, End]:
-        """The ends of the range in which each column has mass."""
-        return self._ends(inspection.support_bounds)
+        """The ends of the range in which each column has mass, which is low < X <= high."""
+        return self._ends(atoms.bounds)
 
     def loglog_level(self, value: Array, survival: Survival) -> Array:
         """log(-log u), for u = P(X > value) if ``survival`` and P(X <= value) if not."""
@@ -82,9 +101,7 @@ class Margins:
             return jnp.log(-by_side(survival, jnp.log1p(-value), jnp.log(value)))
         if not isinstance(survival, bool):
             return turn(self.loglog_level(value, True), np.array(survival))
-        return self.map(
-            lambda m, x: unless_stale(m, tail_level(m, x, survival=survival).loglog), value
-        )
+        return self.map(partial(atoms.loglog_level, survival=survival), value)
 
     def quantile(self, loglog_u: Array, survival: Survival) -> Array:
         """The inverse of ``loglog_level``."""
@@ -93,16 +110,20 @@ class Margins:
             return strictly_inside(by_side(survival, -jnp.expm1(log_u), jnp.exp(log_u)), 0.0, 1.0)
         if not isinstance(survival, bool):
             return self.quantile(turn(loglog_u, np.array(survival)), True)
-        return self.map(lambda m, x: unless_stale(m, quantile(m, x, survival=survival)), loglog_u)
+        return self.map(partial(atoms.quantile, survival=survival), loglog_u)
 
     def log_density(self, value: Array) -> Array:
-        return jnp.zeros_like(value) if self.are_uniform else self.map(log_density, value)
+        return jnp.zeros_like(value) if self.are_uniform else self.map(atoms.log_density, value)
+
+    def log_mass(self, start: Array, stop: Array, has_ranges: bool) -> tuple[Array, Array]:
+        """``atoms.log_mass`` by column."""
+        return self.map(partial(atoms.log_mass, has_ranges=has_ranges), start, stop)
 
     def are_valid(self, dim: int) -> Array:
         """Whether each column's parameters are in range."""
         if self.are_uniform:
             return jnp.ones(dim, bool)
-        return self.map(lambda m, x: inspection.has_valid_parameters(m) & x, jnp.ones(dim, bool))
+        return self.map(lambda m, x: atoms.is_valid(m) & x, jnp.ones(dim, bool))
 
     def refuse_nan(self, tree: Tree, *, has_failed: bool = False) -> None:
         """Report a concrete parameter that is NaN; after a failure, any such attribute."""
@@ -122,16 +143,17 @@ class Margins:
 
         return Margins(self.joint and guard(self.joint), tuple(map(guard, self.each)))
 
-    def map(self, function: Callable[[Distribution, Array], Array], value: Array) -> Array:
-        """``function(margin, value)`` by column. Margins of one kind are traced just once."""
+    def map(self, function: Callable[..., T], *values: Array) -> T:
+        """``function(margin, *values)`` by column. Margins of one kind are traced just once."""
         if not self.each:
-            return function(self.joint, value)
+            return function(self.joint, *values)
 
-        def apply(columns: np.ndarray, values: Array) -> Array:
+        def apply(columns: np.ndarray, *own: Array) -> T:
             if len(columns) == 1:
-                return function(self.each[columns[0]], values[..., 0])[..., None]
+                found = function(self.each[columns[0]], *(x[..., 0] for x in own))
+                return jax.tree.map(lambda x: x[..., None], found)
             stacked = jax.tree.map(lambda *x: jnp.stack(x), *(self.each[c] for c in columns))
-            return jax.vmap(function, in_axes=(0, -1), out_axes=-1)(stacked, values)
+            return jax.vmap(function, in_axes=(0, *(-1,) * len(own)), out_axes=-1)(stacked, *own)
 
         kinds: list[object] = []
         labels = []
@@ -140,7 +162,7 @@ class Margins:
             if kind not in kinds:
                 kinds.append(kind)
             labels.append(kinds.index(kind))
-        return map_groups(np.array(labels), apply, value)
+        return map_groups(np.array(labels), apply, *values)
 
     def _ends(self, of_margin: Callable[[Distribution], tuple[End, End]]) -> tuple[End, End]:
         if not self.each:
@@ -154,14 +176,21 @@ class Margins:
 
 def _check(margin: Distribution, label: str) -> None:
     parameters.refuse_containers(margin, label)
+    if is_discrete(margin):
+        check_discrete(margin, label)
+        return
     inspection.check_margin(margin, label)
     refuse_stale_tails(margin, label)
+    if has_cure(margin):
+        jax.eval_shape(lambda: cured_level(margin))  # raises if its mass at inf is not known
 
 
 def _with_stand_ins(margin: Distribution) -> Distribution:
     """A margin whose traced parameters are harmless where they are invalid."""
     if isinstance(margin, HazardMargin):
         return margin.guarded(_with_stand_ins)
+    if is_discrete(margin):  # whose law has its own
+        return margin
     is_valid = inspection.has_valid_parameters(margin)
 
     def of_part(x: Array | HazardMargin) -> Array | Distribution:

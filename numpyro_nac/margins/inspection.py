@@ -25,7 +25,7 @@ TRUNCATIONS = (
     dist.RightTruncatedGamma,
     dist.TwoSidedTruncatedGamma,
 )
-_CENSORED = (
+CENSORED = (
     dist.LeftCensoredDistribution,
     dist.RightCensoredDistribution,
     dist.IntervalCensoredDistribution,
@@ -91,7 +91,7 @@ def check_margin(margin: object, label: str) -> None:
 
 def _fault(margin: dist.Distribution) -> tuple[dist.Distribution, str] | None:
     """The first part of a margin that is unusable, with the reason and the remedy."""
-    if isinstance(margin, _CENSORED):
+    if isinstance(margin, CENSORED):
         return margin, (
             "it is already censored; give the uncensored distribution, and mark the cells with "
             "right_censored, left_censored or interval_censored"
@@ -123,8 +123,8 @@ def _fault(margin: dist.Distribution) -> tuple[dist.Distribution, str] | None:
         return margin, "it declares no support; set one, such as support = constraints.positive"
     if support.is_discrete:
         return margin, (
-            "it is discrete; give a continuous distribution, and mark rounded or counted values "
-            "as interval_censored"
+            "it is discrete, and a discrete margin cannot be transformed, mixed or made a time's "
+            "base; give it by itself, or give its probabilities to Categorical"
         )
     has_cdf = owner(type(margin), "cdf") not in (None, dist.Distribution)
     is_known = isinstance(margin, dist.Kumaraswamy) and not is_custom(margin, "log_prob")

@@ -102,4 +102,10 @@ def _search(margin: dist.Distribution, log_odds: Array) -> Array:
         unit=eps,
         noise=64 * eps,  # an empirical allowance for the rounding in a margin's tail
     )
-    return value_at(root)
+    # A root that has rounded onto an end has no slope to divide by, and stays at that end.
+    x = lax.stop_gradient(value_at(root))
+    is_inside = (x > low + jnp.finfo(x.dtype).tiny / eps) & (x < high) & (jnp.abs(x) < huge / 2)
+    moving = lax.custom_root(
+        excess, jnp.where(is_inside, root, 0.0), lambda _, z: z, lambda line, y: y / line(zero + 1)
+    )
+    return value_at(jnp.where(is_inside, moving, root))

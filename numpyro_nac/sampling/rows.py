@@ -13,12 +13,13 @@ from numpyro_nac.generators import nesting
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel.shapes import CellValues
 from numpyro_nac.likelihood import joint as likelihood
+from numpyro_nac.likelihood.atoms import as_ranges
 from numpyro_nac.likelihood.boxes import Boxes
 from numpyro_nac.likelihood.censoring import Cells
 from numpyro_nac.likelihood.joint import Joint
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.margins.sides import Survival
-from numpyro_nac.sampling import arrivals, inversion, radii
+from numpyro_nac.sampling import arrivals, inversion, pathwise, plateaus, radii
 from numpyro_nac.tree import Tree
 
 _invert = Whole(inversion.draw, static=(4, 5))
@@ -31,10 +32,14 @@ def sample(key: Array, joint: Joint, shape: tuple[int, ...]) -> Array:
     if not (num_rows and (has_arrivals or radii.can_draw(tree))):
         unknown = np.full(tree.dim, np.inf)
         return sample_within(key, joint, Cells(-unknown, unknown, np.False_), shape, 0)
-    generators = lax.stop_gradient(joint.generators.as_rows(shape))
+    generators = joint.generators.as_rows(shape)
+    draw = arrivals.draw if has_arrivals else radii.draw
+    log_t = draw(key, tree, lax.stop_gradient(generators), num_rows)
+    if not joint.margins.have_atoms:
+        log_t = pathwise.with_derivative(log_t, tree, generators)
+    draws = _to_data(joint, log_t, shape)
     if has_arrivals:
-        return _to_data(joint, arrivals.draw(key, tree, generators, num_rows), shape)
-    draws = _to_data(joint, radii.draw(key, tree, generators, num_rows), shape)
+        return draws
     return jnp.where(nesting.has_right_signs(tree, joint.generators)[..., None], draws, jnp.nan)
 
 
@@ -45,20 +50,35 @@ def sample_within(
     tree = joint.tree
     if not math.prod(shape):
         return jnp.zeros((*shape, tree.dim))
+    cells = as_ranges(cells, joint.margins)
     view = likelihood.view_from_copula(joint, cells)
     most = int(likelihood.count_two_sided(joint, view.two_sided, most_two_sided).max())
-    boxes = lax.stop_gradient(likelihood.make_boxes(joint, view)[0])
+    boxes, log_jacobian, _ = likelihood.make_boxes(joint, view)
     is_drawable = view.is_possible & (boxes.two_sided.sum(axis=-1) <= most)
+    if joint.margins.have_atoms:
+        is_drawable &= log_jacobian != -jnp.inf
     # A row that cannot be drawn must not hold up the others' loops.
     is_drawable &= joint.is_valid() & nesting.has_right_signs(tree, joint.generators)
     skip = ~is_drawable[..., None]
     boxes = boxes._replace(observed=boxes.observed | skip, two_sided=boxes.two_sided & ~skip)
-    boxes = Boxes(*(jnp.broadcast_to(x, (*shape, tree.dim)).reshape(-1, tree.dim) for x in boxes))
-    generators = lax.stop_gradient(joint.generators.as_rows(shape))
-    log_t = _invert(key, tree, generators, boxes, most, joint.num_points)
+    rows = Boxes(*(jnp.broadcast_to(x, (*shape, tree.dim)).reshape(-1, tree.dim) for x in boxes))
+    problem = joint.generators.as_rows(shape), rows
+    log_t = _invert(key, tree, *lax.stop_gradient(problem), most, joint.num_points)
+    if not joint.margins.have_atoms:
+        log_t = pathwise.with_derivative(log_t, tree, *problem, most, joint.num_points)
+    draws = _to_data(joint, log_t, shape)
 
     lower, upper = (jnp.asarray(end, float) for end in lax.stop_gradient(cells[:2]))
-    draws = jnp.clip(_to_data(joint, log_t, shape), jnp.nextafter(lower, jnp.inf), upper)
+    first = jnp.nextafter(lower, jnp.inf)
+    if joint.margins.have_atoms:
+        first = jnp.where(joint.margins.are_discrete, lower + 1, first)
+        if joint.has_ranges and most:
+            arguments = jax.random.fold_in(key, 1), boxes, (lower, upper), draws
+            draws = plateaus.redraw(
+                joint.margins, *arguments, can_flatten=joint.margins.can_flatten
+            )
+            draws = lax.stop_gradient(draws)
+    draws = jnp.clip(draws, first, upper)
     return jnp.where(cells.observed, cells.lower, jnp.where(skip, jnp.nan, draws))
 
 
@@ -79,7 +99,9 @@ def _to_data(joint: Joint, log_t: Array, shape: tuple[int, ...]) -> Array:
     draws = _quantiles(
         joint.margins, loglog_u, joint.survival, can_flatten=joint.margins.can_flatten
     )
-    return lax.stop_gradient(jnp.where(joint.is_valid()[..., None], draws, jnp.nan))
+    draws = jnp.where(joint.is_valid()[..., None], draws, jnp.nan)
+    # With point masses there is no rsample, and NumPyro's score term must stand alone.
+    return lax.stop_gradient(draws) if joint.margins.have_atoms else draws
 
 
 @whole(2)
@@ -89,4 +111,4 @@ def _quantiles(margins: Margins, loglog_u: Array, survival: Survival) -> Array:
 
 @jax.jit
 def _levels(tree: Tree, generators: NodeGenerators, log_t: CellValues) -> CellValues:
-    return lax.stop_gradient(generators).map_columns(tree, lambda g, x: g.loglog_psi(x), log_t)
+    return generators.map_columns(tree, lambda g, x: g.loglog_psi(x), log_t)

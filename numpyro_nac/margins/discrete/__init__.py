@@ -1,0 +1,1 @@
+"""Margins on the whole numbers."""

@@ -1,0 +1,312 @@
+"""Laws on the whole numbers, with the digits of both tails and of each point's mass.
+
+Whole numbers are held as floats. A probability of 0 is -inf in logs, with a derivative of 0.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array, lax, nn
+from jax.typing import ArrayLike
+from numpyro.distributions import Distribution
+
+from numpyro_nac.margins import special
+from numpyro_nac.margins.tails import tail_level
+from numpyro_nac.numerics.logspace import Level, log1mexp, softplus
+
+Pair = tuple[Array, Array]
+"""The logs of a probability and of its complement."""
+
+
+class Law(ABC):
+    """A subclass gives its ends, and its tails and masses between them."""
+
+    @property
+    def ends(self) -> tuple[ArrayLike, ArrayLike]:
+        """The least and the greatest value."""
+        return 0.0, math.inf
+
+    @abstractmethod
+    def inner_tails(self, k: Array) -> Pair:
+        """``tails`` for a k that is in the support, and below its top."""
+
+    def tails(self, k: Array) -> Pair:
+        """log P(X <= k) and log P(X > k)."""
+        least, most = self.ends
+        inner = self.inner_tails(jnp.where((k < least) | (k >= most), least, k))
+        return _unless(k < least, (-jnp.inf, 0.0), _unless(k >= most, (0.0, -jnp.inf), inner))
+
+    @abstractmethod
+    def log_pmf(self, k: Array) -> Array:
+        """log P(X = k), for a k in the support."""
+
+    def log_mass(self, start: Array, stop: Array) -> Pair:
+        """log P(start < X <= stop), which is F(b) S(a) (1 - odds(a) / odds(b)), and its error."""
+        (below_a, above_a), (below_b, above_b) = self.tails(start), self.tails(stop)
+        outer = below_b + above_a
+        log_ratio = jnp.where(outer > -jnp.inf, below_a + above_b - outer, -1.0)
+        is_ordered = log_ratio < 0
+        rest = log1mexp(jnp.where(is_ordered, log_ratio, -1.0))
+        # 1000 eps is an empirical allowance for the error of a tail.
+        error = jnp.where(is_ordered, 1e3 * jnp.finfo(rest.dtype).eps * jnp.exp(-rest), jnp.inf)
+        return outer + rest, lax.stop_gradient(error)
+
+
+@dataclass
+class Poisson(Law):
+    """P(X > k) is the lower tail of Gamma(k + 1) at the rate."""
+
+    rate: Array
+
+    def inner_tails(self, k: Array) -> Pair:
+        log_tail, is_upper = special.gamma_log_tail(k + 1, 1.0, positive(self.rate))
+        return _unless(self.rate == 0, (0.0, -jnp.inf), _with_complement(log_tail, is_upper))
+
+    def log_pmf(self, k: Array) -> Array:
+        rate = positive(self.rate)
+        log_pmf = special.gamma_log_kernel(k + 1, 1.0, rate) - jnp.log(rate)
+        return jnp.where(self.rate == 0, log_of(k == 0), log_pmf)
+
+
+@dataclass
+class Binomial(Law):
+    """P(X > k) = I_p(k + 1, n - k)."""
+
+    count: Array
+    chance: Pair
+
+    @property
+    def ends(self) -> tuple[ArrayLike, ArrayLike]:
+        return 0.0, self.count
+
+    def inner_tails(self, k: Array) -> Pair:
+        return _beta_tails(k + 1, positive(self.count - k), self.chance)[::-1]
+
+    def log_pmf(self, k: Array) -> Array:
+        rest, (log_p, log_q) = jnp.maximum(self.count - k, 0.0), self.chance
+        log_pmf = _beta_log_density(k + 1, rest + 1, self.chance) - jnp.log(k + rest + 1)
+        is_certain = jnp.minimum(log_p, log_q) == -jnp.inf
+        return jnp.where(is_certain, log_of(jnp.where(log_p < log_q, k, rest) == 0), log_pmf)
+
+
+@dataclass
+class NegativeBinomial(Law):
+    """Successes before this many failures: P(X > k) = I_p(k + 1, r)."""
+
+    failures: Array
+    chance: Pair
+
+    def inner_tails(self, k: Array) -> Pair:
+        return _beta_tails(k + 1, self.failures, self.chance)[::-1]
+
+    def log_pmf(self, k: Array) -> Array:
+        (log_p, log_q), r = self.chance, self.failures
+        log_pmf = _beta_log_density(k + 1, r, self.chance) + log_q - jnp.log(k + r)
+        return jnp.where(log_p == -jnp.inf, log_of(k == 0), log_pmf)
+
+
+@dataclass
+class Geometric(Law):
+    """Failures before the first success."""
+
+    chance: Pair
+
+    def inner_tails(self, k: Array) -> Pair:
+        hazard = loglog_of(self.chance[::-1])
+        above = Level.from_loglog(jnp.log(k + 1) + jnp.where(jnp.isinf(hazard), 0.0, hazard))
+        return _unless(jnp.isinf(hazard), self.chance, (above.log_complement, above.log))
+
+    def log_pmf(self, k: Array) -> Array:
+        log_p, log_q = self.chance
+        fails = k * jnp.where(log_q == -jnp.inf, 0.0, log_q)
+        return log_p + jnp.where(log_q == -jnp.inf, log_of(k == 0), fails)
+
+
+@dataclass
+class Uniform(Law):
+    least: Array
+    most: Array
+
+    @property
+    def ends(self) -> tuple[ArrayLike, ArrayLike]:
+        return self.least, self.most
+
+    def inner_tails(self, k: Array) -> Pair:
+        each = self.log_pmf(k)
+        return log_of(k + 1 - self.least) + each, log_of(self.most - k) + each
+
+    def log_pmf(self, k: Array) -> Array:
+        return jnp.zeros_like(k) - jnp.log(positive(self.most + 1 - self.least))
+
+
+class Categories(Law):
+    """A law whose every range has a mass with no subtraction."""
+
+    @abstractmethod
+    def log_between(self, start: Array, stop: Array) -> Array:
+        """log P(start < X <= stop), for start < stop."""
+
+    def inner_tails(self, k: Array) -> Pair:
+        least, most = self.ends
+        return self.log_between(jnp.asarray(least) - 1, k), self.log_between(k, jnp.asarray(most))
+
+    def log_pmf(self, k: Array) -> Array:
+        return self.log_between(k - 1, k)
+
+    def log_mass(self, start: Array, stop: Array) -> Pair:
+        log_mass = self.log_between(start, stop)
+        return log_mass, jnp.zeros_like(log_mass)
+
+
+@dataclass
+class Table(Categories):
+    log_probs: Array
+    """The categories are on the last axis."""
+
+    @property
+    def ends(self) -> tuple[ArrayLike, ArrayLike]:
+        return 0.0, self.log_probs.shape[-1] - 1.0
+
+    def log_between(self, start: Array, stop: Array) -> Array:
+        k = jnp.arange(self.log_probs.shape[-1])
+        is_in = (k > start[..., None]) & (k <= stop[..., None])
+        return log_total(jnp.where(is_in, self.log_probs, -jnp.inf))
+
+
+@dataclass
+class OrderedLogistic(Categories):
+    """P(X <= k) = logistic(cutpoints[k] - predictor)."""
+
+    predictor: Array
+    cutpoints: Array
+
+    @property
+    def ends(self) -> tuple[ArrayLike, ArrayLike]:
+        return 0.0, float(self.cutpoints.shape[-1])
+
+    def log_between(self, start: Array, stop: Array) -> Array:
+        k = jnp.arange(self.cutpoints.shape[-1])
+        a, b = (jnp.where(k == x[..., None], self.cutpoints, 0.0).sum(-1) for x in (start, stop))
+        has_a, has_b = start >= 0, stop < len(k)
+        # logistic(b) - logistic(a) = logistic(b) logistic(-a) (1 - e^(a - b))
+        gap = jnp.where(has_a & has_b, log1mexp(jnp.where(a < b, a - b, -1.0)), 0.0)
+        above = jnp.where(has_a, -softplus(a - self.predictor), 0.0)
+        return gap + above + jnp.where(has_b, -softplus(self.predictor - b), 0.0)
+
+
+@dataclass
+class WithZeros(Law):
+    """0 with the gate's chance, and otherwise the base, which a hurdle keeps above 0."""
+
+    gate: Pair
+    base: Law
+    is_hurdle: bool
+
+    @property
+    def ends(self) -> tuple[ArrayLike, ArrayLike]:
+        return 0.0, self.base.ends[1]
+
+    def inner_tails(self, k: Array) -> Pair:
+        below, above = self.base.tails(k)
+        if self.is_hurdle:
+            below = self.base.log_mass(jnp.zeros_like(k), jnp.maximum(k, 1.0))[0]
+            below = jnp.where(k == 0, -jnp.inf, below)
+        return self._mixed(True, below), self._mixed(False, above)
+
+    def log_pmf(self, k: Array) -> Array:
+        least = self.base.ends[0]
+        is_out = (k < least) | (self.is_hurdle & (k == 0))
+        log_pmf = self.base.log_pmf(jnp.maximum(k, least))
+        return self._mixed(k == 0, jnp.where(is_out, -jnp.inf, log_pmf))
+
+    def log_mass(self, start: Array, stop: Array) -> Pair:
+        log_mass, error = self.base.log_mass(start, stop)
+        return self._mixed(False, log_mass), jnp.where(start < 0, jnp.inf, error)
+
+    def _mixed(self, has_zero: ArrayLike, of_base: Array) -> Array:
+        of_base += self.gate[1]
+        if self.is_hurdle:
+            of_base -= self.base.tails(jnp.zeros(()))[1]
+        terms = jnp.broadcast_arrays(jnp.where(has_zero, self.gate[0], -jnp.inf), of_base)
+        return log_total(jnp.stack(terms, -1))
+
+
+@dataclass
+class Custom(Law):
+    """A user's class, with tails of its own."""
+
+    margin: Distribution
+    least: ArrayLike
+    most: ArrayLike
+
+    @property
+    def ends(self) -> tuple[ArrayLike, ArrayLike]:
+        return self.least, self.most
+
+    def inner_tails(self, k: Array) -> Pair:
+        above = tail_level(self.margin, k, survival=True)
+        return above.log_complement, above.log
+
+    def log_pmf(self, k: Array) -> Array:
+        return self.margin.log_prob(k.astype(int))
+
+
+def positive(x: Array) -> Array:
+    """``x``, with a harmless 1 where it is not a positive number."""
+    return jnp.where((x > 0) & (x < jnp.inf), x, 1.0)
+
+
+def log_of(p: Array) -> Array:
+    return jnp.where(p > 0, jnp.log(positive(p)), -jnp.inf)
+
+
+def log_total(logs: Array) -> Array:
+    """The log of the sum over the last axis, whose terms may all be 0."""
+    is_zero = (logs == -jnp.inf).all(axis=-1)
+    return jnp.where(is_zero, -jnp.inf, nn.logsumexp(jnp.where(is_zero[..., None], 0.0, logs), -1))
+
+
+def loglog_of(pair: Pair) -> Array:
+    """log(-log u), which is infinite where u is 0 or 1."""
+    log_u, log_rest = pair
+    is_zero, is_one = log_u == -jnp.inf, log_rest == -jnp.inf
+    loglog = Level.from_both(*_unless(is_zero | is_one, (-1.0, -1.0), pair)).loglog
+    return jnp.where(is_zero, jnp.inf, jnp.where(is_one, -jnp.inf, loglog))
+
+
+def _unless(condition: Array, special_case: tuple[ArrayLike, ArrayLike], usual: Pair) -> Pair:
+    first, second = (jnp.where(condition, *x) for x in zip(special_case, usual, strict=True))
+    return first, second
+
+
+def _with_complement(log_tail: Array, is_first: Array) -> Pair:
+    other = log1mexp(log_tail)
+    return _unless(is_first, (log_tail, other), (other, log_tail))
+
+
+def _from_near_end(a: Array, b: Array, point: Pair) -> tuple[Array, Array, Array, Array]:
+    """A beta law and its point from the nearer end, and the log of what the point lost to a floor.
+
+    Below that floor the density is exactly a power, so a logit of any size can be carried.
+    """
+    near, far = _unless(point[0] > point[1], (b, a), (a, b))
+    log_x = jnp.where(point[0] > point[1], point[1], point[0])
+    log_x = jnp.where(log_x == -jnp.inf, -1.0, log_x)
+    floor = math.log(jnp.finfo(log_x.dtype).tiny) / 2
+    kept = jnp.where(log_x < floor, floor, log_x)
+    return near, far, jnp.exp(kept), log_x - kept
+
+
+def _beta_tails(a: Array, b: Array, point: Pair) -> Pair:
+    """The logs of I_x(a, b) and of its complement."""
+    near, far, x, lost = _from_near_end(a, b, point)
+    log_tail, is_upper = special.beta_log_tail(near, far, x)
+    tails = _with_complement(log_tail + near * lost, is_upper == (point[0] > point[1]))
+    return _unless(jnp.minimum(*point) == -jnp.inf, point, tails)
+
+
+def _beta_log_density(a: Array, b: Array, point: Pair) -> Array:
+    near, far, x, lost = _from_near_end(a, b, point)
+    return special.beta_log_kernel(near, far, x) - jnp.log(x) - jnp.log1p(-x) + (near - 1) * lost

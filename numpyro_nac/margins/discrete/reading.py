@@ -1,0 +1,162 @@
+"""NumPyro's discrete distributions as laws, read from the parameters that hold the digits."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from jax.typing import ArrayLike
+from numpyro.distributions.discrete import HurdleLogits, HurdleProbs, ZeroInflatedLogits
+from numpyro.distributions.discrete import ZeroInflatedProbs as ZeroInflated
+
+from numpyro_nac.arrays.concrete import is_concrete, keep_concrete
+from numpyro_nac.margins import inspection
+from numpyro_nac.margins.classes import inherited_tails, is_custom, own_tails
+from numpyro_nac.margins.discrete import laws
+from numpyro_nac.margins.discrete.laws import Law, Pair, log_of, log_total, positive
+from numpyro_nac.margins.inspection import End
+from numpyro_nac.numerics.logspace import softplus
+
+_BY_PROBS = (dist.BernoulliProbs, dist.BinomialProbs, dist.GeometricProbs, dist.CategoricalProbs)
+_BY_LOGITS = (dist.BernoulliLogits, dist.BinomialLogits, dist.GeometricLogits)
+_OTHERS = (dist.CategoricalLogits, dist.Poisson, dist.GammaPoisson, dist.DiscreteUniform)
+_WRAPPERS = (dist.ExpandedDistribution, ZeroInflated, HurdleProbs)
+# These are refused for reasons of their own, if they hold a discrete distribution.
+_NEVER = (dist.TransformedDistribution, dist.MaskedDistribution, *inspection.CENSORED)
+
+
+def is_discrete(margin: object) -> bool:
+    """Whether it is a univariate distribution on the whole numbers."""
+    if not isinstance(margin, dist.Distribution) or isinstance(margin, _NEVER):
+        return False
+    if isinstance(margin, _WRAPPERS):
+        return is_discrete(margin.base_dist)
+    if margin.event_shape or isinstance(margin, inspection.MIXTURES):
+        return False
+    declared = type(margin).support  # asked first, since a property may compute its bounds
+    try:
+        return bool(declared.is_discrete)
+    except (AttributeError, NotImplementedError):
+        support = margin.support
+    return (
+        support is not None and not dist.constraints.is_dependent(support) and support.is_discrete
+    )
+
+
+def check_discrete(margin: dist.Distribution, label: str) -> None:
+    """Raise unless its tails can be found."""
+    if own_tails(margin) and not inherited_tails(margin):
+        return
+    if is_custom(margin, "log_prob") or not isinstance(
+        margin, (*_BY_PROBS, *_BY_LOGITS, *_OTHERS, *_WRAPPERS)
+    ):
+        raise ValueError(
+            f"{type(margin).__name__} cannot be {label}: it is discrete, and its tails are not "
+            "known; subclass it with a log_survival, log_cdf or cdf method, or give its "
+            "probabilities to Categorical."
+        )
+    if isinstance(margin, _WRAPPERS):
+        check_discrete(margin.base_dist, label)
+    if isinstance(margin, ZeroInflated | HurdleProbs):
+        least = ends(margin.base_dist)[0]
+        if is_concrete(least) and np.any(np.less(least, 0)):
+            raise ValueError(
+                f"{type(margin).__name__} cannot be {label}: its base has negative values; give "
+                "it a count."
+            )
+
+
+def ends(m: dist.Distribution) -> tuple[End, End]:
+    """The least and the greatest value. They are concrete unless their parameters are traced."""
+    if isinstance(m, _WRAPPERS) and not own_tails(m):
+        least, most = ends(m.base_dist)
+        return least if isinstance(m, dist.ExpandedDistribution) else 0.0, most
+    if isinstance(m.support, type(dist.constraints.boolean)):
+        return 0.0, 1.0
+    least = keep_concrete(getattr(m.support, "lower_bound", -np.inf))
+    return least + 0.0, keep_concrete(getattr(m.support, "upper_bound", np.inf)) + 0.0
+
+
+def is_valid(m: dist.Distribution) -> Array:
+    """For each member of the batch, whether its parameters make a distribution."""
+    match m:
+        case dist.ExpandedDistribution():
+            return is_valid(m.base_dist)
+        case ZeroInflated() | HurdleProbs():
+            return inspection.has_valid_parameters(m) & is_valid(m.base_dist)
+        case dist.NegativeBinomialLogits():  # whose rate may overflow
+            return _is_positive(m.total_count) & jnp.isfinite(m.logits)
+        case dist.GammaPoisson():  # an infinite rate is a mean of 0
+            return _is_positive(m.concentration) & jnp.greater(m.rate, 0)
+        case dist.CategoricalLogits():  # -inf rules a category out
+            return jnp.less(m.logits, jnp.inf).all(-1) & jnp.isfinite(m.logits).any(-1)
+        case dist.GeometricProbs():
+            return jnp.greater(m.probs, 0) & jnp.less_equal(m.probs, 1)
+        case dist.OrderedLogistic():
+            is_ordered = dist.constraints.ordered_vector(jnp.asarray(m.cutpoints))
+            return is_ordered & jnp.isfinite(m.cutpoints).all(-1) & jnp.isfinite(m.predictor)
+        case dist.DiscreteUniform():
+            return jnp.less_equal(m.low, m.high) & (m.low % 1 == 0) & (m.high % 1 == 0)
+    return inspection.has_valid_parameters(m)
+
+
+def law_of(m: dist.Distribution) -> Law:
+    """Invalid parameters get stand-ins, so that they send no NaN into a gradient."""
+    if own_tails(m):
+        return laws.Custom(m, *ends(m))
+    match m:
+        case dist.ExpandedDistribution():
+            return law_of(m.base_dist)
+        case ZeroInflated() | HurdleProbs():
+            has_logits = isinstance(m, ZeroInflatedLogits | HurdleLogits)
+            gate = _from_logits(m.gate_logits) if has_logits else _from_probs(m.gate)
+            return laws.WithZeros(gate, law_of(m.base_dist), isinstance(m, HurdleProbs))
+        case dist.BernoulliProbs() | dist.BernoulliLogits():
+            return laws.Table(jnp.stack(_chance(m)[::-1], -1))
+        case dist.BinomialProbs() | dist.BinomialLogits():
+            return laws.Binomial(_finite(m.total_count), _chance(m))
+        case dist.GeometricProbs() | dist.GeometricLogits():
+            return laws.Geometric(_chance(m))
+        case dist.Poisson():
+            return laws.Poisson(_finite(m.rate))
+        case dist.NegativeBinomialProbs():
+            return laws.NegativeBinomial(positive(_finite(m.total_count)), _from_probs(m.probs))
+        case dist.NegativeBinomialLogits():
+            return laws.NegativeBinomial(positive(_finite(m.total_count)), _from_logits(m.logits))
+        case dist.GammaPoisson():
+            log_p, log_q = _from_logits(-jnp.log(positive(_finite(m.rate))))
+            is_zero = jnp.isinf(m.rate)
+            chance = jnp.where(is_zero, -jnp.inf, log_p), jnp.where(is_zero, 0.0, log_q)
+            return laws.NegativeBinomial(positive(_finite(m.concentration)), chance)
+        case dist.OrderedLogistic():
+            return laws.OrderedLogistic(_finite(m.predictor), _finite(m.cutpoints))
+        case dist.CategoricalProbs():
+            return _table(log_of(_finite(m.probs)))
+        case dist.CategoricalLogits():
+            return _table(jnp.where(jnp.isneginf(m.logits), -jnp.inf, _finite(m.logits)))
+    return laws.Uniform(_finite(m.low), _finite(m.high))
+
+
+def _is_positive(x: ArrayLike) -> Array:
+    return jnp.greater(x, 0) & jnp.isfinite(x)
+
+
+def _finite(x: ArrayLike) -> Array:
+    return jnp.where(jnp.isfinite(x), jnp.asarray(x, float), 1.0)
+
+
+def _table(log_weights: Array) -> laws.Table:
+    return laws.Table(log_weights - _finite(log_total(log_weights))[..., None])
+
+
+def _chance(m: dist.Distribution) -> Pair:
+    return _from_probs(m.probs) if isinstance(m, _BY_PROBS) else _from_logits(m.logits)
+
+
+def _from_logits(logits: ArrayLike) -> Pair:
+    return -softplus(-_finite(logits)), -softplus(_finite(logits))
+
+
+def _from_probs(probs: ArrayLike) -> Pair:
+    p = jnp.asarray(probs, float)
+    p = jnp.where((p >= 0) & (p <= 1), p, 0.5)
+    return log_of(p), jnp.where(p == 1, -jnp.inf, jnp.log1p(-jnp.where(p == 1, 0.0, p)))

@@ -1,0 +1,42 @@
+"""Draws in cells that span several values, but are too narrow in u to tell them apart.
+
+Such is an interval far out on a cure's plateau, or among the small counts of a zero-inflated
+margin with a large mean. The copula is constant across it, so the margin alone places the draw.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from numpyro_nac.arrays.eager import whole
+from numpyro_nac.likelihood.boxes import Boxes
+from numpyro_nac.margins.columns import Margins
+from numpyro_nac.margins.inspection import interior_point
+from numpyro_nac.sampling.arrivals import log_exponentials
+
+
+@whole()
+def redraw(
+    margins: Margins, key: Array, boxes: Boxes, ends: tuple[Array, Array], draws: Array
+) -> Array:
+    """``draws``, with those in such cells made again, by bisection on the margin's own mass."""
+    info, (lower, upper) = jnp.finfo(draws.dtype), ends
+    # At this relative width, the error of ignoring the copula meets that of rounding in t.
+    is_flat = boxes.two_sided & (boxes.log_width - boxes.log_t < jnp.log(info.eps) / 2)
+    is_flat &= jnp.isfinite(upper - lower) & (upper - lower > margins.are_discrete)
+    inside = interior_point(*margins.bounds())
+    start, stop = (jnp.where(is_flat, end, inside) + jnp.zeros_like(draws) for end in ends)
+    log_mass, error = margins.log_mass(start, stop, True)
+    is_flat &= error < info.eps**0.5
+    target = log_mass - jnp.exp(log_exponentials(key, draws.shape))
+
+    def halve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        low, high, steps = state
+        middle = low / 2 + high / 2
+        found, error = margins.log_mass(start, middle, True)
+        is_empty = (error == jnp.inf) | (margins.are_discrete & (middle < start + 1))
+        is_past = ~is_empty & (found >= target)
+        return jnp.where(is_past, low, middle), jnp.where(is_past, middle, high), steps + 1
+
+    first = start, stop, jnp.zeros((), int)
+    found = lax.while_loop(lambda s: is_flat.any() & (s[2] < info.bits), halve, first)[1]
+    return jnp.where(is_flat, jnp.where(margins.are_discrete, jnp.floor(found), found), draws)
