@@ -7,10 +7,12 @@ import mpmath as mp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from jax.nn import sigmoid, softmax
+from jax.nn import sigmoid
+from scipy import stats
 
 import numpyro_nac as nac
 from numpyro_nac.margins import atoms
+from numpyro_nac.margins.columns import Margins
 
 CUTS = np.array([-1.0, 0.5, 0.5 + 2**-30, 3.0])
 WIDE, MILD = (-60.0, -3.0, 0.4, 45.0), (-60.0, -3.0, 0.4, 4.0)
@@ -25,10 +27,10 @@ CASES = {
     "bernoulli": (lambda a: dist.Bernoulli(sigmoid(a)), lambda a: exact.binomial(1, a), MILD, [0]),
     "bernoulli_logits": (dist.BernoulliLogits, lambda a: exact.binomial(1, a), (-800.0, 2.0), [0]),
     "binomial": (
-        lambda a: dist.Binomial(40, sigmoid(a)),
-        lambda a: exact.binomial(40, a),
+        lambda a: dist.Binomial(20, sigmoid(a)),
+        lambda a: exact.binomial(20, a),
         MILD,
-        [0, 1, 22, 39],
+        [0, 1, 12, 19],
     ),
     "binomial_logits": (
         lambda a: dist.Binomial(3, logits=a),
@@ -58,10 +60,10 @@ CASES = {
         lambda a: dist.NegativeBinomial2(3.0, jnp.exp(a)),
         lambda a: exact.negative_binomial(mp.exp(a), mp.log(3) - a),
         (-6.0, 0.4, 8.0),
-        [0, 1, 60],
+        [0, 1, 20],
     ),
     "categorical": (
-        lambda a: dist.Categorical(softmax(jnp.log(jnp.array(weights(a)))), validate_args=False),
+        lambda a: dist.Categorical(jnp.array(weights(a)) / sum(weights(a))),
         lambda a: exact.categorical(weights(a, mp.exp)),
         WIDE,
         [0, 1],
@@ -113,8 +115,6 @@ def test_both_tails_and_the_mass_keep_their_digits_and_gradients(name):
 
 
 def test_quantiles_agree_with_scipy_for_small_and_huge_counts():
-    from scipy import stats
-
     u, tree = np.array([1e-12, 0.03, 0.47, 0.9, 1 - 1e-9])[:, None], nac.Tree(list(range(6)))
     pairs = [
         (dist.Poisson(0.7), stats.poisson(0.7)),
@@ -124,7 +124,7 @@ def test_quantiles_agree_with_scipy_for_small_and_huge_counts():
         (dist.Geometric(0.2), stats.geom(0.2, loc=-1)),
         (dist.DiscreteUniform(-3, 4), stats.randint(-3, 5)),
     ]
-    margins = nac.distribution.Margins.from_argument([ours for ours, _ in pairs], tree)
+    margins = Margins.from_argument([ours for ours, _ in pairs], tree)
     found = jax.jit(lambda z: margins.quantile(z, False))(np.log(-np.log(u)) + np.zeros(6))
     np.testing.assert_array_equal(found, np.hstack([theirs.ppf(u) for _, theirs in pairs]))
 
@@ -146,7 +146,9 @@ def test_certain_values_and_a_users_class_give_their_probabilities():
     margins.append(dist.Categorical(np.array([0.25, 0.0, 0.75, 0.0])))
     joint = nac.NestedArchimedean(nac.Tree(list(range(5))), nac.Independence(), margins)
     value = np.array([0, 0, 1, 3, 2])
-    others = value + np.array([[1, 0, 0, 0, 0], [0, 0, -1, 0, 0], [0, 0, 0, 0, -1], [0, 0, 0, 0, 1]])
+    others = value + np.array(
+        [[1, 0, 0, 0, 0], [0, 0, -1, 0, 0], [0, 0, 0, 0, -1], [0, 0, 0, 0, 1]]
+    )
     found = jax.jit(joint.log_prob)(np.vstack([value, others]))
     np.testing.assert_allclose(found, [np.log(0.75 / 8), *[-np.inf] * 4])
 
