@@ -144,9 +144,9 @@ class NestedArchimedean(copies.Stackable):
         is_bounded = is_bounded and max_two_sided is not None
         self._most_in_orthant = (self._most_two_sided or 0) if is_bounded else tree.dim
 
-    @constraints.dependent_property(is_discrete=False, event_dim=1)
+    @constraints.dependent_property(event_dim=1)
     def support(self) -> constraints.Constraint:
-        return row_support(*self._margins.bounds(), self._censoring)
+        return row_support(*self._margins.bounds(), self._censoring, self._margins.point_masses)
 
     @property
     def has_rsample(self) -> bool:

@@ -67,8 +67,8 @@ WRONG_VALUES = {
     f"NaN in {PLACE}.*missing=np.isnan": lambda: build().log_prob(with_cell(np.nan)),
     f"NaN in {PLACE}": lambda: build(right_censored=CELL).log_prob(with_cell(np.nan)),
     f"event at time 0 in {PLACE}.*left_censored": lambda: build().log_prob(with_cell(0.0)),
-    "Poisson.*column 'mi'.*discrete.*interval_censored": lambda: build(
-        margins=[dist.Normal(), dist.Poisson(2.0), dist.Normal()]
+    "BetaBinomial.*column 'mi'.*discrete.*Categorical": lambda: build(
+        margins=[dist.Normal(), dist.BetaBinomial(1.0, 2.0, 5), dist.Normal()]
     ),
     "marginal_dist.*already censored.*right_censored": lambda: build(
         margins=dist.RightCensoredDistribution(dist.Exponential(1.0), np.ones(3, bool))

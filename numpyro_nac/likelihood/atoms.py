@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_nac.arrays.concrete import AnyArray, array_module, where
+from numpyro_nac.arrays.concrete import AnyArray, Mask, array_module, where
 from numpyro_nac.likelihood.boxes import most_error
 from numpyro_nac.likelihood.censoring import Cells, Censoring
 from numpyro_nac.margins.atoms import last_time
@@ -46,14 +46,14 @@ class Masses(NamedTuple):
 
 
 def masses_and_far_level(
-    log_mass: Array, error: Array, is_bounded: Array, near: Array, far: Array
+    log_mass: Array, error: Array, is_bounded: Mask, near: Array, far: Array
 ) -> tuple[Masses, Array]:
     """The far bound's log(-log u), from the near one's and the mass if that is the smaller part.
 
     Then the two levels share their errors, which cancel in the cell's width. ``is_bounded`` marks
     the cells with both ends inside the support.
     """
-    is_known = is_bounded & (error < most_error(error.dtype) / 100)
+    is_known = (error < most_error(error.dtype) / 100) & is_bounded
     is_empty = (far == -jnp.inf) | (is_known & (log_mass == -jnp.inf))
     is_known &= ~is_empty
     log_mass = jnp.where(is_known, log_mass, 0.0)

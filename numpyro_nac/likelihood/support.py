@@ -9,19 +9,20 @@ import numpy as np
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints, transforms
 
-from numpyro_nac.arrays.concrete import AnyArray, Mask, is_concrete
+from numpyro_nac.arrays.concrete import AnyArray, Mask, array_module, is_concrete, where
 from numpyro_nac.likelihood.censoring import MASKS, Censoring
 from numpyro_nac.margins.inspection import End
-from numpyro_nac.margins.support import column_support
+from numpyro_nac.margins.support import Atoms, column_support
 
 
-def row_support(low: End, high: End, censoring: Censoring) -> constraints.Constraint:
+def row_support(
+    low: End, high: End, censoring: Censoring, atoms: Atoms | None = None
+) -> constraints.Constraint:
     """The margins' support, which a censored cell's bound and a missing cell need not be in.
 
     NumPyro's mixtures give -inf to whatever it leaves out, and they go by its type.
     """
-    cells = column_support(low, high)
-    filler = column_support(low, high, censoring.example(low, high))
+    cells, filler = column_support(low, high, None, atoms), _filler(low, high, censoring, atoms)
     has_masks = any(not is_concrete(x) or np.any(x) for x in map(censoring.mask, MASKS))
     if cells is constraints.real and not has_masks:
         return _with_filler(_own_real_vector(), filler)
@@ -32,6 +33,17 @@ def row_support(low: End, high: End, censoring: Censoring) -> constraints.Constr
     if has_masks or (by_column and not is_free):
         cells = (_FreeCensored if is_free or by_column else _Censored)(cells, low, high, censoring)
     return _with_filler(constraints.independent(cells, 1), filler)
+
+
+def _filler(
+    low: End, high: End, censoring: Censoring, atoms: Atoms | None
+) -> constraints.Constraint:
+    """The support whose ``feasible_like`` also fits the entry and the intervals."""
+    example = censoring.example(low, high)
+    if example is not None and atoms is not None:
+        is_whole = np.array(atoms.are_discrete) & ~censoring.mask("interval_censored")
+        example = where(is_whole, array_module(example).ceil(example), example)
+    return column_support(low, high, example, atoms)
 
 
 def _own_real_vector() -> constraints.Constraint:
@@ -90,8 +102,12 @@ class _Censored(constraints.Constraint):
         return is_inside | missing | is_above | is_below
 
     def feasible_like(self, prototype: ArrayLike) -> ArrayLike:
-        example = self.censoring.example(self.low, self.high)
-        return _feasible_like(column_support(self.low, self.high, example), prototype)
+        atoms = getattr(self.complete, "atoms", None)
+        return _feasible_like(_filler(self.low, self.high, self.censoring, atoms), prototype)
+
+    @property
+    def is_discrete(self) -> bool:
+        return self.complete.is_discrete
 
     def tree_flatten(self) -> tuple[Any, Any]:
         names = ("complete", "low", "high", "censoring")

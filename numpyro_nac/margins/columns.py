@@ -23,6 +23,7 @@ from numpyro_nac.margins.inspection import End
 from numpyro_nac.margins.protocol import HazardMargin
 from numpyro_nac.margins.quantiles import strictly_inside
 from numpyro_nac.margins.sides import Survival, by_side, turn
+from numpyro_nac.margins.support import Atoms
 from numpyro_nac.margins.times.cured import cured_level, has_cure
 from numpyro_nac.tree import Tree, one_each
 
@@ -83,6 +84,11 @@ class Margins:
     def have_atoms(self) -> bool:
         """Whether any column has a point mass."""
         return bool(self.are_discrete.any() or self.have_cure.any())
+
+    @property
+    def point_masses(self) -> Atoms | None:
+        flags = (tuple(x.tolist()) for x in (self.are_discrete, self.have_cure))
+        return Atoms(*flags) if self.have_atoms else None
 
     def batch_shapes(self, tree: Tree) -> dict[str, tuple[int, ...]]:
         """The axes before the columns', by the name of what has them."""

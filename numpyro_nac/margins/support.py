@@ -1,7 +1,7 @@
 """The support of a row whose columns may each have other ends."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,15 +9,26 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints, transforms
 
-from numpyro_nac.arrays.concrete import AnyArray, Mask, is_concrete
+from numpyro_nac.arrays.concrete import AnyArray, Mask, array_module, is_concrete, where
 from numpyro_nac.margins.inspection import End, interior_point
 
 
-def column_support(low: End, high: End, example: AnyArray | None = None) -> constraints.Constraint:
+class Atoms(NamedTuple):
+    """The columns that have point masses."""
+
+    are_discrete: tuple[bool, ...]
+    have_cure: tuple[bool, ...]
+
+
+def column_support(
+    low: End, high: End, example: AnyArray | None = None, atoms: Atoms | None = None
+) -> constraints.Constraint:
     """NumPyro's own constraint if all columns have the same kind of ends.
 
     NumPyro puts a point of the support in masked rows. ``example`` is that point, if it matters.
     """
+    if atoms is not None:
+        return _WithAtoms(low, high, example, atoms)
     if example is None and is_concrete(low, high):
         has_low, has_high = np.isfinite(low), np.isfinite(high)
         if has_low.all() and has_high.all():
@@ -47,6 +58,42 @@ class _Between(_Ends, constraints.Constraint):
     def feasible_like(self, prototype: ArrayLike) -> AnyArray:
         point = interior_point(self.low, self.high) if self.example is None else self.example
         return point + jnp.zeros(jnp.shape(prototype))
+
+
+class _WithAtoms(constraints.Constraint):
+    """low < x < high; but the whole numbers up to ``high`` if discrete, and inf too if cured."""
+
+    def __init__(self, low: End, high: End, example: AnyArray | None, atoms: Atoms) -> None:
+        self.low, self.high, self.example, self.atoms = low, high, example, atoms
+
+    @property
+    def is_discrete(self) -> bool:
+        return any(self.atoms.are_discrete)
+
+    def __call__(self, x: Array) -> Mask:
+        are_discrete, have_cure = map(np.array, self.atoms)
+        is_whole = (x == array_module(x).floor(x)) & (x <= self.high) & (x < np.inf)
+        is_time = (x < self.high) | (have_cure & (x == np.inf))
+        return (x > self.low) & where(are_discrete, is_whole, is_time)
+
+    def feasible_like(self, prototype: ArrayLike) -> AnyArray:
+        point = self.example
+        if point is None:
+            point = interior_point(self.low, self.high)
+            point = where(np.array(self.atoms.are_discrete), array_module(point).ceil(point), point)
+        return point + jnp.zeros(jnp.shape(prototype))
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        names = ("low", "high", "example")
+        return (self.low, self.high, self.example), (names, {"atoms": self.atoms})
+
+
+@transforms.biject_to.register(_WithAtoms)
+def _refuse_latent(_: _WithAtoms) -> NoReturn:
+    raise NotImplementedError(
+        "A discrete or Cure margin has point masses, which no continuous latent site can reach. "
+        "Observe the site, and mark its unknown cells with missing=; sample_conditional draws them."
+    )
 
 
 class _BetweenTransform(_Ends, transforms.Transform):

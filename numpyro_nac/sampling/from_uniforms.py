@@ -120,8 +120,8 @@ class _Column(NamedTuple):
             is_cornered = is_discrete & (jnp.floor(moved.high) - jnp.floor(moved.low) <= 1)
             is_cured = (x == jnp.inf) & (miss <= 0)
             is_lost = ~jnp.isfinite(given) | is_cornered & (moved.is_low_nan | moved.is_high_nan)
-            choices = [was_done | is_cured, is_lost, is_cornered], [z, jnp.nan, moved.high]
-            moved = moved._replace(x=jnp.select(*choices, moved.x))
+            cases = [was_done | is_cured, is_lost, is_cornered]
+            moved = moved._replace(x=jnp.select(cases, [z, jnp.nan, moved.high], moved.x))
             return _Progress(moved, z, miss, is_done | was_done | is_cured | is_lost | is_cornered)
 
         start = log_odds

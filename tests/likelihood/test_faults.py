@@ -63,9 +63,9 @@ def test_a_censored_far_tail_is_finite():
     assert float(jax.jit(joint.log_prob)(np.r_[800.0, 900.0])) == pytest.approx(-900, abs=1e-9)
 
 
-def test_discrete_margins_are_refused():
-    with pytest.raises(ValueError, match="discrete"):
-        nac.NestedArchimedean(PAIR, nac.Clayton(2.0), dist.Poisson(3.0))
+def test_a_count_has_a_probability_and_not_a_density():
+    joint = nac.NestedArchimedean(PAIR, nac.Clayton(2.0), dist.Poisson(3.0))
+    assert float(joint.log_prob([0, 0])) == pytest.approx(-np.log(2 * np.exp(6) - 1) / 2)
 
 
 def draw_by_frailties(rng, rows):

@@ -121,6 +121,8 @@ def test_the_support_holds_whole_numbers_and_a_cures_inf():
     np.testing.assert_array_equal(support(value), [True, True, False, False, False])
     assert support(support.feasible_like(value)).all()
     assert support.is_discrete
+    with pytest.raises(NotImplementedError, match="mark its unknown cells with missing"):
+        dist.biject_to(cured().support)
 
 
 def cured(share=0.3, **options):

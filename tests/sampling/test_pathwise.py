@@ -86,7 +86,8 @@ def test_draws_move_so_that_their_residuals_stay_fixed():
     residuals = jax.jit(lambda x: truncated(0.0).rosenblatt(x))(draws)
     inverse = jax.jit(lambda shift: truncated(shift).inverse_rosenblatt(residuals))
     np.testing.assert_allclose(inverse(0.0), draws, rtol=1e-8)
-    assert slope == pytest.approx((weights * (inverse(1e-4) - inverse(-1e-4))).sum() / 2e-4, 1e-6)
+    change = (inverse(1e-4) - inverse(-1e-4)) / 2e-4
+    np.testing.assert_allclose(slope, (weights * change).sum(), rtol=1e-6)
 
 
 def test_conditional_draws_have_the_gradient_of_their_search():
