@@ -9,7 +9,9 @@ from numpyro_nac.data.structure import suggest_tree
 from numpyro_nac.distribution import NestedArchimedean
 from numpyro_nac.fit.inference_data import to_arviz
 from numpyro_nac.fit.mle import fit_mle
+from numpyro_nac.fit.prediction import posterior_joint
 from numpyro_nac.fit.sharding import shard_rows
+from numpyro_nac.fit.windows import GapTimes, TerminalEvent, Visits
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.families import (
     AMH,
@@ -43,6 +45,7 @@ __all__ = [
     "Clayton",
     "Cure",
     "Frank",
+    "GapTimes",
     "Generator",
     "Gumbel",
     "Independence",
@@ -59,7 +62,9 @@ __all__ = [
     "PiecewiseExponential",
     "ProportionalHazards",
     "SplineHazard",
+    "TerminalEvent",
     "Tree",
+    "Visits",
     "check_nesting",
     "datasets",
     "empirical_tau",
@@ -67,6 +72,7 @@ __all__ = [
     "from_frame",
     "nesting_prior",
     "plots",
+    "posterior_joint",
     "pseudo_observations",
     "shard_rows",
     "suggest_tree",

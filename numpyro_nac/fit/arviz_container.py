@@ -2,32 +2,41 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpyro
 
 from numpyro_nac.fit.axes import Axes
+from numpyro_nac.fit.notices import warn
+from numpyro_nac.fit.predictive_group import Predictive
 from numpyro_nac.fit.replay import Arrays, Site
 from numpyro_nac.fit.sites import has_data, row_shape
+from numpyro_nac.fit.stored import variable_names
 
 
-def as_container(
-    values: Arrays,
-    stats: Arrays,
-    pointwise: Arrays,
-    data: Arrays,
-    axes: Axes,
-    sites: Mapping[str, Site],
-) -> Any:
-    """The posterior, the sampler's statistics, the log-likelihood and the observed values.
+class Groups(NamedTuple):
+    """Arrays by site, and the sampler's statistics. Draws have the chains and the draws first."""
+
+    values: Arrays
+    stats: Arrays
+    pointwise: Arrays
+    log_prior: Arrays
+    data: Arrays
+    params: Arrays
+    predictive: Predictive
+
+
+def as_container(arrays: Groups, axes: Axes, sites: Mapping[str, Site]) -> Any:
+    """ArviZ's groups, less the empty ones.
 
     Each group is made by itself. ArviZ's ``from_dict`` gives all groups the same labels, but here
-    the last two lack the masked rows.
+    those of the data lack the masked rows.
     """
+    values, stats, pointwise, log_prior, data, params, predictive = arrays
     import arviz  # slow to import, and some versions print a notice
+    import xarray
 
     is_old = arviz.__version__.startswith("0.")
     library, leading = (
@@ -35,13 +44,21 @@ def as_container(
     )
 
     def dataset(
-        arrays: Arrays, dims: dict[str, list[str]], coords: Arrays, first: list[str]
+        arrays: Arrays,
+        dims: dict[str, list[str]],
+        coords: Arrays,
+        first: list[str],
+        events: Arrays | None = None,
     ) -> Any:
+        named = {axes.names[name]: (x, dims[name]) for name, x in arrays.items()}
+        for name, x in (events or {}).items():
+            variable = f"{axes.names[name]}_event"
+            while variable in (*axes.names.values(), *coords):
+                variable += "_"
+            named[variable] = x, dims[name]
         return arviz.dict_to_dataset(
-            {axes.names[name]: x for name, x in arrays.items()},
-            dims={
-                axes.names[name]: dims[name][: x.ndim - len(first)] for name, x in arrays.items()
-            },
+            {name: x for name, (x, _) in named.items()},
+            dims={name: own[: x.ndim - len(first)] for name, (x, own) in named.items()},
             coords=coords,
             **{library: numpyro, leading: first},
         )
@@ -49,20 +66,29 @@ def as_container(
     order, misread = _summary_order(values, axes)
     values = {name: values[name] for name in order}
     if misread and not is_old:
-        warnings.warn(
+        warn(
             f"az.summary of ArviZ 1.3 prints the values of {', '.join(map(repr, misread))} against "
             "the wrong labels, because of the axes that other sites share. The data are right: "
-            "summarise one site at a time, with var_names.",
-            stacklevel=3,
+            "summarise one site at a time, with var_names."
         )
-    row_dims, row_coords = _drop_masked(pointwise, data, axes, sites)
+    replicates, _, replicate_events, data_events = predictive
+    by_draw = ["chain", "draw"]
+    rows = _drop_masked([pointwise, replicates, replicate_events], [data, data_events], axes, sites)
+    names = variable_names(params)
     groups = {
-        "posterior": dataset(values, axes.dims, axes.coords, ["chain", "draw"]),
-        "sample_stats": arviz.dict_to_dataset(
-            stats, **{library: numpyro, leading: ["chain", "draw"]}
+        "posterior": dataset(values, axes.dims, axes.coords, by_draw),
+        "posterior_predictive": dataset(replicates, *rows, by_draw, replicate_events),
+        "sample_stats": arviz.dict_to_dataset(stats, **{library: numpyro, leading: by_draw}),
+        "log_likelihood": dataset(pointwise, *rows, by_draw),
+        "log_prior": dataset(log_prior, axes.dims, axes.coords, by_draw),
+        "observed_data": dataset(data, *rows, [], data_events),
+        # Without these, the model could not be run again from the saved file.
+        "constant_data": xarray.Dataset(
+            {
+                names[name]: ([f"{names[name]}_dim_{i}" for i in range(x.ndim)], x)
+                for name, x in params.items()
+            }
         ),
-        "log_likelihood": dataset(pointwise, row_dims, row_coords, ["chain", "draw"]),
-        "observed_data": dataset(data, row_dims, row_coords, []),
     }
     groups = {name: group for name, group in groups.items() if group.data_vars}
     if is_old:
@@ -74,14 +100,15 @@ def as_container(
 
 
 def _drop_masked(
-    pointwise: Arrays, data: Arrays, axes: Axes, sites: Mapping[str, Site]
+    drawn: list[Arrays], fixed: list[Arrays], axes: Axes, sites: Mapping[str, Site]
 ) -> tuple[dict[str, list[str]], Arrays]:
     """Remove masked rows in place, and return the axes and labels of what is left.
 
-    Left in as zeros, they would count as observations, and ArviZ 1.x's LOO would raise.
+    Left in as zeros, they would count as observations, and ArviZ 1.x's LOO would raise. The first
+    of the groups that are ``drawn`` is the log-likelihood, and the first ``fixed`` one the data.
     """
     dims, coords = dict(axes.dims), dict(axes.coords)
-    observed = list({**pointwise, **data})
+    pointwise, observed = drawn[0], list({**drawn[0], **fixed[0]})
     for name in observed:
         cells, rows = has_data(sites[name]), row_shape(sites[name])
         keep = np.array(cells.any(axis=tuple(range(len(rows), cells.ndim))))
@@ -89,7 +116,7 @@ def _drop_masked(
             keep[~keep] = ~np.isclose(pointwise[name][:, :, ~keep], 0).all(axis=(0, 1))
         if keep.all():
             continue
-        for group, index in ((pointwise, np.s_[:, :, keep]), (data, keep)):
+        for group, index in [(x, np.s_[:, :, keep]) for x in drawn] + [(x, (keep,)) for x in fixed]:
             if name in group and keep.any():
                 group[name] = group[name][index]
             else:

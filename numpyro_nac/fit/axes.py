@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpyro.distributions as dist
 
-from numpyro_nac.distribution import NestedArchimedean
 from numpyro_nac.fit.influence import Influence, Place, Probe
-from numpyro_nac.fit.replay import Site, layers, scan_step
+from numpyro_nac.fit.replay import Site, components_at, layers, scan_step
+from numpyro_nac.fit.stored import variable_names
 from numpyro_nac.transforms import Nested, NestingTransform
 from numpyro_nac.tree import Tree
 
@@ -50,14 +50,19 @@ class Axes:
         dims: Mapping[str, Sequence[str]],
         probe: Probe,
     ) -> None:
-        self.names = _variable_names(sites)
+        self.names = variable_names(sites)
         self.coords: dict[str, np.ndarray] = {}
         self.dims: dict[str, list[str]] = {}
         self._given_coords = coords
         trees = {own[0] for site in sites.values() if (own := _own_axes(site))}
+        mixed = [joints for site in sites.values() if len(joints := components_at(site)) > 1]
+        trees |= {joint.tree for joints in mixed for joint in joints}
         if tree is None and len(trees) == 1:
             (tree,) = trees
         self._labels = {} if tree is None else _labels(tree)
+        if tree is None and mixed and len({own.columns for own in trees}) == 1:
+            tree = mixed[0][0].tree  # the components share their columns, but not their nodes
+            self._labels = {OUTCOME: tree.columns}
         rows = {
             name: shapes[name][: len(shapes[name]) - _event_dim(sites[name])] for name in observed
         }
@@ -241,17 +246,6 @@ def _same(first: np.ndarray, second: np.ndarray) -> bool:
     return np.array_equal(first.astype(str), second.astype(str))  # as text, NaN equals NaN
 
 
-def _variable_names(sites: Collection[str]) -> dict[str, str]:
-    """Names that netCDF and xarray accept."""
-    names: dict[str, str] = {}
-    for site in sites:
-        name = site.replace("/", ".")
-        while name in ("chain", "draw", *names.values()) or (name != site and name in sites):
-            name += "_"
-        names[site] = name
-    return names
-
-
 def _labels(tree: Tree) -> dict[str, Sequence[Any]]:
     return {NODE: tree.node_names, OUTCOME: tree.columns}
 
@@ -273,9 +267,9 @@ def _names_another_thing(plate: str | Place) -> bool:
 
 def _own_axes(site: Site) -> tuple[Tree, dict[str, Sequence[Any]]] | None:
     """The tree of a copula or of parameters that nest, and the labels of its event's axes."""
+    if joints := components_at(site):
+        return joints[0].tree, {OUTCOME: joints[0].tree.columns}
     *_, fn = layers(site.get("fn"))
-    if isinstance(fn, NestedArchimedean):
-        return fn.tree, {OUTCOME: fn.tree.columns}
     nested = None
     if isinstance(fn, dist.TransformedDistribution):
         nested = fn.transforms[-1]

@@ -1,17 +1,22 @@
-"""The dependence that a fit finds at each node: Kendall's tau, and the generator's shape."""
+"""The dependence that a fit finds at each node: Kendall's tau, and the generator's shape.
+
+A mixture's nodes are those of each component in turn.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_nac.distribution import NestedArchimedean
 from numpyro_nac.fit.intervals import Interval, central_interval
 from numpyro_nac.fit.joints import FittedJoint, generators_by_row, refuse_nan
 from numpyro_nac.generators.base import Generator
+from numpyro_nac.likelihood import copies
+from numpyro_nac.mixture import AnyJoint, components_of
 from numpyro_nac.numerics.logspace import Level
 
 
@@ -25,8 +30,8 @@ class NodeTaus(NamedTuple):
 
 
 def node_taus(fitted: FittedJoint) -> NodeTaus:
-    def taus(joint: NestedArchimedean, *_: Array) -> Array:
-        tau = generators_by_row(joint).measure_nodes(lambda generator: generator.kendall_tau())
+    def taus(joint: AnyJoint, *_: Array) -> Array:
+        tau = _measure_nodes(joint, lambda generator: generator.kendall_tau())
         return tau[None] if tau.ndim == 1 else fitted.node_rows(tau)
 
     draws, by_row = [], np.zeros(())
@@ -47,16 +52,29 @@ def node_lambdas(fitted: FittedJoint, levels: np.ndarray) -> tuple[np.ndarray, I
     and end at 1, where lambda is taken as 0.
     """
 
-    def lambdas(joint: NestedArchimedean, *_: Array) -> Array:
-        generators = generators_by_row(joint)
-
+    def lambdas(joint: AnyJoint, *_: Array) -> Array:
         def at(u: Array) -> Array:
-            return fitted.mean_over_rows(generators.measure_nodes(lambda g: _lambda(g, u)))
+            return fitted.mean_over_rows(_measure_nodes(joint, lambda g: _lambda(g, u)))
 
         return jnp.pad(lax.map(at, levels[1:-1]), ((1, 1), (0, 0)))
 
     draws = refuse_nan(np.array(list(fitted.each(lambdas))), "The generator")
     return draws.mean(axis=0), central_interval(draws)
+
+
+def mean_weights(fitted: FittedJoint) -> np.ndarray:
+    """Of a mixture's components, over draws and rows."""
+
+    def weights(joint: AnyJoint, *_: Array) -> Array:
+        return fitted.mean_over_rows(copies.by_row(joint, jnp.asarray(joint.weights)))
+
+    return np.mean(list(fitted.each(weights, passes=0)), axis=0)
+
+
+def _measure_nodes(joint: AnyJoint, measure: Callable[[Generator], Array]) -> Array:
+    each = [generators_by_row(one).measure_nodes(measure) for one in components_of(joint)]
+    rows = np.broadcast_shapes(*(x.shape[:-1] for x in each))
+    return jnp.concatenate([jnp.broadcast_to(x, (*rows, x.shape[-1])) for x in each], axis=-1)
 
 
 def _lambda(generator: Generator, u: Array) -> Array:

@@ -14,16 +14,17 @@ from jax.typing import ArrayLike
 from numpyro_nac.arrays.concrete import as_float_array
 from numpyro_nac.arrays.eager import jit_for
 from numpyro_nac.distribution import NestedArchimedean, parts_of
-from numpyro_nac.fit.replay import Arrays, Site, layers
+from numpyro_nac.fit.replay import Arrays, Site, components_at, layers
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.likelihood import copies
 from numpyro_nac.margins.inspection import interior_point
+from numpyro_nac.mixture import Mixture
 from numpyro_nac.tree import Tree
 
 # A site, and one of its axes.
 Place = tuple[str, int]
 
-_COLUMNS, _NODES = (" columns", -1), (" nodes", -1)
+_COLUMNS, _NODES, _WEIGHTS = (" columns", -1), (" nodes", -1), (" weights", -1)
 _MOST_ENTRIES = 8  # each costs one run of the model
 _STEP = 1e-3  # relative: it shows in float32, and keeps the response about linear
 # Two entries single out their own columns if they move those this much more than each other's.
@@ -55,12 +56,14 @@ class Influence:
         def watch(point: Arrays) -> dict[Place, list[jax.Array]]:
             sites = probe.trace_at(point)
             found = {place: [jnp.asarray(sites[place[0]]["value"], float)] for place in derived}
-            for site in sites.values():
-                *_, joint = layers(site.get("fn"))
-                if watch_copulas and isinstance(joint, NestedArchimedean) and joint.tree == tree:
+            for site in sites.values() if watch_copulas else ():
+                for joint in (own for own in components_at(site) if own.tree == tree):
                     found.setdefault(_COLUMNS, []).extend(_by_column(joint, site["value"]))
                     by_node = parts_of(joint).generators.measure_nodes(_total)
                     found.setdefault(_NODES, []).append(by_node)
+                *_, whole = layers(site.get("fn"))
+                if isinstance(whole, Mixture):
+                    found.setdefault(_WEIGHTS, []).append(jnp.sum(whole.weights**2)[None])
             return found
 
         # Traced, a nudge out of a parameter's support raises nothing.
@@ -71,7 +74,7 @@ class Influence:
     def is_of_columns(self, place: Place) -> bool | None:
         entries, moves = self._moves(place)
         if _COLUMNS not in moves:
-            return False if _NODES in moves else None
+            return False if _NODES in moves or _WEIGHTS in moves else None
         return _singles_out(moves[_COLUMNS], entries)
 
     def is_of_nodes(self, place: Place) -> bool | None:
@@ -79,7 +82,7 @@ class Influence:
         if _NODES in moves:
             return _singles_out(moves[_NODES], entries)
         if _COLUMNS not in moves:
-            return None
+            return False if _WEIGHTS in moves else None
         # An effect of each node on its own columns' margins moves other columns for each entry.
         return None if len(np.unique(moves[_COLUMNS] > 0, axis=0)) > 1 else False
 

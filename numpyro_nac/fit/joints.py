@@ -1,12 +1,13 @@
-"""A fit's observed ``NestedArchimedean`` and its data, at each draw that ``read_fit`` finds."""
+"""A fit's observed joint distribution and its data, at each draw that ``read_fit`` finds."""
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +16,18 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_nac.arrays.eager import jit_for
-from numpyro_nac.distribution import NestedArchimedean, parts_of, read_value
-from numpyro_nac.fit.reader import Fit, read_fit
-from numpyro_nac.fit.replay import Arrays, Site, count_cells, layers
+from numpyro_nac.distribution import NestedArchimedean, parts_of
+from numpyro_nac.fit import latents
+from numpyro_nac.fit.mle import MLEFit, normal_draws
+from numpyro_nac.fit.notices import warn
+from numpyro_nac.fit.reader import Fit, Posterior, read_fit
+from numpyro_nac.fit.replay import Arrays, Site, count_cells, is_latent, layers
 from numpyro_nac.fit.sites import has_data
 from numpyro_nac.generators import nesting
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.likelihood import copies
+from numpyro_nac.likelihood.censoring import Censoring
+from numpyro_nac.mixture import AnyJoint, components_of, read_value, sample_table
 
 
 class FittedJoint:
@@ -32,10 +38,17 @@ class FittedJoint:
         site: The site's name, which is needed only if the model observes several.
         num_samples: The most draws to keep.
         rng_key: The key for whatever is random.
+        needs: "joint" if the data play no part; "tables" if new rows may stand for them, so that
+            a latent site of each row can be drawn from its prior; "patient" to keep the rows of
+            which nothing is known; and else "data".
 
     Attributes:
-        tree, survival: Those of the site's distribution.
+        joint: The site's distribution at the first draw.
+        components: That, or those of a mixture.
+        tree: The first component's, for its columns.
+        has_one_tree: Whether all components have that tree.
         row_shape: The data's shape, less the columns' axis.
+        positions: Those of the rows that are not masked, among all the rows.
         censoring: Its masks and bounds, which broadcast to the data's shape.
         num_draws: How many draws there are: 1 for a point estimate.
         rng: For the random numbers that NumPy draws.
@@ -43,14 +56,16 @@ class FittedJoint:
 
     def __init__(
         self,
-        fit: Fit,
+        fit: Fit | Posterior,
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
         site: str | None,
         num_samples: int,
         rng_key: Array | None,
+        needs: Literal["joint", "tables", "data", "patient"] = "tables",
         **options: object,
     ) -> None:
+        self._fit, self._num_samples = fit, num_samples
         key = jax.random.key(0) if rng_key is None else rng_key
         guide_key, self._key, numpy_key = jax.random.split(key, 3)
         self.rng = np.random.default_rng(np.asarray(jax.random.bits(numpy_key, (4,))))
@@ -58,23 +73,55 @@ class FittedJoint:
         posterior = read_fit(
             fit, args, kwargs, num_samples, guide_key, caller="the plot", options=options
         )
-        self._posterior = posterior.thinned(num_samples)
-        self.num_draws = len(self._posterior)
-
-        trace = self._posterior.trace(self._posterior.draw(0), check_shapes=True)
-        self._name, self._cells = _find_site(trace, site), count_cells(trace)
-        joint, self._value = _joint_and_value(trace[self._name])
-        self.tree, self.survival = joint.tree, joint.survival
-        self.censoring = jax.tree.map(partial(copies.by_row, joint), parts_of(joint).censoring)
-        is_kept = has_data(trace[self._name])
+        self._posterior, self._trace, self._name = latents.settle(
+            posterior.thinned(num_samples),
+            site,
+            needs_value=needs != "joint",
+            can_redraw=needs == "tables",
+        )
+        self.num_draws, self._cells = len(self._posterior), count_cells(self._trace)
+        self.joint, self._value = joint_and_value(self._trace[self._name])
+        self.components = components_of(self.joint)
+        self.tree, self.censoring = self.components[0].tree, _censoring(self.joint)
+        self.has_one_tree = all(one.tree == self.tree for one in self.components)
+        is_kept = has_data(self._trace[self._name])
+        if needs == "patient":
+            is_kept = is_kept | np.atleast_1d(self.censoring.mask("missing")).all(axis=-1)
         self.row_shape, self._is_kept = is_kept.shape, is_kept.ravel()
+        self.positions = np.flatnonzero(self._is_kept)
         if not self._is_kept.any():
             raise ValueError(f"Site {self._name!r} has no row with data, so there is no plot.")
 
-    def rows(self, cells: ArrayLike) -> np.ndarray:
-        """Anything that broadcasts to the data's shape, as (rows, dim)."""
-        full = np.broadcast_to(cells, (*self.row_shape, self.tree.dim))
-        return full.reshape(-1, self.tree.dim)[self._is_kept]
+    def around_maximum(self) -> FittedJoint | None:
+        """For a result of ``fit_mle``: its estimate, and then normal draws around that."""
+        if not isinstance(self._fit, MLEFit):
+            return None
+        posterior, model = self._posterior, self._posterior.model
+        try:
+            drawn = normal_draws(self._fit, model.args, model.kwargs, self._num_samples, self._key)
+        except ValueError as error:
+            warn(f"There is no band. {error}")
+            return None
+        other = copy.copy(self)
+        other.num_draws = self._num_samples + 1
+        other._posterior = replace(
+            posterior,
+            model=replace(model, params={}),  # or its param sites would stay at the estimate
+            draws={name: np.concatenate([x, drawn[name]]) for name, x in posterior.draws.items()},
+            shape=(1, other.num_draws),
+        )
+        return other
+
+    def rows(self, cells: ArrayLike, width: int | None = None) -> np.ndarray:
+        """Anything that broadcasts to the data's shape, as (rows, dim); or as (rows, width)."""
+        width = self.tree.dim if width is None else width
+        return np.broadcast_to(cells, (*self.row_shape, width)).reshape(-1, width)[self._is_kept]
+
+    def as_data(self, rows: np.ndarray, filler: float) -> np.ndarray:
+        """The inverse of ``rows``, with ``filler`` in the masked rows."""
+        full = np.full((len(self._is_kept), rows.shape[-1]), filler)
+        full[self._is_kept] = rows
+        return full.reshape(*self.row_shape, -1)
 
     def mean_over_rows(self, by_node: Array) -> Array:
         """The mean of an array whose last axis runs over the nodes, and any others over rows."""
@@ -84,18 +131,11 @@ class FittedJoint:
 
     def node_rows(self, by_node: Array) -> Array:
         """Such an array as (rows, nodes)."""
-        full = jnp.broadcast_to(by_node, (*self.row_shape, self.tree.num_nodes))
-        return full.reshape(-1, self.tree.num_nodes)[np.flatnonzero(self._is_kept)]
+        full = jnp.broadcast_to(by_node, (*self.row_shape, by_node.shape[-1]))
+        return full.reshape(-1, by_node.shape[-1])[self.positions]
 
     def data(self) -> np.ndarray:
-        """The observed values, which must be data and not a function of the parameters."""
-        _, last = self._at(self._posterior.draw(-1))
-        if not np.array_equal(self._value, last, equal_nan=True):
-            raise ValueError(
-                f"The values observed at site {self._name!r} change from draw to draw, as latent "
-                "times do, so they are not data to check the model against. Pass (model, draws) "
-                "with a model that observes the censored cells themselves."
-            )
+        """The observed values. Those of ``latent_cells`` are the first draw's."""
         value = self.rows(self._value)
         if np.isnan(value[~self.mask("missing")]).any():
             raise ValueError(
@@ -104,42 +144,79 @@ class FittedJoint:
             )
         return value
 
+    @cached_property
+    def latent_cells(self) -> np.ndarray:
+        """Those whose value changes from draw to draw, as a latent time does."""
+        moves = self.rows(False)
+        for trace in latents.later_traces(self._posterior):
+            joint, value = joint_and_value(trace[self._name])
+            moves = moves | self.rows(latents.differs(self._value, value)) & ~self.mask("missing")
+            changes = jax.tree.map(latents.differs, self.censoring, _censoring(joint))
+            is_bound = (self.mask(f"{side}_censored") for side in ("left", "right", "interval"))
+            if any(np.any(x) for x in (*jax.tree.leaves(changes), *(moves & m for m in is_bound))):
+                raise ValueError(
+                    f"The masks or the bounds of site {self._name!r} change from draw to draw, so "
+                    "there is no telling how its data were censored. Pass (model, draws) with a "
+                    "model that observes the cells as they were recorded."
+                )
+        if moves.any():
+            latents.refuse_other_rows(self._trace)
+        return moves
+
+    @property
+    def has_row_latents(self) -> bool:
+        """Whether the draws have something of their own for each row."""
+        return bool(self.latent_cells.any()) or latents.has_row_latents(self._trace, self._name)
+
     def mask(self, name: str) -> np.ndarray:
         return self.rows(self.censoring.mask(name))
 
+    def tables(self, count: int, margins_only: bool = False) -> Iterator[np.ndarray]:
+        """Complete rows like the data's, from each draw in turn."""
+
+        def simulate(joint: AnyJoint, _: Array, key: Array) -> Array:
+            key = jax.random.fold_in(key, 1)  # not the key that filled the data in
+            return sample_table(joint, key, self.row_shape, margins_only)
+
+        return (refuse_nan(self.rows(x), "A simulated row") for x in self.each(simulate, count))
+
     def each(
         self,
-        function: Callable[[NestedArchimedean, Array, Array], Array],
+        function: Callable[[AnyJoint, Array, Array], Array],
         count: int | None = None,
         passes: float = math.inf,
     ) -> Iterator[np.ndarray]:
         """``function(joint, value, key)`` at each draw, going round again until ``count``.
 
-        ``passes`` is how many likelihoods of the data one call is worth, if that is known.
+        Fewer than all are spread over the chains. ``passes`` is how many likelihoods of the data
+        one call is worth, if that is known.
         """
         count = self.num_draws if count is None else count
+        sites = self._trace.items()
+        inputs = {name for name, site in sites if is_latent(site) or site["type"] == "param"}
 
         @partial(jit_for, count * passes * self._cells)
         def run(draw: Arrays, index: int) -> tuple[Array, Array]:
-            joint, value = self._at(draw, self._posterior.key_at(self._key, index))
+            key = self._posterior.key_at(self._key, index)
+            joint, value = joint_and_value(self._posterior.trace(draw, key)[self._name])
             if not self._is_kept.all():  # a masked row may hold anything, such as NaN
                 filler = copies.for_each(joint, lambda one, x: one.support.feasible_like(x), value)
                 value = jnp.where(self._is_kept.reshape(*self.row_shape, 1), value, filler)
-            is_valid = nesting.is_valid(joint.tree, generators_by_row(joint)).all()
+            each = [nesting.is_valid(c.tree, generators_by_row(c)) for c in components_of(joint)]
+            is_valid = jnp.stack([jnp.all(x) for x in each]).all()
             return is_valid, function(joint, value, jax.random.fold_in(self._key, index))
 
         for index in range(count):
-            draw = self._posterior.draw(index % self.num_draws)
-            is_valid, result = jax.device_get(run(draw, index))
+            draw = self._posterior.draw(index * max(self.num_draws // count, 1) % self.num_draws)
+            is_valid, result = jax.device_get(
+                run({n: draw[n] for n in inputs & draw.keys()}, index)
+            )
             if not is_valid:
                 raise ValueError(
                     "At one of the fit's draws, the generators are out of range or do not nest, "
                     "so they are not a copula. Give their parameters a nesting_prior."
                 )
             yield result
-
-    def _at(self, draw: Arrays, key: Array | int = 0) -> tuple[NestedArchimedean, Array]:
-        return _joint_and_value(self._posterior.trace(draw, key)[self._name])
 
 
 def generators_by_row(joint: NestedArchimedean) -> NodeGenerators:
@@ -160,27 +237,10 @@ def refuse_nan(values: np.ndarray, what: str) -> np.ndarray:
     return values
 
 
-def _joint_and_value(site: Site) -> tuple[NestedArchimedean, Array]:
+def joint_and_value(site: Site) -> tuple[AnyJoint, Array]:
     *_, joint = layers(site["fn"])
     return read_value(joint, site["value"])
 
 
-def _find_site(trace: Mapping[str, Site], name: str | None) -> str:
-    found = [
-        site["name"]
-        for site in trace.values()
-        if site["type"] == "sample"
-        and site["is_observed"]
-        and isinstance(list(layers(site["fn"]))[-1], NestedArchimedean)
-    ]
-    if not found:
-        raise ValueError(
-            "The model observes no NestedArchimedean, so there is nothing to plot. It needs a "
-            "site such as numpyro.sample('time', joint, obs=time)."
-        )
-    if name in found or (name is None and len(found) == 1):
-        return name or found[0]
-    raise ValueError(
-        f"site is {name!r}, but the model's observed NestedArchimedean sites are {found}. "
-        f"Name one, as in site={found[0]!r}."
-    )
+def _censoring(joint: AnyJoint) -> Censoring:
+    return jax.tree.map(partial(copies.by_row, joint), parts_of(components_of(joint)[0]).censoring)

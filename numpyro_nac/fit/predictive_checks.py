@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from numpyro_nac.data.concordance import empirical_tau
 from numpyro_nac.fit import replicates
-from numpyro_nac.fit.follow_up import FollowUp, Table, Window, product_limit
+from numpyro_nac.fit.follow_up import FollowUp
 from numpyro_nac.fit.intervals import Interval, central_interval, prediction_half_width
 from numpyro_nac.fit.joints import FittedJoint
+from numpyro_nac.fit.notices import warn
+from numpyro_nac.fit.tables import Table, pooled_taus, product_limit
+from numpyro_nac.fit.windows import Window
+from numpyro_nac.tree import common_nodes
 
+_NO_TAU = "No two columns have rows that can be put in order, so there is no tau."
 _STEPS = 200
+LANDMARKS = np.array([0.0, 0.15, 0.3, 0.45])  # as shares of a column's events
 
 
 class SurvivalCheck(NamedTuple):
-    """Curves as (columns, times)."""
+    """Curves as (groups of columns, times)."""
 
     times: np.ndarray
     observed: np.ndarray
@@ -35,7 +39,7 @@ class SurvivalCheck(NamedTuple):
 
 
 class TauCheck(NamedTuple):
-    """An entry for each pair of columns, ``first`` and ``second``, that has a tau."""
+    """An entry for each pool of pairs that has a tau; ``first`` and ``second`` are one pair."""
 
     first: np.ndarray
     second: np.ndarray
@@ -50,58 +54,116 @@ class TauCheck(NamedTuple):
         return distance * (distance > self.half_width)
 
 
+class LandmarkCheck(NamedTuple):
+    """Taus as (pools of pairs, landmarks); NaN where too few rows are left."""
+
+    names: list[str]
+    observed: np.ndarray
+    mean: np.ndarray
+    half_width: np.ndarray
+    has_imputed: bool
+
+
 def check_survival(
-    fitted: FittedJoint, columns: Sequence[int], window: Window | None, num_samples: int
+    fitted: FittedJoint, groups: Sequence[list[int]], window: Window | None, num_samples: int
 ) -> SurvivalCheck:
-    """The Kaplan-Meier curves of the columns at these positions, with pointwise bands."""
+    """The Kaplan-Meier curves of these groups of columns, each pooled, with pointwise bands."""
     _require_several(num_samples, 40)  # one table for each tail of 2.5%
     follow_up = FollowUp(fitted, window)
-    is_known, entries = ~follow_up.observed.missing, follow_up.entry
-    grids = np.array([_grid(follow_up.observed, column) for column in columns])
+    entries = follow_up.entry
+    grids = np.array([_grid(follow_up.observed, group) for group in groups])
 
     def statistic(table: Table) -> np.ndarray:
         curves = []
-        for column, grid in zip(columns, grids, strict=True):
-            cells = is_known[:, column], column
-            entry = None if entries is None else entries[cells]
-            times, survival = product_limit(table.value[cells], ~table.right_censored[cells], entry)
+        for group, grid in zip(groups, grids, strict=True):
+            value, right, _, missing = (cells[:, group] for cells in table)
+            entry = None if entries is None else entries[:, group][~missing]
+            times, survival = product_limit(value[~missing], ~right[~missing], entry)
             curves.append(survival[np.searchsorted(times, grid, side="right")])
         return np.array(curves)
 
     observed = replicates.of_data(fitted, follow_up, statistic)
-    simulated = replicates.of_replicates(
-        fitted, follow_up, statistic, num_samples, is_by_column=True
-    )
+    is_by_column = max(map(len, groups)) == 1
+    simulated = replicates.of_replicates(fitted, follow_up, statistic, num_samples, is_by_column)
     has_left, has_imputed = follow_up.observed.left_censored.any(), follow_up.to_impute.any()
     return SurvivalCheck(
         grids, observed, central_interval(simulated), bool(has_left), bool(has_imputed)
     )
 
 
-def check_taus(fitted: FittedJoint, window: Window | None, num_samples: int) -> TauCheck:
-    """Each pair's ``empirical_tau``, with a normal interval: quantiles would need many tables."""
-    _require_several(num_samples, 5)
-    follow_up, pairs = FollowUp(fitted, window), np.triu_indices(fitted.tree.dim, 1)
+def check_taus(
+    fitted: FittedJoint, groups: Sequence[list[int]], window: Window | None, num_samples: int
+) -> TauCheck:
+    """``empirical_tau`` within and between the groups, which hold each column once.
+
+    The interval is a normal one, since quantiles would need many tables.
+    """
+    pairs, follow_up = _pairs(fitted, num_samples), FollowUp(fitted, window)
+    group_of = np.empty(fitted.tree.dim, int)
+    for index, group in enumerate(groups):
+        group_of[group] = index
+    low, high = np.sort(group_of[pairs], axis=0)
+    _, examples, pools = np.unique(low * len(groups) + high, return_index=True, return_inverse=True)
 
     def statistic(table: Table) -> np.ndarray:
-        return empirical_tau(**table._asdict())[pairs]
+        return pooled_taus(table, pools)
 
     observed = replicates.of_data(fitted, follow_up, statistic)
     simulated = replicates.of_replicates(fitted, follow_up, statistic, num_samples)
     counts = np.isfinite(simulated).sum(axis=0)
     is_kept = np.isfinite(observed) & (counts > num_samples / 2)
     if not is_kept.any():
-        raise ValueError("No two columns have rows that can be put in order, so there is no tau.")
+        raise ValueError(_NO_TAU)
     if not is_kept.all():
-        warnings.warn(
+        warn(
             f"{np.sum(~is_kept)} of {len(is_kept)} pairs of columns are left out, because no "
-            "two of their rows can be put in order, in the data or in most simulated tables.",
-            stacklevel=3,
+            "two of their rows can be put in order, in the data or in most simulated tables."
         )
-    first, second = (columns[is_kept] for columns in pairs)
+    first, second = pairs[:, examples[is_kept]]
     simulated, has_imputed = simulated[:, is_kept], bool(follow_up.to_impute.any())
     mean, half_width = np.nanmean(simulated, axis=0), prediction_half_width(simulated)
     return TauCheck(first, second, observed[is_kept], mean, half_width, has_imputed)
+
+
+def check_landmarks(fitted: FittedJoint, window: Window | None, num_samples: int) -> LandmarkCheck:
+    """Each node's pooled tau, among the rows that are past the landmark in both columns."""
+    (first, second), follow_up = _pairs(fitted, num_samples), FollowUp(fitted, window)
+    sides = np.broadcast_to(fitted.components[0].survival, fitted.tree.dim)
+    nodes = common_nodes(fitted.tree)[first, second] * fitted.has_one_tree
+    # Pairs of opposite columns have minus their node's tau, so they are kept apart.
+    kinds, pools = np.unique(2 * nodes + (sides[first] != sides[second]), return_inverse=True)
+    labels = fitted.tree.node_names if fitted.has_one_tree else ["pairs"]
+    names = [labels[kind // 2] + ", opposite columns" * (kind % 2) for kind in kinds.tolist()]
+
+    value, right, _, missing = follow_up.observed.finite()
+    cuts = np.full((len(LANDMARKS), fitted.tree.dim), -np.inf)
+    for column, is_event in enumerate((~right & ~missing).T):
+        if is_event.any():
+            cuts[1:, column] = np.quantile(value[is_event, column], LANDMARKS[1:])
+
+    def statistic(table: Table) -> np.ndarray:
+        value, right, left, missing = table
+        gone = (missing | (value <= cut) for cut in cuts)
+        return np.transpose(
+            [pooled_taus(Table(value, right & ~x, left & ~x, x), pools) for x in gone]
+        )
+
+    observed = replicates.of_data(fitted, follow_up, statistic)
+    simulated = replicates.of_replicates(fitted, follow_up, statistic, num_samples)
+    is_kept = np.isfinite(observed) & (np.isfinite(simulated).sum(axis=0) > num_samples / 2)
+    if not is_kept.any():
+        raise ValueError(_NO_TAU)
+    found = np.full((3, *observed.shape), np.nan)
+    kept = simulated[:, is_kept]
+    found[:, is_kept] = observed[is_kept], np.nanmean(kept, axis=0), prediction_half_width(kept)
+    return LandmarkCheck(names, found[0], found[1], found[2], bool(follow_up.to_impute.any()))
+
+
+def _pairs(fitted: FittedJoint, num_samples: int) -> np.ndarray:
+    _require_several(num_samples, 5)
+    if fitted.tree.dim < 2:
+        raise ValueError(_NO_TAU)
+    return np.array(np.triu_indices(fitted.tree.dim, 1))
 
 
 def _require_several(num_samples: int, least: int) -> None:
@@ -111,9 +173,9 @@ def _require_several(num_samples: int, least: int) -> None:
         )
 
 
-def _grid(table: Table, column: int) -> np.ndarray:
-    """Even steps over the column's range, and its events: all, or ``_STEPS`` of their quantiles."""
-    value, right, _, missing = (cells[:, column] for cells in table)
+def _grid(table: Table, group: list[int]) -> np.ndarray:
+    """Even steps over the columns' range, and its events: all, or ``_STEPS`` of their quantiles."""
+    value, right, _, missing = (cells[:, group] for cells in table.finite())
     is_finite = ~missing & np.isfinite(value)
     first, last = value[is_finite].min(), value[is_finite].max()
     events = np.sort(value[is_finite & ~right])

@@ -1,4 +1,4 @@
-"""The one reader of fits: an MCMC, an SVI result, a maximum of the likelihood, or plain draws.
+"""The one reader of fits: an MCMC, an SVI result, a maximum of the likelihood, or draws.
 
 ``read_fit`` gives the draws, and the model's sites at each. ``joints.py`` goes on from there to a
 ``NestedArchimedean`` at each draw.
@@ -6,8 +6,7 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, Literal, TypeAlias
@@ -19,21 +18,23 @@ from jax.typing import ArrayLike
 from numpyro.infer import MCMC, SVI
 from numpyro.infer.autoguide import AutoGuideList, AutoLaplaceApproximation
 from numpyro.infer.svi import SVIRunResult
-from numpyro.primitives import Messenger
 
+from numpyro_nac.arrays.labels import refuse_misaligned
+from numpyro_nac.fit.keywords import Model, model_keywords
 from numpyro_nac.fit.mle import MLEFit
 from numpyro_nac.fit.replay import (
     Arrays,
     Program,
     Site,
+    components_at,
     is_latent,
     model_key,
     scan_step,
     value_shape,
 )
-from numpyro_nac.fit.sites import is_imputed, stand_in
+from numpyro_nac.fit.sites import is_derived, is_imputed, stand_in
+from numpyro_nac.fit.stored import is_arviz, read_stored, variable_names
 
-Model: TypeAlias = Callable[..., Any]
 Fit: TypeAlias = MCMC | tuple[SVI, SVIRunResult] | MLEFit | tuple[Model, Mapping[str, Any]]
 Kind: TypeAlias = Literal["mcmc", "svi", "mle", "draws"]
 
@@ -57,6 +58,8 @@ class Posterior:
     draws: Arrays
     shape: tuple[int, int]  # chains, draws a chain
     stats: Arrays = field(default_factory=dict)  # the sampler's, in that shape
+    redrawn: frozenset[str] = frozenset()  # latent sites that are drawn from their priors
+    unused: frozenset[str] = frozenset()  # latent sites for which any value will do
 
     def __len__(self) -> int:
         return self.shape[0] * self.shape[1]
@@ -68,7 +71,7 @@ class Posterior:
         """At most this many draws, evenly spaced over all the chains."""
         kept = np.linspace(0, len(self) - 1, min(len(self), most)).round().astype(int)
         draws = {name: values[kept] for name, values in self.draws.items()}
-        return Posterior(self.kind, self.model, draws, (1, len(kept)))
+        return replace(self, draws=draws, shape=(1, len(kept)), stats={})
 
     def key_at(self, key: jax.Array, position: ArrayLike) -> jax.Array | int:
         """The model's key at one draw. ``fit_mle`` maximised the likelihood under the seed 0."""
@@ -87,26 +90,66 @@ class Posterior:
         Unless it ``needs_every_latent``, a site without draws takes some value in its support.
         """
 
-        def latent(site: Site) -> jax.Array:
+        def latent(site: Site) -> jax.Array | None:
             name = site["name"]
-            if name in draw:
-                if check_shapes:
-                    _check_shape(site, np.shape(draw[name]))
-                return jnp.asarray(draw[name])
-            # fit_mle leaves out what obs_mask adds, if nothing uses it.
-            if not needs_every_latent or (self.kind == "mle" and is_imputed(site)):
+            if name in self.redrawn:
+                return None
+            if name in self.unused or (name not in draw and not needs_every_latent):
                 return stand_in(site)
-            raise ValueError(
-                f"Site {name!r} is not observed, and the fit has no draws of it. If it is data, "
-                "pass the arguments that the model was fitted with. If an MCMC summed it out or "
-                "did not collect it, only to_arviz with log_likelihood=False can do without it."
-            )
+            if (check_shapes or name not in draw) and (fault := self._fault(site, draw)):
+                raise ValueError(fault)
+            return jnp.asarray(draw[name]) if name in draw else stand_in(site)
 
-        return replace(self.model, params={**draw, **self.model.params}).trace(latent, key)
+        return self._program(draw).trace(latent, key)
+
+    def survey(self) -> tuple[dict[str, Site], dict[str, str]]:
+        """The sites at the first draw, and what is wrong with any that had to take a stand-in."""
+        draw, faults = self.draw(0), {}
+
+        def latent(site: Site) -> jax.Array:
+            if fault := self._fault(site, draw):
+                faults[site["name"]] = fault
+            elif site["name"] in draw:
+                return jnp.asarray(draw[site["name"]])
+            return stand_in(site)
+
+        try:
+            return self._program(draw).trace(latent), faults
+        except Exception as error:
+            if faults:  # the likely cause
+                raise ValueError(next(iter(faults.values()))) from error
+            raise
+
+    def _program(self, draw: Arrays) -> Program:
+        return replace(self.model, params={**draw, **self.model.params})
+
+    def _fault(self, site: Site, draw: Arrays) -> str | None:
+        name = site["name"]
+        if name in draw:
+            return _wrong_shape(site, np.shape(draw[name]))
+        if self.kind == "mle" and is_imputed(site):
+            return None  # fit_mle leaves out what obs_mask adds, if nothing uses it
+        return (
+            f"Site {name!r} is not observed, and the fit has no draws of it. If it is data, "
+            "pass the arguments that the model was fitted with. If an MCMC summed it out or "
+            "did not collect it, to_arviz needs log_likelihood=False."
+        )
+
+
+def model_of(fit: Fit) -> Model | None:
+    """None if it is no fit, which ``read_fit`` will explain."""
+    match fit:
+        case MCMC():
+            return getattr(fit.sampler, "model", None)
+        case (SVI() as svi, _):
+            return svi.model
+        case (model, _) | object(model=model) if callable(model):
+            return model
+    return None
 
 
 def read_fit(
-    fit: Fit,
+    fit: Fit | Posterior,
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
     num_samples: int,
@@ -128,14 +171,18 @@ def read_fit(
         raise ValueError(f"num_samples is {num_samples!r}. Pass a positive integer.")
 
     def keywords(model: Model, given: Mapping[str, Any] = kwargs) -> dict[str, Any]:
-        return _model_keywords(model, args, given, caller, options)
+        return model_keywords(model, args, given, caller, options)
 
     match fit:
+        case Posterior():
+            return fit
         case MCMC():
             return _read_mcmc(fit, args, keywords(_model_of_finished(fit)))
         case (SVI() as svi, result) if hasattr(result, "losses"):
             given = keywords(svi.model, {**svi.static_kwargs, **kwargs})
             return _read_svi(svi, result, args, given, num_samples, key)
+        case (model, data) if callable(model) and is_arviz(data):
+            return _read_arviz(Program(model, args, keywords(model), {}), data)
         case (model, Mapping() as draws) if callable(model):
             return _read_draws(Program(model, args, keywords(model), {}), draws)
         case object(model=model, params=Mapping() as params) if callable(model):
@@ -146,43 +193,10 @@ def read_fit(
     if type(fit) in (tuple, list):
         found = f"({', '.join(type(part).__name__ for part in fit)})"
     raise TypeError(
-        f"fit is {found}. Pass an MCMC that has run, the pair (model, draws), or the pair (svi, "
-        "result) with result = svi.run(...); then the model's arguments. A plot also takes a "
-        "result of fit_mle."
+        f"fit is {found}. Pass an MCMC that has run, the pair (model, draws) with a mapping or "
+        "ArviZ data, or the pair (svi, result) with result = svi.run(...); then the model's "
+        "arguments. The plots and posterior_joint also take a result of fit_mle."
     )
-
-
-def _model_keywords(
-    model: Model,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-    caller: str,
-    options: Mapping[str, object],
-) -> dict[str, Any]:
-    """The model's keyword arguments, checked. Of the options, only ``tree`` can serve both."""
-    while isinstance(model, Messenger):
-        model = model.fn
-    signature, keywords = inspect.signature(model), dict(kwargs)
-    try:
-        bound = signature.bind_partial(*args, **keywords).arguments
-        shared = [n for n in signature.parameters if options.get(n) is not None and n not in bound]
-        if "tree" in shared:
-            keywords["tree"] = options["tree"]
-            shared.remove("tree")
-        if not shared:
-            signature.bind(*args, **keywords)
-    except TypeError as error:
-        raise TypeError(
-            f"The model cannot be called with these arguments: {error}. After the fit, pass "
-            f"{caller} the arguments that the model was fitted with, such as those that followed "
-            "the key in mcmc.run, or the number of steps in svi.run."
-        ) from None
-    if shared:
-        raise TypeError(
-            f"Both {caller} and the model have an argument named {shared[0]!r}. Pass the "
-            "model's by position, or rename it."
-        )
-    return keywords
 
 
 def _model_of_finished(mcmc: MCMC) -> Model:
@@ -256,13 +270,45 @@ def _read_draws(model: Program, given: Mapping[str, ArrayLike]) -> Posterior:
     return Posterior("draws", model, draws, (1, max(lengths, default=1)))
 
 
-def _check_shape(site: Site, found: tuple[int, ...]) -> None:
+def _read_arviz(model: Program, data: Any) -> Posterior:
+    stored = read_stored(data)
+
+    def latent(site: Site) -> jax.Array:
+        values = stored.draws.get(site["name"])
+        is_usable = values is not None and not _wrong_shape(site, values.shape[1:])
+        return jnp.asarray(stored.draws[site["name"]][0]) if is_usable else stand_in(site)
+
+    sites = model.trace(latent)
+    names, is_mcmc = variable_names(sites), bool(stored.stats)
+    draws, params = (
+        {site: arrays[name] for site, name in names.items() if name in arrays}
+        for arrays in (stored.draws, stored.constants)
+    )
+    fitted = [name for name, site in sites.items() if site["type"] in ("param", "mutable")]
+    if not is_mcmc and (lost := [name for name in fitted if name not in {**draws, **params}]):
+        raise ValueError(
+            f"The ArviZ data lack the fitted value of the param site {lost[0]!r}. Pass (svi, "
+            "result), or put the value in the model with numpyro.handlers.substitute and block."
+        )
+    if len(trees := {one.tree for site in sites.values() for one in components_at(site)}) == 1:
+        (tree,) = trees
+        ours = {"outcomes": tree.columns, "nodes": tree.node_names}
+        theirs = {axes: stored.labels.get(axes[:-1], ()) for axes in ours}
+        refuse_misaligned({"The model's tree": ours, "the ArviZ data": theirs})
+    params = {name: params[name] for name in fitted if name in params}
+    is_rerun = is_mcmc and any(map(is_derived, sites.values()))  # as in _read_mcmc
+    model = replace(model, params=params, has_one_key=is_mcmc, in_data_order=is_rerun)
+    return Posterior("draws", model, draws, stored.shape, stored.stats)
+
+
+def _wrong_shape(site: Site, found: tuple[int, ...]) -> str | None:
     shape = value_shape(site)
     if step := scan_step(site):
         shape = (step.length, *shape)
-    if found != shape:
-        raise ValueError(
-            f"A draw of site {site['name']!r} has the shape {found}, but the model needs {shape}. "
-            "Draws go on one leading axis, and a site with a value for each row needs the rows "
-            "that it was fitted with."
-        )
+    if found == shape:
+        return None
+    return (
+        f"A draw of site {site['name']!r} has the shape {found}, but the model needs {shape}. "
+        "Draws go on one leading axis, and a site with a value for each row needs the rows "
+        "that it was fitted with."
+    )

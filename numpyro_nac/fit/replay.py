@@ -21,6 +21,7 @@ from numpyro_nac.arrays.containers import masked_cells
 from numpyro_nac.arrays.eager import jit_for
 from numpyro_nac.distribution import NestedArchimedean, parts_of
 from numpyro_nac.likelihood.copies import by_row
+from numpyro_nac.mixture import Mixture, components_of
 
 Site = dict[str, Any]
 Arrays = dict[str, np.ndarray]
@@ -127,6 +128,16 @@ def layers(fn: dist.Distribution) -> Iterator[dist.Distribution]:
         yield from layers(fn.base_dist)
 
 
+def components_at(site: Site) -> tuple[NestedArchimedean, ...]:
+    """A site's ``NestedArchimedean``, or its ``Mixture``'s components; else nothing."""
+    *_, joint = layers(site.get("fn"))
+    return components_of(joint) if isinstance(joint, NestedArchimedean | Mixture) else ()
+
+
+def is_joint(site: Site) -> bool:
+    return bool(components_at(site))
+
+
 def unmasked(fn: dist.Distribution, value: Any) -> np.ndarray:
     """True for each member of the innermost distribution's batch that has a term in the likelihood.
 
@@ -139,8 +150,8 @@ def unmasked(fn: dist.Distribution, value: Any) -> np.ndarray:
         inner, hidden = unmasked(fn.base_dist, value), fn.event_dim - base.event_dim
         return _own_mask(fn).reshape(fn.batch_shape + (1,) * hidden) & inner
     has_term = np.ones(fn.batch_shape, bool)
-    if isinstance(fn, NestedArchimedean):
-        missing = by_row(fn, parts_of(fn).censoring.mask("missing"))
+    if isinstance(fn, NestedArchimedean | Mixture):
+        missing = by_row(fn, parts_of(components_of(fn)[0]).censoring.mask("missing"))
         if np.ma.is_masked(value):
             missing = missing | value.mask
         return has_term & ~np.atleast_1d(missing).all(axis=-1)
@@ -151,14 +162,16 @@ def count_cells(trace: Mapping[str, Site]) -> float:
     """The work in one run of a model: its sites' numbers, and a copula's by what each one costs."""
     total = 0.0
     for site in trace.values():
-        *_, joint = layers(site.get("fn"))
-        size = sum(map(np.size, jax.tree.leaves(site.get("value"))))
-        if isinstance(joint, NestedArchimedean):
-            size = max(size, math.prod(site["fn"].shape()))
-            # Each two-sided cell doubles the corners, and a row's series grow with dim squared.
-            size *= 2 ** parts_of(joint).most_two_sided * max(1, joint.tree.dim / 16)
+        size: float = sum(map(np.size, jax.tree.leaves(site.get("value"))))
+        if joints := components_at(site):
+            size = max(size, math.prod(site["fn"].shape())) * sum(map(_cost_of_a_cell, joints))
         total += size
     return total
+
+
+def _cost_of_a_cell(joint: NestedArchimedean) -> float:
+    """Each two-sided cell doubles the corners, and a row's series grow with dim squared."""
+    return 2.0 ** min(parts_of(joint).most_two_sided, 30) * max(1, joint.tree.dim / 16)
 
 
 def map_draws(
@@ -180,13 +193,12 @@ def map_draws(
 
 def _with_mask_of_data(site: Site) -> Site:
     """Leave out what an observed masked array hides. A copula does that by itself, cell by cell."""
-    *_, base = layers(site.get("fn"))
     value = site["value"]
     if site["type"] != "sample":
         return site
     if isinstance(value, list | tuple) and (hidden := masked_cells(value)).any():
         value = np.ma.array(as_float_array(value, "value"), mask=hidden)
-    if isinstance(base, NestedArchimedean) or not np.ma.isMA(value):
+    if is_joint(site) or not np.ma.isMA(value):
         return site if value is site["value"] else {**site, "value": value}
     events = tuple(range(-site["fn"].event_dim, 0))
     is_masked = np.ma.getmaskarray(value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,10 +11,15 @@ import numpy as np
 import scipy
 from jax import Array, lax
 
-from numpyro_nac.distribution import NestedArchimedean, parts_of, rosenblatt_at
+from numpyro_nac.distribution import cells_of, parts_of
+from numpyro_nac.fit.follow_up import terminal_columns
 from numpyro_nac.fit.intervals import LEVEL
 from numpyro_nac.fit.joints import FittedJoint, refuse_nan
+from numpyro_nac.fit.notices import warn
+from numpyro_nac.fit.tables import Table
 from numpyro_nac.likelihood import copies
+from numpyro_nac.mixture import AnyJoint, components_of, rosenblatt_at
+from numpyro_nac.tree import Column
 
 # A residual that has rounded to 0 or 1 would have an infinite normal score. This makes it about 7.
 _MARGIN = 1e-12
@@ -29,12 +35,17 @@ class ResidualCheck(NamedTuple):
     """On all the processes at once, by Bonferroni's inequality."""
 
 
-def check_residuals(fitted: FittedJoint, levels: np.ndarray) -> ResidualCheck:
+def check_residuals(
+    fitted: FittedJoint, groups: Sequence[tuple[Column, list[int]]], levels: np.ndarray
+) -> ResidualCheck:
     """The processes at r in ``levels``. A censored cell's residual is uniform on its range."""
     is_known = ~fitted.mask("missing")
+    _warn_of_later_terminal_event(fitted)
+    # A row's own latent values follow its data, so their mean would pull its residuals inward.
+    count = 1 if fitted.has_row_latents else fitted.num_draws
     # Each column's residual is a ratio of two likelihoods, at up to two ends.
-    ranges = fitted.each(lambda d, x, _: residual_ranges(d, x), passes=4 * fitted.tree.dim)
-    low, high = map(fitted.rows, np.divide(sum(ranges), fitted.num_draws))
+    ranges = fitted.each(lambda d, x, _: residual_ranges(d, x), count, passes=4 * fitted.tree.dim)
+    low, high = map(fitted.rows, np.divide(sum(ranges), count))
     filled = low + (high - low) * fitted.rng.random(low.shape)
     refuse_nan(filled[is_known], "A residual")
 
@@ -46,29 +57,42 @@ def check_residuals(fitted: FittedJoint, levels: np.ndarray) -> ResidualCheck:
     counts = is_known.sum(axis=1)
     together = scipy.special.ndtr(scores.sum(axis=1)[counts > 0] / np.sqrt(counts[counts > 0]))
     by_column = {
-        str(name): process(filled[is_known[:, column], column])
-        for column, name in enumerate(fitted.tree.columns)
-        if is_known[:, column].any()
+        str(name): process(filled[:, group][is_known[:, group]])
+        for name, group in groups
+        if is_known[:, group].any()
     }
     bound = scipy.stats.kstwobign.isf((1 - LEVEL) / (len(by_column) + 1))
     return ResidualCheck(by_column, process(together), bound)
 
 
-def residual_ranges(joint: NestedArchimedean, value: Array) -> Array:
+def _warn_of_later_terminal_event(fitted: FittedJoint) -> None:
+    """A censored residual is uniform on its range only if no later column did the censoring."""
+    table = Table(fitted.data(), *map(fitted.mask, Table._fields[1:]))
+    is_event = ~(np.any(table[1:], axis=0) | fitted.mask("interval_censored"))
+    if later := [fitted.tree.columns[i] for i in terminal_columns(table, is_event) if i]:
+        warn(
+            f"Events in {later[0]!r} censor columns before it, whose residuals are then not "
+            "uniform under a true model. Make it the tree's first column, or use "
+            "plots.kaplan_meier and plots.tau with window=nac.TerminalEvent(...)."
+        )
+
+
+def residual_ranges(joint: AnyJoint, value: Array) -> Array:
     """The least and the most that each cell's residual can be, on a first axis."""
     return jnp.moveaxis(copies.for_each(joint, _ends, value), -1, 0)
 
 
-def _ends(joint: NestedArchimedean, value: Array) -> Array:
-    censoring = parts_of(joint).censoring
-    if censoring.upper is None:
-        at_value = at_upper = joint.rosenblatt(value)
+def _ends(joint: AnyJoint, value: Array) -> Array:
+    first = components_of(joint)[0]
+    _, margins, censoring, _ = parts_of(first)
+    is_left, is_right = censoring.mask("left_censored"), censoring.mask("right_censored")
+    if censoring.upper is None and not np.any(margins.are_discrete | margins.have_cure):
+        at_lower = at_upper = joint.rosenblatt(value)
     else:
-        # The earlier columns keep their intervals, while the column itself moves to its upper end.
-        upper = censoring.cells(value).upper
-        is_open = upper == np.inf
-        ends = jnp.stack(jnp.broadcast_arrays(value, jnp.where(is_open, value, upper)))
-        at_value, at_upper = lax.map(partial(rosenblatt_at, joint, value), ends)
-        at_upper = jnp.where(is_open, 1, at_upper)
-    low = jnp.where(censoring.mask("left_censored"), 0.0, at_value)
-    return jnp.stack([low, jnp.where(censoring.mask("right_censored"), 1.0, at_upper)], axis=-1)
+        # The earlier columns keep what is known of them, while the column itself goes to each end.
+        lower, upper, _ = cells_of(first, value)
+        is_left, is_right = is_left | (lower == -np.inf), is_right | (upper == np.inf)
+        ends = jnp.where(is_left, upper, lower), jnp.where(is_right, lower, upper)
+        at = jnp.stack(jnp.broadcast_arrays(*(jnp.where(is_left & is_right, 0.0, x) for x in ends)))
+        at_lower, at_upper = lax.map(partial(rosenblatt_at, joint, value), at)
+    return jnp.stack([jnp.where(is_left, 0.0, at_lower), jnp.where(is_right, 1.0, at_upper)], -1)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,19 @@ def observed_sites(trace: Mapping[str, Site], warn: bool) -> list[str]:
                 stacklevel=3,
             )
     return observed
+
+
+def prior_sites(trace: Mapping[str, Site], observed: Collection[str]) -> list[str]:
+    """The latent sites that have a density, and the factors outside the data's plates."""
+    plates = {frame for name in observed for frame in trace[name]["cond_indep_stack"]}
+
+    def is_prior(site: Site) -> bool:
+        if is_latent(site):
+            return not is_imputed(site)
+        return is_term(site) and is_factor(site) and not plates & set(site["cond_indep_stack"])
+
+    found = (name for name, site in trace.items() if name not in observed and is_prior(site))
+    return [name for name in found if has_data(trace[name]).any()]
 
 
 def row_shape(site: Site) -> tuple[int, ...]:

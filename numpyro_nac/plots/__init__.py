@@ -1,12 +1,12 @@
 """Figures of a fitted model. Drawing one needs matplotlib; importing this does not.
 
 Each is called as ``plot(fit, *model_args, ax=None, **model_kwargs)``, and returns its axes. The
-tree, the data and the masks are read from the model's observed ``NestedArchimedean`` site.
-The numbers that they draw are computed in ``numpyro_nac.fit``.
+tree, the data and the masks are read from the model's observed ``NestedArchimedean`` or
+``Mixture``. The numbers that they draw are computed in ``numpyro_nac.fit``.
 
 Args:
     fit: An ``MCMC`` that has run, ``(svi, result)``, a result of ``fit_mle``, or ``(model, draws)``
-        with the draws by site name, on one leading axis.
+        with ArviZ data or with the draws by site name, on one leading axis.
     *model_args: The model's arguments: those that it was fitted with, or other rows.
     ax: The matplotlib axes to draw on; by default, those of a new figure.
     site: The name of the observed site, if the model has several.
@@ -17,8 +17,10 @@ Args:
 
 from numpyro_nac.plots._generator import generator
 from numpyro_nac.plots._kaplan_meier import kaplan_meier
+from numpyro_nac.plots._landmark_tau import landmark_tau
+from numpyro_nac.plots._patient import patient
 from numpyro_nac.plots._residuals import residuals
 from numpyro_nac.plots._tau import tau
 from numpyro_nac.plots._tree import tree
 
-__all__ = ["generator", "kaplan_meier", "residuals", "tau", "tree"]
+__all__ = ["generator", "kaplan_meier", "landmark_tau", "patient", "residuals", "tau", "tree"]

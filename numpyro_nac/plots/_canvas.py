@@ -1,15 +1,20 @@
-"""What the figures share: axes, colours and legends."""
+"""What the figures share: axes, colours, names and legends."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from numpyro_nac.distribution import NestedArchimedean
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.legend import Legend
 
 GREY = "0.55"
-IMPUTED = "\n(left- and interval-censored cells drawn from the fit)"
+IMPUTED = "\n(left-censored, interval and latent cells drawn from the fit)"
 
 
 def require_matplotlib(ax: object) -> None:
@@ -46,3 +51,14 @@ def legend(ax: Axes, title: str | None = None) -> Legend:
     if len(ax.get_legend_handles_labels()[0]) > 5:
         style = {"loc": "upper left", "bbox_to_anchor": (1.0, 1.0), "frameon": False}
     return ax.legend(title=title, fontsize="small", title_fontsize="small", **style)
+
+
+def node_labels(components: Sequence[NestedArchimedean]) -> list[str]:
+    """The nodes' names; in a mixture, those of each component in turn, after its index."""
+    if len(components) == 1:
+        return list(components[0].tree.node_names)
+    return [f"{i}: {name}" for i, one in enumerate(components) for name in one.tree.node_names]
+
+
+def value_label(components: Sequence[NestedArchimedean]) -> str:
+    return "time" if all(np.all(one.survival) for one in components) else "value"

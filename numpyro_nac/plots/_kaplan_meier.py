@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jax import Array
 
-from numpyro_nac.fit.follow_up import Window
 from numpyro_nac.fit.joints import FittedJoint
+from numpyro_nac.fit.keywords import UNSET, Unset, offer
 from numpyro_nac.fit.predictive_checks import check_survival
-from numpyro_nac.fit.reader import Fit
+from numpyro_nac.fit.reader import Fit, model_of
+from numpyro_nac.fit.tables import POOL_KINDS, Pool, column_groups
+from numpyro_nac.fit.windows import Window
 from numpyro_nac.plots import _canvas
 from numpyro_nac.tree import Column, suggest_name
 
@@ -28,6 +30,7 @@ def kaplan_meier(
     *model_args: Any,
     columns: Sequence[Column] | Column | None = None,
     window: Window | None = None,
+    pool: Pool | Unset = UNSET,
     ax: Axes | None = None,
     site: str | None = None,
     num_samples: int = 200,
@@ -41,18 +44,23 @@ def kaplan_meier(
 
     Args:
         columns: Which to draw. By default all, or of more than eight, the four that fit worst.
-        window: ``(start, end)``, the ends of each cell's follow-up, if that is known. A cell
-            that is left-censored then counts as an event at the start, in data and band alike.
+        window: How a complete row would have been censored: ``TerminalEvent``, ``GapTimes``,
+            ``Visits``, or a function ``(complete, end)`` that gives each cell's end of follow-up
+            from the row's. Or ``(start, end)``, the ends of each cell's follow-up; a cell that is
+            left-censored then counts as an event at the start, in data and band alike.
+        pool: True for one curve for the columns of each node, or groups of columns by name. A
+            model that has an argument with this name gets it instead.
 
     The other arguments are in ``help(nac.plots)``.
     """
     _canvas.require_matplotlib(ax)
+    pooled = offer(model_of(fit), model_args, model_kwargs, "pool", pool, POOL_KINDS)
     fitted = FittedJoint(
         fit, model_args, model_kwargs, site, num_samples, rng_key, columns=columns, window=window
     )
-    names = fitted.tree.columns
-    chosen = _positions(columns, names, ~np.asarray(fitted.mask("missing").all(axis=0)))
-    check = check_survival(fitted, chosen, window, num_samples)
+    groups = column_groups(pooled, fitted.components)
+    chosen = _choose(columns, groups, fitted.tree.columns, ~fitted.mask("missing").min(axis=0))
+    check = check_survival(fitted, [group for _, group in chosen], window, num_samples)
     grids, observed, (low, high) = check.times, check.observed, check.band
     shown, title = np.arange(len(chosen)), None
     if columns is None and len(chosen) > _MOST_SHOWN:
@@ -61,27 +69,36 @@ def kaplan_meier(
 
     ax = _canvas.axes(ax)
     for index in shown:
-        grid, colour, name = grids[index], _canvas.colour(len(ax.lines)), str(names[chosen[index]])
+        grid, colour, name = grids[index], _canvas.colour(len(ax.lines)), str(chosen[index][0])
         ax.fill_between(grid, low[index], high[index], step="post", color=colour, alpha=0.25, lw=0)
         ax.step(grid, observed[index], where="post", color=colour, linewidth=1.2, label=name)
     what = "share with no event on record" if check.has_left_censored else "survival"
-    ax.set_xlabel("time" if fitted.survival else "value")
+    ax.set_xlabel(_canvas.value_label(fitted.components))
     ax.set_ylabel(f"{what}, with 95% predictive band" + _canvas.IMPUTED * check.has_imputed)
     _canvas.legend(ax, title)
     return ax
 
 
-def _positions(
-    columns: Sequence[Column] | Column | None, names: tuple[Column, ...], has_data: np.ndarray
-) -> list[int]:
+def _choose(
+    columns: Sequence[Column] | Column | None,
+    groups: list[tuple[Column, list[int]]],
+    names: tuple[Column, ...],
+    has_data: np.ndarray,
+) -> list[tuple[Column, list[int]]]:
+    """The groups to draw. A column stands for the group that it is pooled in."""
     if columns is None:
-        return np.flatnonzero(has_data).tolist()
+        return [group for group in groups if has_data[group[1]].any()]
     wanted = [columns] if isinstance(columns, str | int | np.integer) else list(columns)
     if not wanted:
         raise ValueError("columns is empty. Name some of the tree's columns, or pass None.")
+    by_name = {names[column]: group for group in groups for column in group[1]}
+    by_name |= {group[0]: group for group in groups}
+    chosen = []
     for name in wanted:
-        if name not in names:
+        if name not in by_name:
             raise ValueError(f"The tree has no column named {name!r}. {suggest_name(name, names)}")
-        if not has_data[names.index(name)]:
+        if not has_data[by_name[name][1]].any():
             raise ValueError(f"Every cell of column {name!r} is missing, so it has no curve.")
-    return [names.index(name) for name in wanted]
+        if by_name[name] not in chosen:
+            chosen.append(by_name[name])
+    return chosen

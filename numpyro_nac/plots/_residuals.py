@@ -8,8 +8,10 @@ import numpy as np
 from jax import Array
 
 from numpyro_nac.fit.joints import FittedJoint
-from numpyro_nac.fit.reader import Fit
+from numpyro_nac.fit.keywords import UNSET, Unset, offer
+from numpyro_nac.fit.reader import Fit, model_of
 from numpyro_nac.fit.residuals import check_residuals
+from numpyro_nac.fit.tables import POOL_KINDS, Pool, column_groups
 from numpyro_nac.plots import _canvas
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ def residuals(
     fit: Fit,
     /,
     *model_args: Any,
+    pool: Pool | Unset = UNSET,
     ax: Axes | None = None,
     site: str | None = None,
     num_samples: int = 10,
@@ -33,11 +36,14 @@ def residuals(
 
     Residuals can be uniform and still depend on each other, so a black curve does the same for each
     row's sum of normal scores. A censored cell's residual is drawn from the range that it may have.
-    The arguments are in ``help(nac.plots)``.
+    ``pool`` is as in ``kaplan_meier``, and the other arguments are in ``help(nac.plots)``.
     """
     _canvas.require_matplotlib(ax)
-    fitted = FittedJoint(fit, model_args, model_kwargs, site, num_samples, rng_key)
-    curves, whole_rows, bound = check_residuals(fitted, _LEVELS)
+    pooled = offer(model_of(fit), model_args, model_kwargs, "pool", pool, POOL_KINDS)
+    fitted = FittedJoint(fit, model_args, model_kwargs, site, num_samples, rng_key, "data")
+    curves, whole_rows, bound = check_residuals(
+        fitted, column_groups(pooled, fitted.components), _LEVELS
+    )
     worst = sorted(curves, key=lambda name: -np.abs(curves[name]).max())
     named = list(curves) if len(curves) <= _MOST_NAMED else worst[:5]
 

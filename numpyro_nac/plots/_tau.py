@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jax import Array
 
-from numpyro_nac.fit.follow_up import Window
 from numpyro_nac.fit.joints import FittedJoint
+from numpyro_nac.fit.keywords import UNSET, Unset, offer
 from numpyro_nac.fit.predictive_checks import check_taus
-from numpyro_nac.fit.reader import Fit
+from numpyro_nac.fit.reader import Fit, model_of
+from numpyro_nac.fit.tables import POOL_KINDS, Pool, column_groups
+from numpyro_nac.fit.windows import Window
 from numpyro_nac.plots import _canvas
 from numpyro_nac.tree import common_nodes
 
@@ -27,6 +29,7 @@ def tau(
     /,
     *model_args: Any,
     window: Window | None = None,
+    pool: Pool | Unset = UNSET,
     ax: Axes | None = None,
     site: str | None = None,
     num_samples: int = 20,
@@ -39,14 +42,18 @@ def tau(
     statistic, of ``num_samples`` tables that are simulated from the fit and censored as the data.
 
     Args:
-        window: ``(start, end)``, the ends of each cell's follow-up, if that is known. By default
+        window: How a complete row would have been censored, as in ``kaplan_meier``. By default
             the end of follow-up is read from the right-censored cells, or else drawn.
+        pool: As in ``kaplan_meier``. There is one point for the pairs within each group, and one
+            for those between each two.
 
     The other arguments are in ``help(nac.plots)``.
     """
     _canvas.require_matplotlib(ax)
+    pooled = offer(model_of(fit), model_args, model_kwargs, "pool", pool, POOL_KINDS)
     fitted = FittedJoint(fit, model_args, model_kwargs, site, num_samples, rng_key, window=window)
-    check = check_taus(fitted, window, num_samples)
+    groups = column_groups(pooled, fitted.components)
+    check = check_taus(fitted, [group for _, group in groups], window, num_samples)
     first, second, observed, mean, half_width, has_imputed = check
     misfit = check.misfit()
     num_outside = np.count_nonzero(misfit)
@@ -54,20 +61,24 @@ def tau(
     ax = _canvas.axes(ax, height=4.8)
     ax.axline((0, 0), slope=1, color=_canvas.GREY, linestyle="--", linewidth=1)
     nodes, is_sparse = common_nodes(fitted.tree)[first, second], len(mean) <= _MOST_BARS
+    nodes = nodes * fitted.has_one_tree
     for node in np.unique(nodes):
         x, y, half = (values[nodes == node] for values in (mean, observed, half_width))
         colour, name = _canvas.colour(node), fitted.tree.node_names[node]
+        name = name if fitted.has_one_tree else "pairs"
         name = name if len(np.unique(nodes)) <= _MOST_NAMED_NODES else "_" + name
         if is_sparse:
             ax.hlines(y, x - half, x + half, color=colour, linewidth=1, alpha=0.6)
         ax.plot(x, y, "o", color=colour, markersize=4.5 if is_sparse else 1.5, label=name)
 
-    worst, names = np.argsort(-misfit), fitted.tree.columns
+    worst, names = np.argsort(-misfit), {i: name for name, group in groups for i in group}
     for i, marker in zip(worst[:num_outside], _WORST_MARKERS, strict=False):
         pair = f"{names[first[i]]} with {names[second[i]]}"
         ax.plot(mean[i], observed[i], marker, color="k", fillstyle="none", markersize=9, label=pair)
     if len(mean) > 1 and ax.get_legend_handles_labels()[0]:
-        legend = _canvas.legend(ax, "pairs, by the node that joins them")
+        legend = _canvas.legend(
+            ax, "pairs, by the node that joins them" if fitted.has_one_tree else None
+        )
         for handle in filter(None, legend.legend_handles):
             handle.set(markersize=6)
     low, high = min(ax.dataLim.min), max(ax.dataLim.max)

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jax import Array
 
-from numpyro_nac.fit.dependence import node_taus
+from numpyro_nac.distribution import NestedArchimedean
+from numpyro_nac.fit.dependence import mean_weights, node_taus
 from numpyro_nac.fit.joints import FittedJoint
 from numpyro_nac.fit.reader import Fit
 from numpyro_nac.plots import _canvas
-from numpyro_nac.tree import Column, outline
+from numpyro_nac.tree import outline
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -33,14 +34,25 @@ def tree(
     """Draw a line for each node: its Kendall's tau with a 95% interval, its parent, its columns.
 
     Where tau varies by row, the point and the interval are for its mean over the rows, and a pale
-    bar holds 95% of the rows' own posterior means. The arguments are in ``help(nac.plots)``.
+    bar holds 95% of the rows' own posterior means. A mixture has a tree for each component,
+    with its mean weight. The arguments are in ``help(nac.plots)``.
     """
     _canvas.require_matplotlib(ax)
-    fitted = FittedJoint(fit, model_args, model_kwargs, site, num_samples, rng_key)
-    (mean, of_draws, of_rows), nodes = node_taus(fitted), np.arange(fitted.tree.num_nodes)
+    fitted = FittedJoint(fit, model_args, model_kwargs, site, num_samples, rng_key, "joint")
+    components, (mean, of_draws, of_rows) = fitted.components, node_taus(fitted)
+    nodes, names = np.arange(len(mean)), _canvas.node_labels(components)
+    roots = np.cumsum([0, *(one.tree.num_nodes for one in components[:-1])])
+    if len(components) > 1:
+        for root, weight in zip(roots, mean_weights(fitted), strict=True):
+            names[root] += f" (weight {weight:.2f})"
 
     ax = _canvas.axes(ax, 8.5, 1.1 + 0.36 * len(nodes))
-    for node, parent in enumerate(fitted.tree.parents[1:], start=1):
+    edges = [
+        (root + child, root + parent)
+        for root, one in zip(roots, components, strict=True)
+        for child, parent in enumerate(one.tree.parents[1:], start=1)
+    ]
+    for node, parent in edges:
         ax.plot(mean[[parent, parent, node]], [parent, node, node], color="0.75", linewidth=1)
     label, colour = "Kendall's tau", _canvas.colour(0)
     if of_draws is not None:
@@ -49,6 +61,9 @@ def tree(
     if of_rows is not None:
         ax.hlines(nodes, *of_rows, color=colour, linewidth=9, alpha=0.2, label="95% of rows")
         label += "\n(mean over rows; pale bar: 95% of rows)"
+    is_marked = len({bool(x) for one in components for x in np.atleast_1d(one.survival)}) > 1
+    if is_marked:
+        label += "\n(* survival=True; two columns of which just one has it get minus this tau)"
     ax.plot(mean, nodes, "o", color=colour, markersize=5, zorder=4, label="tau")
     for node, x in enumerate(mean):
         style: dict[str, Any] = {"textcoords": "offset points", "fontsize": "small"}
@@ -57,16 +72,23 @@ def tree(
     left, right = min(ax.dataLim.x0, 0.0), max(ax.dataLim.x1, 0.0)
     room = 0.12 * max(right - left, 0.1)
     ax.set(xlabel=label, xlim=(left and left - room, right + room), ylim=(len(nodes) - 0.5, -0.7))
-    ax.set_yticks(nodes, fitted.tree.node_names)
+    ax.set_yticks(nodes, names)
     leaves = ax.secondary_yaxis("right")
-    leaves.set_ticks(nodes, [_list(columns) for *_, columns in outline(fitted.tree)])
+    leaves.set_ticks(nodes, [text for one in components for text in _leaves(one, is_marked)])
     leaves.tick_params(length=0, labelsize="small")
     return ax
 
 
-def _list(columns: list[Column]) -> str:
+def _leaves(joint: NestedArchimedean, is_marked: bool) -> list[str]:
+    """Each node's own columns."""
+    sides = np.broadcast_to(joint.survival, joint.tree.dim) & is_marked
+    marks = dict(zip(joint.tree.columns, np.where(sides, "*", ""), strict=True))
+    return [_list([f"{c}{marks[c]}" for c in columns]) for *_, columns in outline(joint.tree)]
+
+
+def _list(columns: list[str]) -> str:
     """As many names as fit on two lines, and a count of the rest."""
-    names = [str(column) for column in columns[:_LINE_LENGTH]]
+    names = columns[:_LINE_LENGTH]
     while True:
         rest = len(columns) - len(names)
         lines = textwrap.wrap(

@@ -17,9 +17,10 @@ from scipy import stats
 
 import numpyro_nac as nac
 from numpyro_nac import plots
-from numpyro_nac.fit.follow_up import FollowUp, product_limit
+from numpyro_nac.fit.follow_up import FollowUp
 from numpyro_nac.fit.joints import FittedJoint
 from numpyro_nac.fit.residuals import residual_ranges
+from numpyro_nac.fit.tables import product_limit
 
 PAIR = nac.Tree(["a", "b"], ["a", "b"])
 TREE = nac.Tree(["a", {"pair": ["b", "c"]}], ["a", "b", "c"])
@@ -404,8 +405,9 @@ def two_sites(value):
         numpyro.sample(name, joint, obs=value)
 
 
-def latent_times(value):
-    clayton_model(value * numpyro.sample("factor", dist.LogNormal()))
+def latent_bounds(value):
+    joint = nac.NestedArchimedean(TREE, nac.Clayton(1.0), dist.Exponential(), right_censored=True)
+    numpyro.sample("value", joint, obs=value * numpyro.sample("factor", dist.LogNormal()))
 
 
 def test_one_of_several_sites_is_chosen_by_name():
@@ -431,7 +433,7 @@ def test_one_of_several_sites_is_chosen_by_name():
         (plots.kaplan_meier, DRAWS, {"num_samples": 10}, "40 or more"),
         (plots.tau, DRAWS, {"window": (0, 0.1)}, "column 'a' of row 0"),
         (plots.tau, DRAWS, {"window": (0, np.ones(6))}, r"end\[:, None\]"),
-        (plots.tau, (latent_times, {"theta": THETA, "factor": THETA[:, 0]}), {}, "draw to draw"),
+        (plots.tau, (latent_bounds, {"factor": THETA[:, 0]}), {}, "draw to draw"),
     ],
 )
 def test_bad_input_is_refused(plot, fit, options, message):
