@@ -22,9 +22,7 @@ from numpyro_nac import distribution
 from numpyro_nac.arrays import alike
 from numpyro_nac.arrays.concrete import (
     AnyArray,
-    Mask,
     as_float_array,
-    first_index,
     hold_unless,
     is_concrete,
     keep_concrete,
@@ -35,15 +33,21 @@ from numpyro_nac.arrays.eager import whole
 from numpyro_nac.distribution import NestedArchimedean, parts_of
 from numpyro_nac.generators import nesting
 from numpyro_nac.likelihood import agreement, copies
-from numpyro_nac.likelihood.shares import average, log_probability, log_total, shares
+from numpyro_nac.likelihood.shares import (
+    average,
+    log_probability,
+    log_ratio,
+    log_total,
+    pick,
+    refuse_bad_weights,
+    shares,
+    usable,
+)
 from numpyro_nac.likelihood.values import as_rows_of
 from numpyro_nac.sampling.rows import refuse_failed
 from numpyro_nac.tree import Column, Tree
 
 _Method: TypeAlias = Callable[[NestedArchimedean, Array], Array]
-
-# How far the weights' sum may be from 1. It allows for float32.
-_SUM_TOLERANCE = 1e-5
 
 
 class Mixture(copies.Stackable):
@@ -115,7 +119,7 @@ class Mixture(copies.Stackable):
     def validate_args(self, strict: bool = True) -> None:
         """Raise for weights that are no simplex, and for margins or masks that differ."""
         if is_concrete(self.weights):
-            _refuse_bad_weights(np.asarray(self.weights))
+            refuse_bad_weights(np.asarray(self.weights))
         elif strict:
             raise RuntimeError("Cannot validate arguments inside jitted code.")
         _refuse_disagreement(self.components)
@@ -212,8 +216,7 @@ class Mixture(copies.Stackable):
         return _stack(alike.scan(step, None, self.components, self._can_flatten)[1])
 
     def _weights(self) -> Array:
-        """The weights, or zeros where they or a component in use do not make a distribution."""
-        return _usable(self.weights, self._each(_is_valid, np.zeros(self.tree.dim)))
+        return usable(self.weights, self._each(_is_valid, np.zeros(self.tree.dim)))
 
     def _log_masses(self, value: Array) -> tuple[Array, Array | None]:
         """By component, the likelihood before selection; and P(all X > entry), if there is one."""
@@ -232,7 +235,7 @@ class Mixture(copies.Stackable):
         weights, (log_masses, log_seen) = self._weights(), self._log_masses(value)
         result = log_total(weights, log_masses)
         if log_seen is not None:
-            result = _log_ratio(result, log_total(weights, log_seen))
+            result = log_ratio(result, log_total(weights, log_seen))
         return self._by_row(result)
 
     def _log_prob_error(self, value: Array) -> Array:
@@ -268,7 +271,7 @@ class Mixture(copies.Stackable):
     ) -> Array:
         """Draw every row from every component, and keep the one that is picked by ``parts``."""
         choice_key, key = jax.random.split(key)
-        choice = _pick(choice_key, parts, shape)[..., None]
+        choice = pick(choice_key, parts, shape)[..., None]
 
         def step(kept: Array, component: NestedArchimedean, index: ArrayLike) -> tuple[Array, None]:
             draws = distribution.draw_or_nan(
@@ -369,24 +372,6 @@ def _refuse_disagreement(components: Sequence[NestedArchimedean]) -> None:
             )
 
 
-def _is_simplex(weights: AnyArray) -> Mask:
-    return (weights >= 0).all(axis=-1) & (abs(weights.sum(axis=-1) - 1) < _SUM_TOLERANCE)
-
-
-def _refuse_bad_weights(weights: np.ndarray) -> None:
-    if (row := first_index(~_is_simplex(weights))) is not None:
-        raise ValueError(
-            f"weights{list(row) or ''} is {weights[row]}, with the sum {weights[row].sum():.6g}. "
-            "They must be 0 or more, and sum to 1 over the last axis. For logits, use softmax."
-        )
-
-
-@whole()
-def _usable(weights: Array, are_valid: Array) -> Array:
-    is_valid = _is_simplex(weights) & (are_valid | (weights == 0)).all(axis=-1)
-    return jnp.where(is_valid[..., None], weights, 0.0)
-
-
 _nests = whole()(nesting.is_valid)
 
 
@@ -405,18 +390,6 @@ def _log_likelihood_and_seen(one: NestedArchimedean, value: Array) -> Array:
 
 def _log_seen(one: NestedArchimedean, zeros: Array) -> Array:
     return one.log_survival(parts_of(one).censoring.floor() + zeros)
-
-
-@whole()
-def _log_ratio(above: Array, below: Array) -> Array:
-    return jnp.where((above == -jnp.inf) | (below == -jnp.inf), -jnp.inf, above - below)
-
-
-@whole(2)
-def _pick(key: Array, parts: Array, shape: tuple[int, ...]) -> Array:
-    """A component for each row; -1 where there are no parts."""
-    choice = jax.random.categorical(key, jnp.log(lax.stop_gradient(parts)), shape=shape)
-    return jnp.where(jnp.isnan(parts).any(axis=-1), -1, choice)
 
 
 def _stack(arrays: Sequence[Array | None]) -> Array:

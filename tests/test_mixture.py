@@ -201,6 +201,32 @@ def test_a_component_with_no_mass_has_no_share_and_no_slope():
     assert_array_equal([total, first, *np.ravel(slopes)], [-INF, np.nan, *[0] * 6])
 
 
+def test_discrete_outcomes_match_the_oracle_and_the_draws_and_state_their_error():
+    margins, sides = [dist.Bernoulli(0.3), dist.Binomial(2, 0.5)], (False, (True, False))
+    outcomes = np.array([[a, b] for a in (0, 1) for b in (0, 1, 2)])
+
+    @jax.jit
+    def run():
+        mixture = nac.Mixture([0.4, 0.6], [pair(margins, survival=side) for side in sides])
+        errors = [one.log_prob_error(outcomes) for one in (mixture, *mixture.components)]
+        return mixture.log_prob(outcomes), errors, mixture.sample(KEY, (5000,))
+
+    log_prob, (error, *errors), draws = run()
+    cuts = np.array([[0, 0.7, 1, 1], [0, 0.25, 0.75, 1]])
+    each = [
+        [
+            oracle.log_prob([0, 1], [("Clayton", 2.0)], low, "ii", upper=high, survival=side)
+            for side in sides
+        ]
+        for low, high in zip(cuts[[0, 1], outcomes], cuts[[0, 1], outcomes + 1], strict=True)
+    ]
+    terms = np.exp(each) * [0.4, 0.6]
+    assert_allclose(np.exp(log_prob), terms.sum(-1), rtol=1e-9)
+    assert_allclose((draws[:, None] == outcomes).all(-1).mean(0), terms.sum(-1), atol=0.02)
+    assert error.max() > 0
+    assert_allclose(error, (terms * np.transpose(errors)).sum(-1) / terms.sum(-1), rtol=1e-6)
+
+
 def test_copies_that_vmap_stacks_and_pickles():
     weights, thetas = np.array([[0.4, 0.6], [0.9, 0.1]]), np.array([[0.3, 6.0], [1.0, 2.0]])
     value = np.array([[0.3, 0.6], [0.8, 0.7]])

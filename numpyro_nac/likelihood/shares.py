@@ -4,11 +4,17 @@ A weight may be 0 and a mass may be 0. Neither sends a NaN into a value or a gra
 derivative in a weight of 0 is still right.
 """
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from numpyro_nac.arrays.concrete import AnyArray, Mask, first_index
 from numpyro_nac.arrays.eager import whole
 from numpyro_nac.numerics.logspace import capped_exp
+
+# How far the weights' sum may be from 1. It allows for float32.
+_SUM_TOLERANCE = 1e-5
 
 
 @whole()
@@ -44,6 +50,38 @@ def average(parts: Array, values: Array) -> Array:
     is_unknown = jnp.isnan(parts) | jnp.isnan(values)
     total = (jnp.where(is_unknown, 0.0, parts) * jnp.where(is_unknown, 0.0, values)).sum(axis=-1)
     return jnp.where((is_unknown & (parts != 0)).any(axis=-1), jnp.nan, total)
+
+
+def _is_simplex(weights: AnyArray) -> Mask:
+    return (weights >= 0).all(axis=-1) & (abs(weights.sum(axis=-1) - 1) < _SUM_TOLERANCE)
+
+
+def refuse_bad_weights(weights: np.ndarray) -> None:
+    if (row := first_index(~_is_simplex(weights))) is not None:
+        raise ValueError(
+            f"weights{list(row) or ''} is {weights[row]}, with the sum {weights[row].sum():.6g}. "
+            "They must be 0 or more, and sum to 1 over the last axis. For logits, use softmax."
+        )
+
+
+@whole()
+def usable(weights: Array, are_valid: Array) -> Array:
+    """The weights, or zeros where they or a component in use do not make a distribution."""
+    is_valid = _is_simplex(weights) & (are_valid | (weights == 0)).all(axis=-1)
+    return jnp.where(is_valid[..., None], weights, 0.0)
+
+
+@whole()
+def log_ratio(above: Array, below: Array) -> Array:
+    """The log of a quotient, which is -inf if either mass is 0."""
+    return jnp.where((above == -jnp.inf) | (below == -jnp.inf), -jnp.inf, above - below)
+
+
+@whole(2)
+def pick(key: Array, parts: Array, shape: tuple[int, ...]) -> Array:
+    """A component for each row; -1 where there are no parts."""
+    choice = jax.random.categorical(key, jnp.log(lax.stop_gradient(parts)), shape=shape)
+    return jnp.where(jnp.isnan(parts).any(axis=-1), -1, choice)
 
 
 def _scaled_terms(weights: Array, log_masses: Array) -> tuple[Array, Array]:
