@@ -3,6 +3,8 @@
 A margin here is the pair of functions (H, h): the cumulative hazard and the hazard.
 """
 
+from itertools import pairwise
+
 import mpmath as mp
 
 
@@ -23,7 +25,7 @@ def _b_splines(knots, degree, t):
         values = [
             (left and left * (t - k[j]) / (k[j + d] - k[j]))
             + (right and right * (k[j + d + 1] - t) / (k[j + d + 1] - k[j + 1]))
-            for j, (left, right) in enumerate(zip(values[:-1], values[1:], strict=True))
+            for j, (left, right) in enumerate(pairwise(values))
         ]
     return values, [k[j + degree + 1] - k[j] for j in range(len(values))]
 
