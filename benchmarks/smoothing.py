@@ -51,7 +51,7 @@ def main() -> None:
     }
     for count in options.knots:
         mcmc = MCMC(
-            NUTS(model, init_strategy=init_to_median),
+            NUTS(model, init_strategy=init_to_median, target_accept_prob=0.9),
             num_warmup=500,
             num_samples=1000,
             num_chains=4,
