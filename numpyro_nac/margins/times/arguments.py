@@ -10,7 +10,7 @@ from numpyro.distributions import Distribution, constraints
 from numpyro_nac.arrays.concrete import AnyArray, Mask, as_float_array, first_index, is_concrete
 from numpyro_nac.margins.inherited import refuse_stale_tails
 from numpyro_nac.margins.inspection import check_margin, support_bounds
-from numpyro_nac.margins.times.cured import cured_level
+from numpyro_nac.margins.times.cured import cured_level, has_cure
 
 
 class _Share(constraints.ParameterFreeConstraint):
@@ -100,12 +100,11 @@ def check_base(base: Distribution, owner: str) -> None:
     check_margin(base, label)
     refuse_stale_tails(base, label)
     name = type(base).__name__
-    if base.support.is_discrete:
-        raise ValueError(f"{name} cannot be {label}: it is discrete; give a continuous time.")
     low = support_bounds(base)[0]
     if is_concrete(low) and np.any(low < 0):
         raise ValueError(
             f"{name} cannot be {label}: its support reaches down to {np.min(low):g}; give a "
             "distribution on the positive line, such as Weibull or LogNormal."
         )
-    jax.eval_shape(lambda: cured_level(base))  # raises if a cure is hidden in it
+    if has_cure(base):
+        jax.eval_shape(lambda: cured_level(base))  # raises if its mass at inf is not known

@@ -30,7 +30,8 @@ class Pieces(NamedTuple):
         count = knots.shape[-1] - 1
         local = jnp.stack([weights[..., j : j + count] for j in range(degree + 1)], -1)
         inner = (_m_splines(keep_concrete(knots), degree) * local[..., None, :]).sum(-1)
-        tail = jnp.broadcast_to(inner[..., -1:, -1:], (*inner.shape[:-2], 1, degree + 1))
+        last = (degree + 1) * weights[..., -1:] / (knots[..., -1:] - knots[..., -2:-1])
+        tail = jnp.broadcast_to(last[..., None], (*inner.shape[:-2], 1, degree + 1))
         return cls(knots, jnp.concatenate([inner, tail], -2))
 
     def log_hazards(self, time: Array) -> tuple[Array, Array]:
