@@ -109,6 +109,8 @@ def _find_site(trace: Trace, name: str | None, faults: Mapping[str, str], needs_
     found = [
         s["name"] for s in joints if s["is_observed"] or (s["name"] in blank and not needs_value)
     ]
+    if not needs_value and (not found or name is not None):  # the data play no part
+        found = [site["name"] for site in joints]
     if not found and blank:
         raise ValueError(faults[blank[0]])
     if not found:

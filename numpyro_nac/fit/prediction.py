@@ -106,7 +106,7 @@ def patient_times(fitted: FittedJoint, row: int, columns: Sequence[int], count: 
     if not draws.size:
         raise ValueError("Nearly every row is cured, so the curves have no scale. Pass times.")
     low, high = np.quantile(draws, [0.005, 0.8])
-    return np.linspace(min(low, 0.0), max(high, 1.5 * known.max(initial=0.0)), count)
+    return np.linspace(min(low, 0.0), max(high, 2 * known.max(initial=0.0)), count)
 
 
 def _refuse_margins_that_cannot_be_stacked(joint: AnyJoint) -> None:
