@@ -28,7 +28,7 @@ def integration_problem(
         trace_at: The model's trace, given its parameters.
         points: Values of the parameters. The worst of them counts.
     """
-    names = [name for name, site in sites.items() if is_term(site) and _is_integrated(site["fn"])]
+    names = integrated_sites(sites)
     if not names:
         return None
 
@@ -47,6 +47,11 @@ def integration_problem(
         f"log_prob_error is up to {in_a_row:.2g} in a row, and about {in_all:.2g} in the whole "
         "log-likelihood. Raise num_points, and fit again."
     )
+
+
+def integrated_sites(sites: Mapping[str, Site]) -> list[str]:
+    """The observed sites that have ``num_points``."""
+    return [name for name, site in sites.items() if is_term(site) and _is_integrated(site["fn"])]
 
 
 def _sizes(sites: list[Site], errors: list[jax.Array]) -> tuple[float, float]:

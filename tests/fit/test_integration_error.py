@@ -1,5 +1,6 @@
 """The warning that ``num_points`` has left an error which matters."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -76,3 +77,16 @@ def test_fit_mle_warns_at_its_estimates():
         fit = nac.fit_mle(model)
     assert fit.converged
     assert "integration error" in fit.problems[0]
+
+
+def test_fit_mle_warns_of_a_curvature_that_is_off():
+    class Held(Stated):
+        def log_prob(self, value):  # as if a grid were held while its integrand is differentiated
+            return super().log_prob(value) - 0.1 * self.loc * jax.lax.stop_gradient(self.loc)
+
+    def model(margin):
+        numpyro.sample("y", margin(numpyro.param("loc", 0.0), 2.0), obs=np.array([-0.01, 0.01]))
+
+    assert not nac.fit_mle(model, Stated).problems
+    with pytest.warns(UserWarning, match="spoiled the likelihood's curvature"):
+        nac.fit_mle(model, Held)

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from numpyro.infer.util import unconstrain_fn
+from scipy import stats
 
 import numpyro_nac as nac
 
@@ -117,3 +118,48 @@ def test_a_group_weaker_than_its_parent_is_on_the_boundary_and_can_start_nuts(si
     assert_allclose(fit.params["theta"], merged.params["theta"], rtol=1e-6)
     assert_allclose(fit.std_errors["theta"], [merged.std_errors["theta"], np.nan], rtol=1e-5)
     assert np.isfinite(unconstrain_fn(nested, (wrong, u), {}, fit.params)["theta"]).all()
+
+
+def test_a_mixture_with_counts_agrees_with_its_closed_form():
+    """A time and a count, which move together in some rows and against each other in the rest."""
+    rng = np.random.default_rng(0)
+    frailty, is_turned = rng.gamma(1 / 3, size=(150, 1)), rng.random(150) < 0.3
+    u = (1 + rng.exponential(size=(150, 2)) / frailty) ** (-1 / 3)
+    time = -np.log(u[:, 0])
+    count = stats.poisson.ppf(np.where(is_turned, u[:, 1], 1 - u[:, 1]), 3.0)
+    missing = np.repeat(np.arange(150)[:, None] == 0, 2, axis=1)
+
+    def model(observe):
+        weights = numpyro.sample("weights", dist.Dirichlet(np.ones(2)))
+        theta = numpyro.sample("theta", nac.nesting_prior(PAIR, nac.Clayton))
+        with numpyro.plate("outcome", 2):
+            rates = numpyro.sample("rates", dist.LogNormal(0.5, 1))
+        with numpyro.plate("row", 150):
+            observe(weights, theta, rates)
+
+    def copulas(weights, theta, rates):
+        margins = [dist.Exponential(rates[0]), dist.Poisson(rates[1])]
+        parts = [
+            nac.NestedArchimedean(
+                PAIR, nac.Clayton(theta), margins, survival=[True, turn], missing=missing
+            )
+            for turn in (True, False)
+        ]
+        numpyro.sample("y", nac.Mixture(weights, parts), obs=np.column_stack([time, count]))
+
+    def closed_form(weights, theta, rates):
+        def given_time(v):  # dC/du
+            return (1 + jnp.exp(-theta * rates[0] * time) * (v**-theta - 1)) ** (-1 - 1 / theta)
+
+        masses = jnp.exp(dist.Poisson(rates[1]).log_prob(np.arange(40)))
+        at, before = (np.arange(40) <= x[:, None] for x in (count, np.maximum(count - 1, 0)))
+        alike = given_time((np.arange(40) >= count[:, None]) @ masses) - given_time(~at @ masses)
+        turned = given_time(at @ masses) - (count > 0) * given_time(before @ masses)
+        terms = jnp.log(rates[0] * (weights[0] * alike + weights[1] * turned)) - rates[0] * time
+        numpyro.factor("y", terms * ~missing[:, 0])
+
+    fit, expected = (nac.fit_mle(model, observe) for observe in (copulas, closed_form))
+    assert (fit.converged, fit.num_params, fit.num_observations) == (True, 4, 149)
+    assert fit.log_likelihood == pytest.approx(expected.log_likelihood, abs=1e-7)
+    for robust in False, True:
+        assert_allclose(fit.table(robust=robust), expected.table(robust=robust), rtol=1e-4)

@@ -14,11 +14,11 @@ import numpy as np
 from numpyro_nac.arrays.concrete import is_double
 from numpyro_nac.fit.axes import Axes
 from numpyro_nac.fit.influence import Probe
-from numpyro_nac.fit.integration_error import integration_problem
+from numpyro_nac.fit.integration_error import integrated_sites, integration_problem
 from numpyro_nac.fit.mle._errors import standard_errors
 from numpyro_nac.fit.mle._likelihood import Likelihood
 from numpyro_nac.fit.mle._result import MLEFit, normal_draws, shown_sites
-from numpyro_nac.fit.mle._search import find_start, maximise
+from numpyro_nac.fit.mle._search import curvature_mismatch, find_start, maximise
 from numpyro_nac.fit.mle._uncertainty import measure_uncertainty
 from numpyro_nac.fit.replay import Arrays, count_cells
 from numpyro_nac.fit.sites import count_rows, is_derived, is_imputed, observed_sites
@@ -28,6 +28,12 @@ __all__ = ["MLEFit", "fit_mle", "normal_draws"]
 _IMPUTED = (
     "The likelihood uses the values that obs_mask fills in at site {!r}. They are fitted and "
     "counted as parameters, not integrated out, which biases the other estimates. Use NUTS."
+)
+# The derivatives of an integral are less accurate than its value. This moves an error by 5%.
+_MOST_MISMATCH = 0.1
+_ROUGH = (
+    "The integration error may have spoiled the likelihood's curvature, on which convergence and "
+    "the standard errors rest. Raise num_points, and fit again."
 )
 
 
@@ -94,6 +100,10 @@ def fit_mle(
     )
     if problem := integration_problem(likelihood.sites, likelihood.trace_with, [params]):
         problems.append(problem)
+    if integrated_sites(likelihood.sites) and (
+        not converged or curvature_mismatch(likelihood, maximum) > _MOST_MISMATCH
+    ):
+        problems.append(_ROUGH)
     problems += [_IMPUTED.format(n) for n in likelihood.slices if is_imputed(likelihood.sites[n])]
     for name, is_filler in likelihood.find_fillers(maximum.x).items():
         if name in values:  # a parameter keeps its filler, so that it can start NUTS
