@@ -27,8 +27,8 @@ _UNFINISHED = (
 _PROBLEMS = {
     "boundary": (
         "The maximum is on the boundary of the support for {}, where standard errors do not apply. "
-        "The others hold it there, and AIC and BIC still count it. A node on its boundary equals "
-        "its parent, or is at the end of its family's range."
+        "The others hold it there, and AIC and BIC still count it. If it is a copula's parameter, "
+        "that node equals its parent, or is at the end of its family's range."
     ),
     "infinite": (
         "The likelihood keeps rising towards an infinite value of {}, so there is no finite "
