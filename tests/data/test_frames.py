@@ -431,3 +431,13 @@ for frame in pandas.DataFrame(table), polars.DataFrame(table):
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout == "[[2.0, nan], [nan, 3.0]]\n" * 2, result.stderr
+
+
+def test_a_single_outcome_is_named_as_the_refusal_says():
+    frame = pd.DataFrame({"days": [3.0, 5.0], "status": [1, 0], "start": [0.0, 1.0]})
+    with pytest.raises(ValueError, match=r"time=\{'death': 'days'\}"):
+        nac.from_frame(frame, time="days", event="status")
+    data = nac.from_frame(frame, time={"death": "days"}, event="status", entry="start")
+    assert (data.columns, data.value.tolist()) == (("death",), [[3.0], [5.0]])
+    assert data.masks["right_censored"].tolist() == [[False], [True]]
+    assert data.masks["entry"].tolist() == [[0.0], [1.0]]

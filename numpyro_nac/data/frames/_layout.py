@@ -130,7 +130,8 @@ def wide_layout(
         raise ValueError(
             f"Every outcome would be read from the same column, {sources[0]!r}. For a long table, "
             "pass id and outcome. For a wide one, pass a pattern, as in time='{}_time'. For one "
-            "row a member of a cluster, pass cluster."
+            "row a member of a cluster, pass cluster. For a single outcome, name it, as in "
+            f"time={{'death': {sources[0]!r}}}."
         )
     rows = row_ids = np.arange(table.num_rows)
     if id is not None:
