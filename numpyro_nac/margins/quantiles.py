@@ -12,7 +12,7 @@ from numpyro_nac.margins.classes import is_custom, own_tails
 from numpyro_nac.margins.protocol import has_hazards
 from numpyro_nac.margins.tails import tail_level
 from numpyro_nac.numerics.logspace import Level, log_softplus
-from numpyro_nac.numerics.solve import find_zero
+from numpyro_nac.numerics.solve import divide_by_slope, find_zero
 
 
 def quantile(margin: dist.Distribution, loglog_u: Array, *, survival: bool) -> Array:
@@ -105,7 +105,8 @@ def _search(margin: dist.Distribution, log_odds: Array) -> Array:
     # A root that has rounded onto an end has no slope to divide by, and stays at that end.
     x = lax.stop_gradient(value_at(root))
     is_inside = (x > low + jnp.finfo(x.dtype).tiny / eps) & (x < high) & (jnp.abs(x) < huge / 2)
-    moving = lax.custom_root(
-        excess, jnp.where(is_inside, root, 0.0), lambda _, z: z, lambda line, y: y / line(zero + 1)
-    )
-    return value_at(jnp.where(is_inside, moving, root))
+
+    def miss(z: Array) -> Array:
+        return jnp.where(is_inside, excess(jnp.where(is_inside, z, 0.0)), z)
+
+    return value_at(lax.custom_root(miss, root, lambda _, z: z, divide_by_slope))

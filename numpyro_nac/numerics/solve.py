@@ -100,7 +100,12 @@ def solve_increasing(
         ones = jnp.ones_like(start)
         return find_zero(lambda x: jax.jvp(function, (x,), (ones,)), start, low, high, unit)
 
-    return lax.custom_root(residual, start, search, lambda linear, y: y / linear(jnp.ones_like(y)))
+    return lax.custom_root(residual, start, search, divide_by_slope)
+
+
+def divide_by_slope(linear: Callable[[Array], Array], y: Array) -> Array:
+    """The linear solve of ``lax.custom_root``, for a function that acts element by element."""
+    return y / linear(jnp.ones_like(y))
 
 
 def halley_slope(value: Array, slope: Array, curvature: Array) -> Array:

@@ -14,7 +14,7 @@ from numpyro_nac.likelihood.joint import Joint
 from numpyro_nac.likelihood.residuals import is_turned, log_natural_tail
 from numpyro_nac.margins.atoms import last_time
 from numpyro_nac.numerics.logspace import log1mexp, log_softplus
-from numpyro_nac.numerics.solve import Search
+from numpyro_nac.numerics.solve import Search, divide_by_slope
 
 
 @whole(3, 4)
@@ -82,12 +82,7 @@ class _Column(NamedTuple):
         def miss(x: Array) -> Array:
             return jnp.where(is_atom, x, self.log_tail(jnp.where(is_atom, found, x))[0] - target)
 
-        x = lax.custom_root(
-            miss,
-            jnp.where(is_atom, 0.0, found),
-            lambda _, x: x,
-            lambda linear, y: y / linear(jnp.ones_like(y)),
-        )
+        x = lax.custom_root(miss, jnp.where(is_atom, 0.0, found), lambda _, x: x, divide_by_slope)
         return jnp.where(is_atom, found, x)
 
     def _search(self, u: Array, inner: Array, target: Array) -> Array:

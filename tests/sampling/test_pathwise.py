@@ -122,5 +122,5 @@ def test_a_copula_guide_recovers_a_dependent_posterior():
     found = svi.run(jax.random.key(0), 600, progress_bar=False).params
     np.testing.assert_allclose(found["loc"], 0.8, atol=0.05)
     np.testing.assert_allclose(found["scale"], np.sqrt(5 / 9), atol=0.08)
-    # The posterior's correlation is -0.8. Gumbel's copula is not the normal one, so tau is only near.
+    # The posterior's correlation is -0.8. Its copula is not Gumbel's, so tau is only near.
     assert 1 / (1 + found["theta"]) - 1 == pytest.approx(2 / np.pi * np.arcsin(-0.8), abs=0.06)
