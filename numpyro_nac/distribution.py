@@ -26,12 +26,11 @@ from numpyro_nac.generators import nesting
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.nodes import NodeGenerators, row_labels
 from numpyro_nac.likelihood import copies, counts, limits, prognosis
-from numpyro_nac.likelihood.atoms import row_cells
+from numpyro_nac.likelihood.censored_joint import CensoredJoint
 from numpyro_nac.likelihood.censoring import Cells, Censoring, refuse_blank
-from numpyro_nac.likelihood.joint import Joint, log_mass, log_mass_error
-from numpyro_nac.likelihood.residuals import rosenblatt
+from numpyro_nac.likelihood.joint import Joint
 from numpyro_nac.likelihood.support import row_support
-from numpyro_nac.likelihood.values import as_rows_of, find_bad_cells, read_uniforms
+from numpyro_nac.likelihood.values import as_rows_of, read_uniforms
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.margins.sides import Survival, SurvivalArgument, are_opposite, read_survival
 from numpyro_nac.sampling import rows
@@ -140,7 +139,8 @@ class NestedArchimedean(copies.Stackable):
         super().__init__(row_shape, validate_args)
         self._most_two_sided = counts.bound_two_sided(self._joint, self._censoring, max_two_sided)
         # A traced orthant pays for every column, unless that is too many or it is the entry's.
-        is_bounded = tree.dim > limits.MOST_FOR_CORNERS or self._has_far_entry
+        has_far_entry = self._censoring.has_far_entry(self.survival)
+        is_bounded = tree.dim > limits.MOST_FOR_CORNERS or has_far_entry
         is_bounded = is_bounded and max_two_sided is not None
         self._most_in_orthant = (self._most_two_sided or 0) if is_bounded else tree.dim
 
@@ -178,17 +178,17 @@ class NestedArchimedean(copies.Stackable):
     def log_prob(self, value: ArrayLike) -> Array:
         """The censored log-likelihood of each row."""
         joint, value = read_value(self, value)
-        return copies.for_each(joint, NestedArchimedean._log_prob, value)
+        return copies.for_each(joint, lambda d, x: d._censored.log_prob(x), value)
 
     def log_prob_error(self, value: ArrayLike) -> Array:
         """For each row, an estimate of ``log_prob``'s absolute error; 0 with no two-sided cell."""
         joint, value = read_value(self, value)
-        return copies.for_each(joint, NestedArchimedean._log_prob_error, value)
+        return copies.for_each(joint, lambda d, x: d._censored.log_prob_error(x), value)
 
     def log_cdf(self, value: ArrayLike) -> Array:
         """log P(all X <= value), whatever the masks and the entry. A cell of inf is left out."""
         value = self._read_corner(value, np.inf)
-        return copies.for_each(self, lambda d, x: d._log_orthant(x, above=False), value)
+        return copies.for_each(self, lambda d, x: d._censored.log_orthant(x, above=False), value)
 
     def cdf(self, value: ArrayLike) -> Array:
         """P(all X <= value)."""
@@ -197,7 +197,7 @@ class NestedArchimedean(copies.Stackable):
     def log_survival(self, value: ArrayLike) -> Array:
         """log P(all X > value), whatever the masks and the entry. A cell of -inf is left out."""
         value = self._read_corner(value, -np.inf)
-        return copies.for_each(self, lambda d, x: d._log_orthant(x, above=True), value)
+        return copies.for_each(self, lambda d, x: d._censored.log_orthant(x, above=True), value)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         """Complete, uncensored rows. With ``entry``, only such as would have been seen."""
@@ -236,7 +236,8 @@ class NestedArchimedean(copies.Stackable):
         """
         u = read_uniforms(u, self.tree, copies.full_shape(self))
         self._refuse_nan_margins()
-        return rows.refuse_failed(copies.for_each(self, NestedArchimedean._from_uniforms, u), 0)
+        found = copies.for_each(self, lambda d, x: inverse_rosenblatt(d._censored, x), u)
+        return rows.refuse_failed(found, 0)
 
     def conditional_survival(self, value: ArrayLike, column: Column, times: ArrayLike) -> Array:
         """P(X[column] > t), given all that the row says, shaped ``(..., len(times))``.
@@ -273,9 +274,10 @@ class NestedArchimedean(copies.Stackable):
         return Joint(self.tree, self._generators, self._margins, *options)
 
     @property
-    def _has_far_entry(self) -> bool:
-        """Whether ``entry`` makes any column two-sided."""
-        return self._censoring.entry is not None and self.survival is not True
+    def _censored(self) -> CensoredJoint:
+        """For one unstacked copy."""
+        most, shape = (self._most_two_sided, self._most_in_orthant), copies.full_shape(self)
+        return CensoredJoint(self._joint, self._censoring, shape, *most, self._validate_args)
 
     def _read_corner(self, value: ArrayLike, left_out: float) -> Array:
         """An orthant's corner, with ``left_out`` in its masked cells."""
@@ -288,71 +290,15 @@ class NestedArchimedean(copies.Stackable):
         if self._validate_args:
             self._margins.refuse_nan(self.tree)
 
-    def _cells(self, value: Array) -> tuple[Cells, Array]:
-        """What is known of each cell, and the rows that are faulty."""
-        censoring = self._censoring
-        is_bad = find_bad_cells(value, self.tree, self._margins, censoring, self._validate_args)
-        return row_cells(censoring, value, self._margins), is_bad.any(axis=-1)
-
-    def _log_prob(self, value: Array) -> Array:
-        result, log_seen = log_likelihood_and_seen(self, value)
-        if log_seen is not None:  # left truncation: divide by P(all X > entry)
-            is_impossible = (result == -jnp.inf) | (log_seen == -jnp.inf)
-            result = _unless(is_impossible, -jnp.inf, result - log_seen)
-        return jnp.broadcast_to(result, jnp.broadcast_shapes(result.shape, copies.full_shape(self)))
-
-    def _log_prob_error(self, value: Array) -> Array:
-        cells, is_bad = self._cells(value)
-        error = log_mass_error(self._joint, cells, self._most_two_sided)
-        if self._has_far_entry:
-            seen = self._orthant(self._censoring.floor(), np.inf)
-            error += log_mass_error(self._joint, seen, self._most_far(above=True))
-        error = _unless(is_bad, 0.0, error)
-        return jnp.broadcast_to(error, jnp.broadcast_shapes(error.shape, copies.full_shape(self)))
-
-    def _most_far(self, above: bool) -> int | None:
-        """A bound on the two-sided cells of an orthant; None if there can be none."""
-        count = counts.columns_on_side(self._joint, not above)
-        return min(count, self._most_in_orthant) if count else None
-
-    def _most_in_turn(self, known: int | None) -> int | None:
-        """A bound for a row whose first cells are known, and whose others are above their entry."""
-        if not self._has_far_entry:
-            return known
-        return min((known or 0) + (self._most_far(above=True) or 0), self._most_in_orthant)
-
-    def _log_orthant(self, corner: ArrayLike, above: bool) -> Array:
-        cells = self._orthant(corner, np.inf) if above else self._orthant(-np.inf, corner)
-        result = log_mass(self._joint, cells, self._most_far(above))
-        is_nan = ((cells.lower != cells.lower) | (cells.upper != cells.upper)).any(axis=-1)
-        return _unless(is_nan, jnp.nan, result)
-
-    def _orthant(self, lower: ArrayLike, upper: ArrayLike) -> Cells:
-        spread = np.zeros(self.tree.dim)
-        return Cells(lower + spread, upper + spread, np.False_)
-
     def _sample(self, _: Array, key: Array, shape: tuple[int, ...]) -> Array:
-        if self._censoring.entry is None:
-            return rows.sample(key, self._joint, shape)
-        cells = self._orthant(self._censoring.floor(), np.inf)
-        return rows.sample_within(key, self._joint, cells, shape, self._most_far(above=True) or 0)
-
-    def _from_uniforms(self, u: Array) -> Array:
-        joint, shape = self._joint, np.broadcast_shapes(u.shape[:-1], copies.full_shape(self))
-        floor = -np.inf if self._censoring.entry is None else self._censoring.floor()
-        most = self._most_in_turn(counts.most_two_sided(joint, np.False_) or None)
-        return inverse_rosenblatt(
-            joint, u, floor, shape, most, can_flatten=joint.margins.can_flatten
-        )
+        return rows.sample_seen(key, self._censored, shape)
 
     def _sample_margins(self, _: Array, key: Array, shape: tuple[int, ...]) -> Array:
         # For a uniform U, log(-log U) is the log of a standard exponential.
         return self._margins.quantile(log_exponentials(key, (*shape, self.tree.dim)), self.survival)
 
     def _sample_conditional(self, value: Array, key: Array, shape: tuple[int, ...]) -> Array:
-        cells, is_bad = self._cells(value)
-        draws = rows.sample_within(key, self._joint, cells, shape, self._most_two_sided or 0)
-        return _unless(is_bad[..., None], jnp.nan, draws)
+        return rows.sample_given(key, self._censored, value, shape)
 
     def _by_pair(self, measure: Callable[[Generator], Array]) -> Array:
         def of_copy(one: NestedArchimedean, _: Array) -> Array:
@@ -426,7 +372,7 @@ def read_value(joint: NestedArchimedean, value: ArrayLike) -> tuple[NestedArchim
         return joint, array
     masked = copy.copy(joint)
     masked._censoring, masked._blanks = joint._censoring.with_missing(joint.tree, is_masked), {}
-    if joint._has_far_entry:  # which bounds a missing cell
+    if joint._censoring.has_far_entry(joint.survival):  # which bounds a missing cell
         mask = masked._censoring.may_be_two_sided(joint.survival)
         if is_concrete(mask):
             masked._most_two_sided = counts.most_two_sided(joint._joint, mask)
@@ -448,25 +394,17 @@ def read_column_and_times(
 
 def cells_of(one: NestedArchimedean, value: Array) -> Cells:
     """What is known of each cell."""
-    return one._cells(value)[0]
+    return one._censored.cells(value)[0]
 
 
 def log_likelihood_and_seen(one: NestedArchimedean, value: Array) -> tuple[Array, Array | None]:
     """The likelihood before its division by P(all X > entry), and that, if there is an entry."""
-    cells, is_bad = one._cells(value)
-    result = _unless(is_bad, -jnp.inf, log_mass(one._joint, cells, one._most_two_sided))
-    if one._censoring.entry is None:
-        return result, None
-    return result, one._log_orthant(one._censoring.floor(), above=True)
+    return one._censored.log_likelihood_and_seen(value)
 
 
 def survival_at(one: NestedArchimedean, value: Array, column: int, times: AnyArray) -> Array:
     """``conditional_survival``, which is NaN in a row that is impossible."""
-    cells, is_bad = one._cells(value)
-    shape = np.broadcast_shapes(value.shape[:-1], copies.full_shape(one))
-    most = one._most_two_sided
-    result = prognosis.survival_given_cells(one._joint, cells, column, times, shape, most)
-    return _unless(is_bad[..., None], jnp.nan, result)
+    return one._censored.conditional_survival(value, column, times)
 
 
 def rosenblatt_at(one: NestedArchimedean, value: Array, at: Array | None = None) -> Array:
@@ -478,14 +416,7 @@ def rosenblatt_and_given(
     one: NestedArchimedean, value: Array, at: Array | None = None
 ) -> tuple[Array, Array]:
     """``rosenblatt_at``, and for each column the log mass of what it is conditioned on."""
-    cells, is_bad = one._cells(value)
-    floor = -np.inf if one._censoring.entry is None else one._censoring.floor()
-    most = one._most_in_turn(one._most_two_sided)
-    shape = np.broadcast_shapes(value.shape[:-1], copies.full_shape(one))
-    at = value if at is None else at
-    residuals, log_given = rosenblatt(one._joint, cells, at, floor, shape, most)
-    is_unknown = is_bad[..., None] | one._censoring.mask("missing")
-    return jnp.where(is_unknown, jnp.nan, residuals), log_given
+    return one._censored.rosenblatt(value, at)
 
 
 def draw_or_nan(
@@ -507,13 +438,6 @@ def sample_table(
     """
     method = NestedArchimedean._sample_margins if margins_only else NestedArchimedean._sample
     return joint._draw(method, key, jnp.zeros((*row_shape, joint.tree.dim)), ())
-
-
-def _unless(is_faulty: Array, filler: float, result: Array) -> Array:
-    """``where``, which costs nothing if it is known that nothing is faulty."""
-    if is_concrete(is_faulty) and not np.any(is_faulty):
-        return jnp.broadcast_to(result, np.broadcast_shapes(result.shape, is_faulty.shape))
-    return jnp.where(is_faulty, filler, result)
 
 
 @functools.cache  # Python's own record of shown warnings is wiped whenever a filter changes

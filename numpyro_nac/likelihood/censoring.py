@@ -175,6 +175,10 @@ class Censoring:
         entry = keep_concrete(self.entry)
         return where(self.mask("missing") & (entry != entry), -np.inf, entry)
 
+    def has_far_entry(self, survival: Survival) -> bool:
+        """Whether ``entry`` makes any column two-sided."""
+        return self.entry is not None and survival is not True
+
     def example(self, low: AnyArray | float, high: AnyArray | float) -> AnyArray | None:
         """A row that fits the entry and the intervals' upper ends; None if there are neither."""
         if self.entry is not None:
@@ -190,7 +194,7 @@ class Censoring:
         ``high`` is where the margins end.
         """
         right, left, interval, missing = map(self.mask, MASKS)
-        if self.entry is not None and survival is not True:
+        if self.has_far_entry(survival):
             right = right | left | missing
         if self.upper is not None and survival is not False and is_concrete(self.upper):
             top = keep_concrete(high) if is_concrete(high) else np.inf

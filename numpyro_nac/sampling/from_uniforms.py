@@ -9,6 +9,8 @@ from jax.scipy.special import logit
 from jax.typing import ArrayLike
 
 from numpyro_nac.arrays.eager import whole
+from numpyro_nac.likelihood import counts
+from numpyro_nac.likelihood.censored_joint import CensoredJoint
 from numpyro_nac.likelihood.censoring import Cells
 from numpyro_nac.likelihood.joint import Joint
 from numpyro_nac.likelihood.residuals import is_turned, log_natural_tail
@@ -17,11 +19,17 @@ from numpyro_nac.numerics.logspace import log1mexp, log_softplus
 from numpyro_nac.numerics.solve import Search, divide_by_slope
 
 
+def inverse_rosenblatt(censored: CensoredJoint, u: Array) -> Array:
+    """The complete rows whose residuals are ``u``, given the entry; NaN where there are none."""
+    joint, shape = censored.joint, censored.row_shape(u)
+    most = censored.most_in_turn(counts.most_two_sided(joint, np.False_) or None)
+    return _in_turn(joint, u, censored.floor, shape, most, can_flatten=joint.margins.can_flatten)
+
+
 @whole(3, 4)
-def inverse_rosenblatt(
+def _in_turn(
     joint: Joint, u: Array, floor: ArrayLike, shape: tuple[int, ...], most: int | None
 ) -> Array:
-    """The rows above ``floor`` whose residuals are ``u``; NaN where there are none."""
     dim = joint.tree.dim
     u, floor = (jnp.broadcast_to(jnp.asarray(x, float), (*shape, dim)) for x in (u, floor))
     is_sound = ((u >= 0) & (u <= 1)).all(axis=-1, keepdims=True)

@@ -15,6 +15,7 @@ from numpyro_nac.kernel.shapes import CellValues
 from numpyro_nac.likelihood import joint as likelihood
 from numpyro_nac.likelihood.atoms import as_ranges
 from numpyro_nac.likelihood.boxes import Boxes
+from numpyro_nac.likelihood.censored_joint import CensoredJoint, unless
 from numpyro_nac.likelihood.censoring import Cells
 from numpyro_nac.likelihood.joint import Joint
 from numpyro_nac.margins.columns import Margins
@@ -23,6 +24,23 @@ from numpyro_nac.sampling import arrivals, inversion, pathwise, plateaus, radii
 from numpyro_nac.tree import Tree
 
 _invert = Whole(inversion.draw, static=(4, 5))
+
+
+def sample_seen(key: Array, censored: CensoredJoint, shape: tuple[int, ...]) -> Array:
+    """Complete rows, above their entry if there is one."""
+    if censored.censoring.entry is None:
+        return sample(key, censored.joint, shape)
+    cells = censored.orthant(censored.floor, np.inf)
+    return sample_within(key, censored.joint, cells, shape, censored.most_far(above=True) or 0)
+
+
+def sample_given(
+    key: Array, censored: CensoredJoint, value: Array, shape: tuple[int, ...]
+) -> Array:
+    """Rows that agree with ``value`` and its masks."""
+    cells, is_bad = censored.cells(value)
+    draws = sample_within(key, censored.joint, cells, shape, censored.most_two_sided or 0)
+    return unless(is_bad[..., None], jnp.nan, draws)
 
 
 def sample(key: Array, joint: Joint, shape: tuple[int, ...]) -> Array:
