@@ -6,7 +6,7 @@ The functions after the class are what ``fit/`` may ask of a mixture, or of a si
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from numbers import Integral
 from typing import NoReturn, TypeAlias
 
@@ -30,9 +30,11 @@ from numpyro_nac.arrays.concrete import (
 )
 from numpyro_nac.arrays.containers import masked_cells
 from numpyro_nac.arrays.eager import whole
+from numpyro_nac.arrays.labels import read_labels, refuse_misaligned
 from numpyro_nac.distribution import NestedArchimedean, parts_of
 from numpyro_nac.generators import nesting
-from numpyro_nac.likelihood import agreement, copies
+from numpyro_nac.likelihood import copies
+from numpyro_nac.likelihood.agreement import refuse_disagreement
 from numpyro_nac.likelihood.shares import (
     average,
     log_probability,
@@ -44,6 +46,7 @@ from numpyro_nac.likelihood.shares import (
     usable,
 )
 from numpyro_nac.likelihood.values import as_rows_of
+from numpyro_nac.sampling.picked import fill_in_blocks
 from numpyro_nac.sampling.rows import refuse_failed
 from numpyro_nac.tree import Column, Tree
 
@@ -77,6 +80,8 @@ class Mixture(copies.Stackable):
     # Pickles hold these names.
     pytree_data_fields = ("weights", "components")
     pytree_aux_fields = ("tree",)
+    # Kept out of the pytree, where new labels would mean a new compilation.
+    _row_labels: tuple[Hashable, ...] = ()
 
     def __init__(
         self,
@@ -92,6 +97,7 @@ class Mixture(copies.Stackable):
                 f"weights has the shape {self.weights.shape}, but its last axis must run over the "
                 f"{len(self.components)} components."
             )
+        self._row_labels = read_labels(weights).get("rows", ())
         self.tree = Tree([], self.components[0].tree.columns)
         shapes = [self.weights.shape[:-1], *map(copies.full_shape, self.components)]
         try:
@@ -122,7 +128,7 @@ class Mixture(copies.Stackable):
             refuse_bad_weights(np.asarray(self.weights))
         elif strict:
             raise RuntimeError("Cannot validate arguments inside jitted code.")
-        _refuse_disagreement(self.components)
+        refuse_disagreement([(p.margins, p.censoring) for p in map(parts_of, self.components)])
 
     def log_prob(self, value: ArrayLike) -> Array:
         """The censored log-likelihood of each row."""
@@ -248,7 +254,7 @@ class Mixture(copies.Stackable):
         return self._by_row(lax.stop_gradient(jnp.where(is_impossible, 0.0, error)))
 
     def _log_orthant(self, method: _Method, value: ArrayLike, left_out: float) -> Array:
-        corner = as_rows_of(value, self.tree, copies.full_shape(self))
+        corner = _read_rows(self, value)
         if (is_masked := masked_cells(value)).any():
             corner = where(is_masked, left_out, corner)
 
@@ -269,15 +275,20 @@ class Mixture(copies.Stackable):
     def _choose(
         self, parts: Array, key: Array, shape: tuple[int, ...], value: Array | None
     ) -> Array:
-        """Draw every row from every component, and keep the one that is picked by ``parts``."""
+        """Pick a component for each row by ``parts``, and draw the row from it."""
         choice_key, key = jax.random.split(key)
-        choice = pick(choice_key, parts, shape)[..., None]
+        choice = pick(choice_key, parts, shape)
+        rows_differ = value is not None or any(map(copies.full_shape, self.components))
+        block_size = -(-choice.size // len(self.components))
 
         def step(kept: Array, component: NestedArchimedean, index: ArrayLike) -> tuple[Array, None]:
-            draws = distribution.draw_or_nan(
-                component, jax.random.fold_in(key, index), shape, value
-            )
-            return jnp.where(choice == index, lax.stop_gradient(draws), kept), None
+            def draw(key: Array, shape: tuple[int, ...]) -> Array:
+                return lax.stop_gradient(distribution.draw_or_nan(component, key, shape, value))
+
+            own_key, is_picked = jax.random.fold_in(key, index), choice == index
+            if rows_differ or not block_size:  # then no row can take another's draw
+                return jnp.where(is_picked[..., None], draw(own_key, shape), kept), None
+            return fill_in_blocks(kept, is_picked, draw, own_key, block_size), None
 
         blank = jnp.full((*shape, self.tree.dim), jnp.nan, float)
         return alike.scan(step, blank, self.components, self._can_flatten)[0]
@@ -335,9 +346,13 @@ def sample_table(
     return joint._draw(of_margins if margins_only else Mixture._sample, key, zeros, ())
 
 
+def _read_rows(mixture: Mixture, value: ArrayLike) -> Array:
+    refuse_misaligned({"value": read_labels(value), "weights": {"rows": mixture._row_labels}})
+    return as_rows_of(value, mixture.tree, copies.full_shape(mixture))
+
+
 def _read_value(mixture: Mixture, value: ArrayLike) -> tuple[Mixture, Array]:
-    array = as_rows_of(value, mixture.tree, copies.full_shape(mixture))
-    read = copy.copy(mixture)
+    array, read = _read_rows(mixture, value), copy.copy(mixture)
     read.components = tuple(distribution.read_value(c, value)[0] for c in mixture.components)
     return read, array
 
@@ -359,17 +374,6 @@ def _read_components(components: Sequence[NestedArchimedean]) -> tuple[NestedArc
                 f"{components[0].tree.columns}. Build every Tree with the same columns=."
             )
     return tuple(components)
-
-
-def _refuse_disagreement(components: Sequence[NestedArchimedean]) -> None:
-    first = parts_of(components[0])
-    for index, other in enumerate(map(parts_of, components[1:]), 1):
-        name = agreement.differing_argument(first.censoring, other.censoring)
-        if name or agreement.margins_differ(first.margins, other.margins):
-            raise ValueError(
-                f"Components 0 and {index} differ in {name or 'marginal_dist'}. They must have the "
-                "same margins and masks, so pass the same to each."
-            )
 
 
 _nests = whole()(nesting.is_valid)

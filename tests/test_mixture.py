@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import oracle
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from numpyro.distributions import constraints
@@ -227,6 +228,16 @@ def test_discrete_outcomes_match_the_oracle_and_the_draws_and_state_their_error(
     assert_allclose(error, (terms * np.transpose(errors)).sum(-1) / terms.sum(-1), rtol=1e-6)
 
 
+def test_each_row_gets_a_draw_of_its_own_from_the_component_that_it_picked():
+    """The first component needs two blocks of draws, and its columns move against each other."""
+    sides = [(False, True), (False, False)]
+    components = [nac.NestedArchimedean(PAIR, nac.Gumbel(200.0), survival=side) for side in sides]
+    mixture = nac.Mixture([[1.0, 0.0], [0.0, 1.0], [0.8, 0.2]], components)
+    draws = np.asarray(mixture.sample(KEY, (500,)))
+    assert len(np.unique(draws)) == draws.size
+    assert_allclose(((draws - 0.5).prod(-1) < 0).mean(0), [1.0, 0.0, 0.8], atol=0.05)
+
+
 def test_copies_that_vmap_stacks_and_pickles():
     weights, thetas = np.array([[0.4, 0.6], [0.9, 0.1]]), np.array([[0.3, 6.0], [1.0, 2.0]])
     value = np.array([[0.3, 0.6], [0.8, 0.7]])
@@ -270,6 +281,8 @@ def test_bad_input_is_named():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             nac.Mixture(weights, components)
+    with pytest.raises(ValueError, match="value and weights have the same rows in another order"):
+        pairs(pd.DataFrame([half, [0.1, 0.9]], [1, 0])).log_prob(pd.DataFrame([half, half]))
     alike = [pair(wide, missing=[False, False]), pair(dist.Normal(0.0, 2.0).expand([2]))]
     assert nac.Mixture(half, alike).event_shape == (2,)
 

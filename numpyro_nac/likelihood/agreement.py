@@ -1,7 +1,9 @@
-"""Tell whether two components of a mixture have different margins or masks.
+"""Refuse components of a mixture that have different margins or masks.
 
 Only what can be read counts: traced numbers, and those inside a user's own class, pass as equal.
 """
+
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -14,7 +16,18 @@ from numpyro_nac.margins.classes import is_stock
 from numpyro_nac.margins.columns import Margins
 
 
-def margins_differ(first: Margins, second: Margins) -> bool:
+def refuse_disagreement(components: Sequence[tuple[Margins, Censoring]]) -> None:
+    first_margins, first_censoring = components[0]
+    for index, (margins, censoring) in enumerate(components[1:], 1):
+        name = _differing_argument(first_censoring, censoring)
+        if name or _margins_differ(first_margins, margins):
+            raise ValueError(
+                f"Components 0 and {index} differ in {name or 'marginal_dist'}. They must have the "
+                "same margins and masks, so pass the same to each."
+            )
+
+
+def _margins_differ(first: Margins, second: Margins) -> bool:
     if first.are_uniform or second.are_uniform:
         return first.are_uniform != second.are_uniform
     ones, others = ([_unexpanded(m) for m in x.each or (x.joint,)] for x in (first, second))
@@ -23,7 +36,7 @@ def margins_differ(first: Margins, second: Margins) -> bool:
     return any(map(_distributions_differ, ones, others))
 
 
-def differing_argument(first: Censoring, second: Censoring) -> str | None:
+def _differing_argument(first: Censoring, second: Censoring) -> str | None:
     """The name of a mask or a bound that differs. A mask that is absent is false."""
     for name in MASKS:
         one, other = (x.mask(name) for x in (first, second))
