@@ -1,5 +1,7 @@
 """``survival`` column by column, and one column's survival function given its row."""
 
+import pickle
+
 import jax
 import numpy as np
 import numpyro.distributions as dist
@@ -30,6 +32,7 @@ def expected(value, status, **options):
 def test_each_form_of_survival_is_read_alike():
     for given in [list(TURNED), np.array(TURNED), {"c": True, "a": True}]:
         assert joint(given).survival == TURNED
+    assert pickle.loads(pickle.dumps(joint())).survival == TURNED
     assert joint([True] * 3).survival is True
     assert joint({}).survival is False
 
