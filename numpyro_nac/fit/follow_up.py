@@ -116,13 +116,18 @@ class FollowUp:
         """Each row's follow-up reached the least end under which the rule shows all its data."""
         value, right, _, missing = self.observed
         value = np.where(missing, 0.0, value)
-        if (value < 0).any():
-            raise ValueError("A rule for window is for times from 0, but some values are negative.")
         # A row that agrees with the data, in which nothing that was not seen ever happens.
         complete, endless = (
             np.where(right | missing, np.inf, value),
             np.full((len(value), 1), np.inf),
         )
+        is_time = limits(complete, np.zeros_like(endless)) < np.inf
+        if len(negative := np.argwhere(is_time & (value < 0))):
+            raise ValueError(
+                f"window takes column {fitted.tree.columns[negative[0, 1]]!r} for times from 0, "
+                "but it has negative values. If it is never censored, pass a function (complete, "
+                "end) that returns inf for it."
+            )
         most = limits(complete, endless)
         self._reached = _least(
             lambda end: limits(complete, end) >= np.minimum(value, most), endless

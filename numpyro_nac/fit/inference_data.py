@@ -90,9 +90,9 @@ def to_arviz(
     take = partial(offer, model_of(fit), model_args, model_kwargs)
     has_prior = take("log_prior", log_prior, bool)
     has_predictive = take("posterior_predictive", posterior_predictive, bool)
-    own_window = take("window", window, WINDOW_KINDS) if has_predictive else None
-    if not has_predictive and window is not UNSET:
-        model_kwargs["window"] = window
+    own_window = take("window", window, WINDOW_KINDS)
+    if own_window is not None and not has_predictive and "window" not in model_kwargs:
+        raise TypeError("window says how to censor replicates. Pass posterior_predictive=True too.")
     key = jax.random.key(0) if rng_key is None else rng_key
     count = 1000 if num_samples is None else num_samples
     options = dict(tree=tree, num_samples=num_samples, rng_key=rng_key, coords=coords, dims=dims)

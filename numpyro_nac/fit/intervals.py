@@ -17,6 +17,12 @@ def central_interval(draws: np.ndarray) -> Interval:
     return Interval(*np.quantile(draws, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0))
 
 
+def prediction_interval(draws: np.ndarray) -> Interval:
+    """Where one more draw may lie. It falls below the k-th of n with probability k / (n + 1)."""
+    levels = [(1 - LEVEL) / 2, (1 + LEVEL) / 2]
+    return Interval(*np.quantile(draws, levels, axis=0, method="weibull"))
+
+
 def prediction_half_width(draws: np.ndarray) -> np.ndarray:
     """How far one more draw may lie from the mean of these, if all are normal. NaN is left out.
 

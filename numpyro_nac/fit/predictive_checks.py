@@ -9,7 +9,7 @@ import numpy as np
 
 from numpyro_nac.fit import replicates
 from numpyro_nac.fit.follow_up import FollowUp
-from numpyro_nac.fit.intervals import Interval, central_interval, prediction_half_width
+from numpyro_nac.fit.intervals import Interval, prediction_half_width, prediction_interval
 from numpyro_nac.fit.joints import FittedJoint
 from numpyro_nac.fit.notices import warn
 from numpyro_nac.fit.tables import Table, pooled_taus, product_limit
@@ -87,7 +87,7 @@ def check_survival(
     simulated = replicates.of_replicates(fitted, follow_up, statistic, num_samples, is_by_column)
     has_left, has_imputed = follow_up.observed.left_censored.any(), follow_up.to_impute.any()
     return SurvivalCheck(
-        grids, observed, central_interval(simulated), bool(has_left), bool(has_imputed)
+        grids, observed, prediction_interval(simulated), bool(has_left), bool(has_imputed)
     )
 
 

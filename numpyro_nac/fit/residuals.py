@@ -23,6 +23,7 @@ from numpyro_nac.tree import Column
 
 # A residual that has rounded to 0 or 1 would have an infinite normal score. This makes it about 7.
 _MARGIN = 1e-12
+_MANY_ROWS = 7  # if chance would give this many, it gives none about once in 1,000 times
 
 
 class ResidualCheck(NamedTuple):
@@ -41,20 +42,22 @@ def check_residuals(
     """The processes at r in ``levels``. A censored cell's residual is uniform on its range."""
     is_known = ~fitted.mask("missing")
     _warn_of_later_terminal_event(fitted)
+    is_summed = is_known | _later_gaps(fitted)
     # A row's own latent values follow its data, so their mean would pull its residuals inward.
     count = 1 if fitted.has_row_latents else fitted.num_draws
     # Each column's residual is a ratio of two likelihoods, at up to two ends.
     ranges = fitted.each(lambda d, x, _: residual_ranges(d, x), count, passes=4 * fitted.tree.dim)
     low, high = map(fitted.rows, np.divide(sum(ranges), count))
-    filled = low + (high - low) * fitted.rng.random(low.shape)
+    uniform = fitted.rng.random(low.shape)
+    filled = np.where(is_known, low + (high - low) * uniform, uniform)
     refuse_nan(filled[is_known], "A residual")
 
     def process(values: np.ndarray) -> np.ndarray:
         share = np.searchsorted(np.sort(values), levels, side="right") / len(values)
         return np.sqrt(len(values)) * (share - levels)
 
-    scores = np.where(is_known, scipy.special.ndtri(np.clip(filled, _MARGIN, 1 - _MARGIN)), 0.0)
-    counts = is_known.sum(axis=1)
+    scores = np.where(is_summed, scipy.special.ndtri(np.clip(filled, _MARGIN, 1 - _MARGIN)), 0.0)
+    counts = is_summed.sum(axis=1)
     together = scipy.special.ndtr(scores.sum(axis=1)[counts > 0] / np.sqrt(counts[counts > 0]))
     by_column = {
         str(name): process(filled[:, group][is_known[:, group]])
@@ -63,6 +66,24 @@ def check_residuals(
     }
     bound = scipy.stats.kstwobign.isf((1 - LEVEL) / (len(by_column) + 1))
     return ResidualCheck(by_column, process(together), bound)
+
+
+def _later_gaps(fitted: FittedJoint) -> np.ndarray:
+    """The columns that are missing whenever a certain other one is censored, as later gaps are.
+
+    A row's count of cells then depends on its residuals, so the sum over just those is not normal.
+    """
+    right, is_known = fitted.mask("right_censored"), ~fitted.mask("missing")
+    by_chance = np.outer(right.sum(axis=0), is_known.mean(axis=0))
+    hides = (right.T.astype(float) @ is_known == 0) & (by_chance > _MANY_ROWS)
+    if len(backwards := np.argwhere(np.tril(hides))):
+        first, second = (fitted.tree.columns[i] for i in backwards[0])
+        warn(
+            f"{second!r} is missing whenever {first!r} is censored, as a later gap time is, so "
+            "its residuals are not uniform under a true model. Put the tree's columns in the order "
+            "of the gaps, or use plots.kaplan_meier and plots.tau with window=nac.GapTimes(...)."
+        )
+    return hides.any(axis=0)
 
 
 def _warn_of_later_terminal_event(fitted: FittedJoint) -> None:

@@ -13,6 +13,7 @@ from scipy import stats
 import numpyro_nac as nac
 from numpyro_nac import plots
 from numpyro_nac.fit.follow_up import FollowUp
+from numpyro_nac.fit.intervals import prediction_interval
 from numpyro_nac.fit.joints import FittedJoint
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:test_checks")
@@ -111,6 +112,34 @@ def test_the_true_model_passes_once_death_is_said_to_censor():
         draw(plots.residuals, TRUE, value, **masks)
 
 
+def test_residuals_of_true_gap_times_stay_in_their_band():
+    end = np.random.default_rng(1).uniform(0.3, 1.8, (3000, 1))
+    value, masks = gaps(clayton_times(2.0, (3000, 2)), end)
+    ax = draw(plots.residuals, TRUE, value, **masks)
+    assert max(np.abs(x.get_ydata()).max() for x in ax.lines) < ax.patches[0].get_bbox().y1
+    with pytest.raises(UserWarning, match="'a' is missing whenever 'b' is censored"):
+        draw(plots.residuals, TRUE, value[:, ::-1], **{k: x[:, ::-1] for k, x in masks.items()})
+
+
+def test_a_band_of_few_tables_still_holds_95_percent_of_others():
+    low, high = prediction_interval(np.random.default_rng(0).random((40, 20_000)))
+    assert np.mean(high - low) == pytest.approx(0.95, abs=0.002)
+
+
+def test_a_function_may_leave_a_column_that_is_no_time_alone():
+    def signed(value):
+        joint = nac.NestedArchimedean(PAIR, nac.Independence(), dist.Normal(), right_censored=right)
+        numpyro.sample("value", joint, obs=value)
+
+    value, right = np.array([[-3.0, 1.0], [5.0, 2.0]]), np.array([False, True])
+    fitted = FittedJoint((signed, {}), (value,), {}, None, 1, None)
+    follow_up = FollowUp(fitted, lambda complete, end: np.where(right, end, np.inf))
+    table = follow_up.censor(np.array([[4.0, 9.0], [-1.0, 1.5]]))
+    np.testing.assert_array_equal(table.value, [[4.0, 1.0], [-1.0, 1.5]])
+    with pytest.raises(ValueError, match="takes column 'a' for times"):
+        FollowUp(fitted, nac.TerminalEvent("b"))
+
+
 def test_landmarks_catch_a_wrong_family_that_has_the_right_tau():
     rng = np.random.default_rng(0)  # a Gumbel pair with tau = 1/2, by its Levy frailty
     value = np.sqrt(rng.exponential(size=(1000, 2)) * 2 * rng.normal(size=(1000, 1)) ** 2)
@@ -190,6 +219,8 @@ def test_a_model_still_gets_a_keyword_that_it_takes():
         assert got[-1] == (False, "own", "own")
     # This model hands its keywords on, to a distribution that does not know this one.
     assert "log_prior" in nac.to_arviz(TRUE, value, log_prior=True, log_likelihood=False)
+    with pytest.raises(TypeError, match="Pass posterior_predictive=True too"):
+        nac.to_arviz(TRUE, value, window=nac.GapTimes())
 
 
 def latent_model(lower, upper):
