@@ -101,12 +101,21 @@ def _curves(fitted: FittedJoint, row: int, columns: Sequence[int], times: np.nda
 def patient_times(fitted: FittedJoint, row: int, columns: Sequence[int], count: int) -> np.ndarray:
     """Even steps that cover the row's history, and most of its margins' finite mass."""
     draws = np.array([table[row, columns] for table in fitted.tables(200, margins_only=True)])
-    known = fitted.data()[row][~fitted.mask("missing")[row]]
+    known = fitted.data()[row][~fitted.mask("missing")[row] & on_one_scale(fitted, columns)]
     draws, known = draws[np.isfinite(draws)], known[np.isfinite(known)]
     if not draws.size:
         raise ValueError("Nearly every row is cured, so the curves have no scale. Pass times.")
     low, high = np.quantile(draws, [0.005, 0.8])
     return np.linspace(min(low, 0.0), max(high, 2 * known.max(initial=0.0)), count)
+
+
+def on_one_scale(fitted: FittedJoint, columns: Sequence[int]) -> np.ndarray:
+    """Which columns may share an axis with these: a count or a signed value is no time."""
+    margins = parts_of(fitted.components[0]).margins
+    low = np.atleast_1d(margins.bounds()[0])
+    is_signed = (low < 0).reshape(-1, low.shape[-1]).any(axis=0)
+    kinds = np.broadcast_to(np.where(margins.are_discrete, 2, is_signed), fitted.tree.dim)
+    return np.isin(kinds, kinds[list(columns)])
 
 
 def _refuse_margins_that_cannot_be_stacked(joint: AnyJoint) -> None:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from numpyro_nac.arrays.concrete import as_float_array
 from numpyro_nac.fit.joints import FittedJoint
-from numpyro_nac.fit.prediction import patient_bands, patient_times
+from numpyro_nac.fit.prediction import on_one_scale, patient_bands, patient_times
 from numpyro_nac.fit.reader import Fit
 from numpyro_nac.fit.windows import positions
 from numpyro_nac.plots import _canvas
@@ -82,7 +82,8 @@ def patient(
         if band is not None:
             ax.fill_between(grid, band.low[i], band.high[i], color=colour, alpha=0.2, linewidth=0)
     value, what = fitted.data()[index], _canvas.value_label(fitted.components)
-    for column in np.flatnonzero(~is_open & (value >= grid[0]) & (value <= grid[-1])).tolist():
+    is_marked = ~is_open & on_one_scale(fitted, chosen) & (value >= grid[0]) & (value <= grid[-1])
+    for column in np.flatnonzero(is_marked).tolist():
         ax.vlines(value[column], 0, 1, color=_canvas.GREY, linestyle=":", linewidth=1)
         style: dict[str, Any] = {"rotation": 90, "fontsize": "small", "color": _canvas.GREY}
         ax.text(value[column], 0.02, f"{prefix}{names[column]}", ha="right", **style)

@@ -9,6 +9,8 @@ from scipy import stats
 
 import numpyro_nac as nac
 from numpyro_nac import plots
+from numpyro_nac.fit.joints import FittedJoint
+from numpyro_nac.fit.prediction import on_one_scale
 from numpyro_nac.fit.residuals import residual_ranges
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:test_kinds_of_joint")
@@ -75,6 +77,15 @@ def test_a_count_and_a_cured_cell_leave_their_residuals_a_range():
     count, exact = stats.poisson(2).cdf, 0.6 * -np.expm1(-1)
     expected = [[[0, 0.6], [count(2), exact]], [[count(0), 1], [count(3), exact]]]
     np.testing.assert_allclose(residual_ranges(joint, value), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("other", "is_a_time"),
+    [(dist.Poisson(2.0), False), (dist.Normal(), False), (dist.Weibull(1.0, 2.0), True)],
+)
+def test_only_times_are_marked_on_a_patients_time_axis(other, is_a_time):
+    fitted = FittedJoint((independent, {}), (np.ones(2), [other, MARGINS[1]]), {}, None, 1, None)
+    assert on_one_scale(fitted, [1]).tolist() == [is_a_time, True]
 
 
 def test_counts_and_cured_draws_are_checked():
