@@ -51,11 +51,12 @@ class CensoredJoint(NamedTuple):
         return result, self.log_orthant(self.floor, above=True)
 
     def log_prob(self, value: Array) -> Array:
-        result, log_seen = self.log_likelihood_and_seen(value)
-        if log_seen is not None:
-            is_impossible = (result == -jnp.inf) | (log_seen == -jnp.inf)
-            result = unless(is_impossible, -jnp.inf, result - log_seen)
-        return self._for_all_rows(result)
+        cells, is_bad = self.cells(value)
+        result = log_mass(self.joint, cells, self.most_two_sided)
+        if self.censoring.entry is not None:  # left truncation: divide by P(all X > entry)
+            log_seen = self.log_orthant(self.floor, above=True)
+            result, is_bad = result - log_seen, is_bad | (log_seen == -jnp.inf)
+        return self._for_all_rows(unless(is_bad, -jnp.inf, result))
 
     def log_prob_error(self, value: Array) -> Array:
         cells, is_bad = self.cells(value)
