@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
-from numpyro_nac.arrays.concrete import array_module, keep_concrete
+from numpyro_nac.arrays.concrete import AnyArray, array_module, keep_concrete
 from numpyro_nac.margins.times import arguments
 from numpyro_nac.margins.times.base import TimeMargin
 from numpyro_nac.margins.times.pieces import Pieces
@@ -94,9 +94,9 @@ class SplineHazard(_Baseline):
         name = type(self).__name__
         if isinstance(degree, bool) or not isinstance(degree, Integral) or degree < 0:
             raise ValueError(f"{name}'s degree must be a whole number from 0, but is {degree!r}.")
-        self.degree = int(degree)
-        self.knots = arguments.as_vectors(knots, f"{name}'s knots")
-        self.weights = arguments.as_vectors(weights, f"{name}'s weights")
+        self.degree: int = int(degree)
+        self.knots: AnyArray = arguments.as_vectors(knots, f"{name}'s knots")
+        self.weights: AnyArray = arguments.as_vectors(weights, f"{name}'s weights")
         count = self.knots.shape[-1]
         if count < 2:
             raise ValueError(f"{name}'s knots include both ends, so it needs at least 2 of them.")
