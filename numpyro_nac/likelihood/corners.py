@@ -32,7 +32,7 @@ _LEAST_CELLS = 4096
 _CHUNK = 64
 
 _Sum = tuple[Array, tuple[Array, Array]]
-"""For each row, a sum of corners over the largest; that corner's log; and the sum's noise in eps."""
+"""For each row, a sum of corners over the largest; that corner's log; and its noise in eps."""
 
 
 def log_box_mass(

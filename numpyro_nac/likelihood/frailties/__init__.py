@@ -1,8 +1,8 @@
 """The mass of a box with any number of two-sided cells, at a cost that is polynomial in them.
 
 From the leaves up, each node multiplies its cells' and its children's messages (``messages``) on a
-grid of its frailty (``scales``), and writes the product as a few terms (``kernels``). Those cross its
-edge exactly, by the generator's own series, so no frailty's distribution is ever needed.
+grid of its frailty (``scales``), and writes the product as a few terms (``kernels``). Those cross
+its edge exactly, by the generator's own series, so no frailty's distribution is ever needed.
 """
 
 import math
@@ -40,7 +40,7 @@ def log_box_mass(
     only rounding, and costs nothing.
     """
     root, below = _resolutions(tree, density)
-    scales = find_scales(tree, generators, boxes, root.order, below.order)
+    scales, boxes = find_scales(tree, generators, boxes, root.order, below.order)
     integrate = partial(_integrate, tree, root, below, scales)
     zero = jnp.zeros((), boxes.log_t.dtype)
     if states_error:
@@ -59,7 +59,8 @@ def log_box_mass(
 def _resolutions(tree: Tree, density: float) -> tuple[Resolution, Resolution]:
     """The root's, and that of all other nodes."""
     orders = tree.dim + _EXTRA_ORDER, int(sizes(tree)[1:].max(initial=1)) + _EXTRA_ORDER
-    counts = [4 * math.ceil(density * math.sqrt(order) / 4) for order in orders]
+    # A small node needs fewer kernels for each e-fold of V, but tends to span more of them.
+    counts = [4 * math.ceil(density * math.sqrt(max(order, 36)) / 4) for order in orders]
     # One loop serves all parents, so their grids have one size.
     return Resolution(orders[0], counts[0]), Resolution(
         orders[1], counts[not any(tree.parents[1:])]
@@ -137,7 +138,7 @@ def _climb(
         return jax.tree.map(lambda x, y: x.at[slot].set(y), sent, message), None
 
     steps = slots[1:], Edges.of(tree, generators), own, lower
-    # In pre-order a child follows its parent, so in reverse its message is complete when it is read.
+    # In pre-order a child follows its parent, so in reverse its message is whole when it is read.
     return jax.tree.map(lambda x: x[0], lax.scan(send, sent, steps, reverse=True)[0])
 
 

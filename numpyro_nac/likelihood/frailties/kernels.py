@@ -17,7 +17,6 @@ import math
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve
 
 from numpyro_nac.kernel import transfer
 from numpyro_nac.kernel.polynomial import pad
@@ -67,13 +66,12 @@ def as_terms(message: Message, scales: Scales, resolution: Resolution, doubt: Ar
 
 def _offsets(message: Message, grid: GridValues, least: Array, order: int) -> TermValues:
     """The x whose kernels touch the message at every other point, eased into (least, width)."""
-    x = (order - jnp.clip(message.power[:, ::2], 0, order - 1)) / grid[:, ::2]
-    return least + _at_most(jnp.hypot(x, least) - least, message.width[:, None] - least)
-
-
-def _at_most(x: Array, limit: Array) -> Array:
-    limit = jnp.maximum(limit, 0.0)
-    return x * (limit / jnp.hypot(x, limit))
+    grid, span = grid[:, ::2], jnp.maximum(message.width[:, None] - least, 0.0)
+    x = jnp.hypot((order - jnp.clip(message.power[:, ::2], 0, order - 1)) / grid, least) - least
+    smaller, larger = jnp.minimum(x, span), jnp.maximum(x, span)
+    eased = smaller * (1 + (smaller / larger) ** 4) ** -0.25
+    # The message at the grid's top also draws on smaller x. The shapes here are empirical.
+    return least + eased * (1 - 0.8 * grid**2)
 
 
 def _fit(kernels: Array, target: GridValues, doubt: GridValues) -> TermValues:
@@ -82,16 +80,46 @@ def _fit(kernels: Array, target: GridValues, doubt: GridValues) -> TermValues:
     # Kernels may be nearly alike. The ridge is the least that keeps the factorisation safe.
     ridge = 8 * count * jnp.finfo(kernels.dtype).eps
     gram = jnp.einsum("rip,rjp->rij", kernels, kernels, precision="highest")
-    gram *= 1 + np.eye(count, dtype=gram.dtype) * ridge
-    factor = lax.linalg.cholesky(gram, symmetrize_input=False), True
+    factor = _inverse_cholesky(gram * (1 + np.eye(count, dtype=gram.dtype) * ridge))
 
     def solve(values: GridValues) -> TermValues:
-        return cho_solve(factor, jnp.sum(kernels * values[:, None], axis=-1)[..., None])[..., 0]
+        moments = once(jnp.sum(kernels * values[:, None], axis=-1))
+        return jnp.sum(
+            factor * once(jnp.sum(factor * moments[:, None], axis=-1))[..., None], axis=1
+        )
 
+    def missed(weights: TermValues) -> GridValues:
+        return once(target - jnp.sum(kernels * weights[..., None], axis=1))
+
+    # An inverse keeps only four digits of the fit, so what it misses is fitted again.
     weights = solve(target)
-    misses = lax.stop_gradient(jnp.abs(jnp.sum(kernels * weights[..., None], axis=1) - target))
+    weights += solve(missed(weights))
+    misses = jnp.abs(lax.stop_gradient(missed(weights)))
     misses = jnp.maximum(misses, jnp.pad(misses[:, 1:], ((0, 0), (0, 1))))
     return weights + solve(misses * doubt)
+
+
+def _inverse_cholesky(gram: Array) -> Array:
+    """The triangular T with T gram T' = 1, by elimination.
+
+    JAX's batched LAPACK calls wait on XLA's own threads, and two at once can hang on two cores.
+    """
+    count = gram.shape[-1]
+
+    def eliminate(index: Array, table: Array) -> Array:
+        # The columns before ``index`` hold T so far, and the others what is left of the matrix.
+        places = jnp.arange(count)
+        row = lax.dynamic_index_in_dim(table, index, axis=1)
+        pivot = lax.dynamic_index_in_dim(row, index, axis=2)
+        multiples = once(jnp.where(places > index, row / pivot, 0.0)).mT
+        own = once(jnp.where(places == index, 1.0, row))
+        return (
+            jnp.where((places == index) & (places > index)[:, None], 0.0, table) - multiples * own
+        )
+
+    table = lax.fori_loop(0, count, eliminate, gram)
+    pivots = jnp.diagonal(table, axis1=1, axis2=2)[..., None]
+    return (jnp.tril(table, -1) + np.eye(count, dtype=gram.dtype)) * lax.rsqrt(pivots)
 
 
 def _poisson_tail(is_saturated: Array, least: Array, order: int, doubt: Array) -> list[Terms]:

@@ -61,8 +61,8 @@ def of_cells(
     log_t, log_width, observed, two_sided = cells
     width = jnp.where(two_sided, in_units(jnp.where(two_sided, log_width, 0.0), log_top), 0.0)
     # Each of these cells gives V times a constant, and times (1 - exp(-V width)) / (V width).
-    is_active, most = observed | two_sided, 0.3 * transfer.log_range(grid)
-    log_factor = jnp.where(two_sided, jnp.minimum(log_width + log_top, most), observed * log_top)
+    is_active = observed | two_sided
+    log_factor = jnp.where(two_sided, log_width, 0.0) + is_active * log_top
     log_factor, count = log_factor.sum(axis=0), is_active.sum(axis=0).astype(grid.dtype)
     rate = width[..., None] * grid
     decay = mean_decay(rate)

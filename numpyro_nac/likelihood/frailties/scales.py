@@ -38,7 +38,7 @@ class Scales(NamedTuple):
     least_width: Array
     """The least that one two-sided cell adds to it."""
     is_saturated: Array
-    """Whether V can pass ``top``, where every two-sided cell is as good as sure to be in its box."""
+    """Whether V can pass ``top``, where each two-sided cell is all but sure to be in its box."""
 
     def log_unit(self, order: int) -> Array:
         """The V up to which a Taylor series at the far corner counts."""
@@ -61,15 +61,15 @@ class Scales(NamedTuple):
         root, count = math.sqrt(resolution.order), resolution.num_kernels
         knee = jnp.minimum(2 * root / self.width, 1e3)[..., None]
         span, along = jnp.log1p(1 / knee), (places / (2 * count)).astype(knee.dtype)
-        # A span that is too long for the kernels is covered from the top, and then ever more thinly.
-        fine = jnp.minimum(span, 3.7 * (count / root) ** 0.55)
+        # A span that is too long is covered from the top, and then ever more thinly.
+        fine = jnp.minimum(span, max(3.7 * (count / root) ** 0.55, 1.2 * count / root))
         bend = 4 + 3 * jnp.log1p(span - fine)
         thin = (span - fine) * (1 - jnp.expm1(bend * along) / jnp.expm1(bend))
         return knee * jnp.expm1(fine * (1 - along) + thin)
 
 
 def in_units(log_t: Array, log_top: Array) -> Array:
-    """t times top. Past e^200 it is cut short, since only a V that small could tell."""
+    """t times top, cut short a little past the widths that ``find_scales`` leaves."""
     return jnp.exp(jnp.minimum(log_t + log_top, 0.3 * log_range(log_t)))
 
 
@@ -96,15 +96,34 @@ class _Extent(NamedTuple):
 
     def probe(self) -> Array:
         """The near corner's log t. At t = 0 derivatives may be infinite, so then one just above."""
-        above_zero = jnp.where(self.least_width < jnp.inf, self.least_width - 5, -3.0)
+        above_zero = jnp.minimum(self.least_width - 5, -3.0)
         return jnp.where(self.near == -jnp.inf, above_zero, self.near)
 
 
 def find_scales(
     tree: Tree, generators: NodeGenerators, boxes: Boxes, root_order: int, order: int
+) -> tuple[Scales, Boxes]:
+    """The scales, and the boxes with no width past e^200 / top, which is as good as infinite.
+
+    That cut changes the widths above it, so the scales are found twice.
+    """
+    generators, fixed = lax.stop_gradient((generators, boxes))
+
+    def refine(limits: Array, _: None) -> tuple[Array, tuple[Scales, Array]]:
+        cut = fixed._replace(log_width=jnp.minimum(fixed.log_width, limits))
+        scales = _scales(tree, generators, cut, root_order, order)
+        log_top = scales.log_top[np.array(tree.column_nodes)].T
+        return 0.28 * log_range(log_top) - log_top, (scales, limits)
+
+    found = lax.scan(refine, jnp.full_like(fixed.log_t, jnp.inf), length=2)[1]
+    scales, limits = jax.tree.map(lambda x: x[-1], found)
+    return scales, boxes._replace(log_width=jnp.minimum(boxes.log_width, limits))
+
+
+def _scales(
+    tree: Tree, generators: NodeGenerators, boxes: Boxes, root_order: int, order: int
 ) -> Scales:
     """Given the row, V is at most as large as if every cell were observed at the near corner."""
-    generators, boxes = lax.stop_gradient((generators, boxes))
     extents = _own_extents(tree, boxes)
 
     def climb(extents: _Extent, step: tuple[Array, Edges]) -> tuple[_Extent, tuple[Array, Array]]:
@@ -152,9 +171,7 @@ def _own_extents(tree: Tree, boxes: Boxes) -> _Extent:
 def _cross(own: _Extent, order: int, expand: Expand) -> tuple[_Extent, tuple[Array, Array]]:
     """What a node adds to its parent's extent, and its edge's ``_growth``."""
     has_width, probe = own.least_width < jnp.inf, own.probe()
-    # A width of e^300 times the near corner is as good as infinite.
-    reach = jnp.maximum(probe, 0.0) + 0.4 * log_range(probe)
-    ends = (jnp.logaddexp(own.near, jnp.minimum(w, reach)) for w in (own.width, own.least_width))
+    ends = (jnp.logaddexp(own.near, width) for width in (own.width, own.least_width))
     log_t = jnp.stack([probe, *(jnp.where(has_width, end, probe) for end in ends)], axis=1)
     log_h, slopes = expand(log_t, order - 1)
     near = jnp.where(own.near == -jnp.inf, -jnp.inf, log_h[:, 0])
