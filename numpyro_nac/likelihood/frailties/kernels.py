@@ -91,7 +91,7 @@ def _fit(kernels: Array, target: GridValues, doubt: GridValues) -> TermValues:
     def missed(weights: TermValues) -> GridValues:
         return once(target - jnp.sum(kernels * weights[..., None], axis=1))
 
-    # An inverse keeps only four digits of the fit, so what it misses is fitted again.
+    # The ridge holds the fit back, so what it misses is fitted again.
     weights = solve(target)
     weights += solve(missed(weights))
     misses = jnp.abs(lax.stop_gradient(missed(weights)))
@@ -100,26 +100,26 @@ def _fit(kernels: Array, target: GridValues, doubt: GridValues) -> TermValues:
 
 
 def _inverse_cholesky(gram: Array) -> Array:
-    """The triangular T with T gram T' = 1, by elimination.
+    """T with T L = 1, where L L' is ``gram``. The rows are on the first axis.
 
-    JAX's batched LAPACK calls wait on XLA's own threads, and two at once can hang on two cores.
+    Solving L T = 1 instead would cost the fit half its digits (Du Croz and Higham, 1992). JAX's
+    batched LAPACK calls wait on XLA's own threads, and two at once can hang on two cores.
     """
-    count = gram.shape[-1]
+    gram = once(jnp.moveaxis(gram, 0, -1))
+    count, places = len(gram), jnp.arange(len(gram))[:, None]
 
-    def eliminate(index: Array, table: Array) -> Array:
-        # The columns before ``index`` hold T so far, and the others what is left of the matrix.
-        places = jnp.arange(count)
-        row = lax.dynamic_index_in_dim(table, index, axis=1)
-        pivot = lax.dynamic_index_in_dim(row, index, axis=2)
-        multiples = once(jnp.where(places > index, row / pivot, 0.0)).mT
-        own = once(jnp.where(places == index, 1.0, row))
-        return (
-            jnp.where((places == index) & (places > index)[:, None], 0.0, table) - multiples * own
-        )
+    # Both loops keep a matrix by its columns, so each step sums over the first axis.
+    def factorise(j: Array, columns: Array) -> Array:
+        rest = once(gram[j] - jnp.sum(columns * columns[:, j, None], axis=0))
+        return columns.at[j].set(jnp.where(places >= j, rest * lax.rsqrt(rest[j]), 0.0))
 
-    table = lax.fori_loop(0, count, eliminate, gram)
-    pivots = jnp.diagonal(table, axis1=1, axis2=2)[..., None]
-    return (jnp.tril(table, -1) + np.eye(count, dtype=gram.dtype)) * lax.rsqrt(pivots)
+    def invert(step: Array, columns: Array) -> Array:
+        j = count - 1 - step
+        rest = once((places == j) - jnp.sum(columns * factor[j, :, None], axis=0))
+        return columns.at[j].set(rest / factor[j, j])
+
+    factor = lax.fori_loop(0, count, factorise, jnp.zeros_like(gram))
+    return lax.fori_loop(0, count, invert, jnp.zeros_like(gram)).T
 
 
 def _poisson_tail(is_saturated: Array, least: Array, order: int, doubt: Array) -> list[Terms]:
