@@ -60,9 +60,8 @@ def log_box_mass(
     most = int(counts.max())
     if num_points is not None and 2**most <= min(num_points, 2**MOST_FOR_CORNERS):
         num_points = None
-    few = _FEW if num_points is None else min(num_points.bit_length() - 1, _FEW)
-    few = few if tree.dim <= MOST_COLUMNS_FOR_FRAILTIES else MOST_FOR_CORNERS
-    is_at_once = counts <= min(few, _FEW)
+    few = _FEW if tree.dim <= MOST_COLUMNS_FOR_FRAILTIES else MOST_FOR_CORNERS
+    is_at_once = counts <= _FEW
     if np.sum(2.0 ** counts[is_at_once]) * tree.dim > _MOST_CELLS_AT_ONCE:
         is_at_once &= counts <= _VERY_FEW
     if is_at_once.all():
@@ -127,7 +126,8 @@ def _block(tree: Tree, plan: _Plan, *block: Any) -> tuple[Array, Array]:
 
     def by_frailties(generators: NodeGenerators, boxes: Boxes) -> tuple[Array, Array]:
         arguments = generators.by_node(), Boxes(*(array.T for array in boxes))
-        return frailties.log_box_mass(tree, plan.density, plan.states_error, *arguments)
+        log_mass, error = frailties.log_box_mass(tree, plan.density, *arguments)
+        return log_mass, jnp.where(plan.states_error | (error == jnp.inf), error, 0.0)
 
     generators, boxes = rows_first(block)
     count, zeros = boxes.two_sided.sum(axis=-1), jnp.zeros_like(boxes.log_t[:, 0])

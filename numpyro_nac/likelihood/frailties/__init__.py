@@ -23,37 +23,44 @@ from numpyro_nac.likelihood.frailties import messages
 from numpyro_nac.likelihood.frailties.edges import Edges, Expand, root_expansion
 from numpyro_nac.likelihood.frailties.kernels import FAR, NEAR, as_terms
 from numpyro_nac.likelihood.frailties.messages import Message
-from numpyro_nac.likelihood.frailties.scales import Resolution, Scales, find_scales, in_units
+from numpyro_nac.likelihood.frailties.scales import (
+    NEGLIGIBLE,
+    Resolution,
+    Scales,
+    find_scales,
+    in_units,
+)
 from numpyro_nac.numerics.rounding import error_from_drift
 from numpyro_nac.tree import Tree, sizes
 
 # A kernel's order passes its node's degree by this, which makes the density c(x) smooth.
 _EXTRA_ORDER = 4
+# The error is relative to the result. Near 1, the true mass may be any amount smaller.
+_MOST_ERROR = 0.5
 
 
 def log_box_mass(
-    tree: Tree, density: float, states_error: bool, generators: NodeGenerators, boxes: Boxes
+    tree: Tree, density: float, generators: NodeGenerators, boxes: Boxes
 ) -> tuple[RowValues, RowValues]:
-    """Each row's log mass, and a bound on its error. ``generators`` has the nodes first.
+    """Each row's log mass, and an estimate of its error. ``generators`` has the nodes first.
 
-    A node of order K gets ``density`` sqrt(K) kernels. Without ``states_error`` the bound covers
-    only rounding, and costs nothing.
+    A node of order K gets ``density`` sqrt(K) kernels. A row that is given up has an error of inf.
     """
     root, below = _resolutions(tree, density)
+    count = boxes.two_sided.sum(axis=-1)
     scales, boxes = find_scales(tree, generators, boxes, root.order, below.order)
     integrate = partial(_integrate, tree, root, below, scales)
     zero = jnp.zeros((), boxes.log_t.dtype)
-    if states_error:
-        log_mass, error = jax.jvp(partial(integrate, generators, boxes), (zero,), (zero + 1,))
-    else:
-        log_mass, error = integrate(generators, boxes, zero), zero
+    log_mass, error = jax.jvp(partial(integrate, generators, boxes), (zero,), (zero + 1,))
     # Each V t comes from the sum of two logs, and has their rounding.
     size = jnp.abs(log_mass) + root.order * jnp.abs(scales.log_top).max(axis=0)
     error = jnp.abs(error) + 16 * jnp.finfo(zero.dtype).eps * size
+    error += NEGLIGIBLE * (count - boxes.two_sided.sum(axis=-1))
     if may_cancel(tree, generators):
         rough = integrate(generators.roughened(), lax.stop_gradient(boxes), zero)
         error += error_from_drift(rough - log_mass)
-    return log_mass, lax.stop_gradient(jnp.where(error == error, error, jnp.inf))
+    is_known = scales.is_in_range.all(axis=0) & (error < _MOST_ERROR)
+    return log_mass, lax.stop_gradient(jnp.where(is_known, error, jnp.inf))
 
 
 def _resolutions(tree: Tree, density: float) -> tuple[Resolution, Resolution]:

@@ -20,6 +20,11 @@ from numpyro_nac.likelihood.frailties.edges import Edges, Expand, root_expansion
 from numpyro_nac.numerics.logspace import log1mexp
 from numpyro_nac.tree import Tree
 
+# The share of a row's mass that each cell may gain, if its far end is dropped.
+NEGLIGIBLE = 1e-10
+# The part of the floats' range, in logs, that a width may take. Hessians have its third power.
+_MOST = 0.3
+
 
 class Resolution(NamedTuple):
     """How a node's message is approximated."""
@@ -39,6 +44,8 @@ class Scales(NamedTuple):
     """The least that one two-sided cell adds to it."""
     is_saturated: Array
     """Whether V can pass ``top``, where each two-sided cell is all but sure to be in its box."""
+    is_in_range: Array
+    """Whether floats hold the node's t at both corners."""
 
     def log_unit(self, order: int) -> Array:
         """The V up to which a Taylor series at the far corner counts."""
@@ -69,8 +76,8 @@ class Scales(NamedTuple):
 
 
 def in_units(log_t: Array, log_top: Array) -> Array:
-    """t times top, cut short a little past the widths that ``find_scales`` leaves."""
-    return jnp.exp(jnp.minimum(log_t + log_top, 0.3 * log_range(log_t)))
+    """t times top. It is kept finite in a row that is not in range, and so is given up."""
+    return jnp.exp(jnp.minimum(log_t + log_top, _MOST * log_range(log_t)))
 
 
 def gamma_quantile(shape: int) -> float:
@@ -103,27 +110,34 @@ class _Extent(NamedTuple):
 def find_scales(
     tree: Tree, generators: NodeGenerators, boxes: Boxes, root_order: int, order: int
 ) -> tuple[Scales, Boxes]:
-    """The scales, and the boxes with no width past e^200 / top, which is as good as infinite.
+    """The scales, and the boxes without the far ends that make no difference.
 
-    That cut changes the widths above it, so the scales are found twice.
+    The frailties are associated, so the share of a row's mass that lies past a cell's far end is at
+    most u there, over the copula at the near corner. That takes one pass, and the scales another.
     """
     generators, fixed = lax.stop_gradient((generators, boxes))
+    by_row = jax.tree.map(lambda x: jnp.moveaxis(x, 0, 1), generators)
+    far_end = jnp.where(fixed.two_sided, fixed.at(1.0), 0.0)
+    far_hazard = jnp.exp(by_row.map_columns(tree, lambda g, t: g.loglog_psi(t), far_end))
 
-    def refine(limits: Array, _: None) -> tuple[Array, tuple[Scales, Array]]:
-        cut = fixed._replace(log_width=jnp.minimum(fixed.log_width, limits))
-        scales = _scales(tree, generators, cut, root_order, order)
-        log_top = scales.log_top[np.array(tree.column_nodes)].T
-        return 0.28 * log_range(log_top) - log_top, (scales, limits)
+    def refine(two_sided: Array, _: None) -> tuple[Array, tuple[Scales, Array]]:
+        kept = fixed._replace(two_sided=two_sided)
+        scales, log_near = _scales(tree, generators, kept, root_order, order)
+        is_open = far_hazard + log_near > -math.log(NEGLIGIBLE)
+        return two_sided & ~is_open, (scales, two_sided)
 
-    found = lax.scan(refine, jnp.full_like(fixed.log_t, jnp.inf), length=2)[1]
-    scales, limits = jax.tree.map(lambda x: x[-1], found)
-    return scales, boxes._replace(log_width=jnp.minimum(boxes.log_width, limits))
+    found = lax.scan(refine, fixed.two_sided, length=2)[1]
+    scales, two_sided = jax.tree.map(lambda x: x[-1], found)
+    return scales, boxes._replace(two_sided=two_sided)
 
 
 def _scales(
     tree: Tree, generators: NodeGenerators, boxes: Boxes, root_order: int, order: int
-) -> Scales:
-    """Given the row, V is at most as large as if every cell were observed at the near corner."""
+) -> tuple[Scales, Array]:
+    """The scales, and the log of the copula at the near corner.
+
+    Given the row, V is at most as large as if every cell were observed at that corner.
+    """
     extents = _own_extents(tree, boxes)
 
     def climb(extents: _Extent, step: tuple[Array, Edges]) -> tuple[_Extent, tuple[Array, Array]]:
@@ -143,8 +157,8 @@ def _scales(
         edges = Edges.of(tree, generators)
         extents, growths = lax.scan(climb, extents, (below, edges), reverse=True)
     log_t = extents.probe()[0][:, None]
-    bounds = _root_bound(root_expansion(generators)(log_t, root_order - 1)[1], log_t, root_order)
-    bounds = jnp.broadcast_to(bounds, extents.near.shape)
+    log_near, slopes = root_expansion(generators)(log_t, root_order - 1)
+    bounds = jnp.broadcast_to(_root_bound(slopes, log_t, root_order), extents.near.shape)
     if len(below):
         bounds = lax.scan(descend, bounds, (below, edges.parent, *growths))[0]
 
@@ -154,7 +168,11 @@ def _scales(
     is_saturated = ~extents.is_observed & (bounds > log_sure + 1.5) & (log_sure > -jnp.inf)
     log_top = jnp.where(is_saturated, log_sure, bounds)
     widths = (in_units(x, log_top) for x in (extents.width, extents.least_width))
-    return Scales(log_top, *widths, is_saturated)
+    most, near = log_range(log_top), extents.near + log_top
+    is_in_range = (extents.width + log_top < _MOST * most) & ~(
+        jnp.isfinite(near) & (near < -0.9 * most)
+    )
+    return Scales(log_top, *widths, is_saturated, is_in_range), log_near
 
 
 def _own_extents(tree: Tree, boxes: Boxes) -> _Extent:
