@@ -54,10 +54,26 @@ def map_rows_with_notes(
     function: Callable[..., tuple[Array, _Result]], block_size: int, *arguments: Any
 ) -> tuple[RowValues, _Result]:
     """The same, where a second result holds floats for each row that have no derivative."""
+    return _split_rows(function, block_size, False, arguments)
+
+
+def map_rows_with_slope(
+    function: Callable[..., tuple[Array, _Result]], block_size: int, *arguments: Any
+) -> tuple[RowValues, tuple[RowValues, _Result]]:
+    """The same, with the derivative in the last argument among the notes.
+
+    That argument is one number a row. Beside a gradient, its derivative costs almost nothing.
+    """
+    return _split_rows(function, block_size, True, arguments)
+
+
+def _split_rows(
+    function: Callable[..., _Noted], block_size: int, has_slope: bool, arguments: Any
+) -> _Noted:
     arrays, structure = jax.tree.flatten(arguments)
     # Under jit, the function is traced once for its value and its gradient.
     flat = jax.jit(lambda *block: function(*jax.tree.unflatten(structure, block)))
-    run = partial(_map_rows, flat, block_size)
+    run = partial(_map_rows, flat, block_size, has_slope)
     mesh, num_rows = jax.sharding.get_abstract_mesh(), max(map(len, arrays))
     if MESH_AXIS not in mesh.auto_axes or num_rows < 2 * mesh.shape[MESH_AXIS]:
         return run(*arrays)
@@ -69,15 +85,23 @@ def map_rows_with_notes(
     return jax.tree.map(lambda x: x[:num_rows], results)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _map_rows(function: Callable[..., _Noted], block_size: int, *arrays: _RowsFirst) -> _Noted:
-    return in_blocks(function, block_size, arrays)
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _map_rows(
+    function: Callable[..., _Noted], block_size: int, has_slope: bool, *arrays: _RowsFirst
+) -> _Noted:
+    def with_slope(*block: Array) -> _Noted:
+        of_last, last = partial(function, *block[:-1]), block[-1]
+        value, slope, notes = jax.jvp(of_last, (last,), (jnp.ones_like(last),), has_aux=True)
+        return value, (slope, notes)
+
+    return in_blocks(with_slope if has_slope else function, block_size, arrays)
 
 
 @partial(_map_rows.defjvp, symbolic_zeros=True)
 def _map_rows_jvp(
     function: Callable[..., _Noted],
     block_size: int,
+    has_slope: bool,
     arrays: tuple[Array, ...],
     tangents: tuple[Array, ...],
 ) -> tuple[_Noted, _Noted]:
@@ -86,17 +110,19 @@ def _map_rows_jvp(
         for position, tangent in enumerate(tangents)
         if not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
     ]
+    last = len(arrays) - 1
+    varied = moving + [last] * (has_slope and last not in moving)
 
     def value_and_gradients(*block: Array) -> tuple[_Noted, list[Array]]:
         def of_moving(*moved: Array) -> _Noted:
-            replaced = dict(zip(moving, moved, strict=True))
+            replaced = dict(zip(varied, moved, strict=True))
             return function(*(replaced.get(i, array) for i, array in enumerate(block)))
 
-        value, pull_back, notes = jax.vjp(of_moving, *(block[i] for i in moving), has_aux=True)
+        value, pull_back, notes = jax.vjp(of_moving, *(block[i] for i in varied), has_aux=True)
+        found = pull_back(jnp.ones_like(value))
+        notes = (found[-1], notes) if has_slope else notes
         # A row without a finite value has no gradient, and must not spoil the others'.
-        gradients = [
-            jnp.where(jnp.isfinite(value), g, 0.0) for g in pull_back(jnp.ones_like(value))
-        ]
+        gradients = [jnp.where(jnp.isfinite(value), g, 0.0) for g in found[: len(moving)]]
         # Without the barrier, XLA computes the gradients in the transposed order, unvectorised.
         return (value, notes), [jnp.moveaxis(g, -1, 0) for g in once(gradients)]
 

@@ -124,20 +124,16 @@ def _in_blocks(
 def _block(tree: Tree, plan: _Plan, *block: Any) -> tuple[Array, Array]:
     """For generators and boxes with their rows last."""
 
-    def by_frailties(generators: NodeGenerators, boxes: Boxes) -> tuple[Array, Array]:
-        arguments = generators.by_node(), Boxes(*(array.T for array in boxes))
-        log_mass, error = frailties.log_box_mass(tree, plan.density, *arguments)
-        return log_mass, jnp.where(plan.states_error | (error == jnp.inf), error, 0.0)
-
     generators, boxes = rows_first(block)
     count, zeros = boxes.two_sided.sum(axis=-1), jnp.zeros_like(boxes.log_t[:, 0])
     log_mass, error = nothing = zeros, zeros + jnp.inf
+    integrate = partial(frailties.log_box_mass, tree, plan.density, generators, boxes)
     if plan.few < 0:
-        log_mass, error = by_frailties(*block)
+        log_mass, error = integrate()
     elif plan.density:
-        # The gradient is taken inside, or a skip would fill in zeros for all that it has to keep.
-        integrate = partial(map_rows_with_notes, by_frailties, len(count), generators, boxes)
         log_mass, error = lax.cond((count > plan.few).any(), integrate, lambda: nothing)
+    if not plan.states_error:
+        error = jnp.where(error < jnp.inf, 0.0, error)
     if (most := max(plan.few, plan.last_resort)) < 0:
         return log_mass, error
 

@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel import transfer
+from numpyro_nac.kernel.rows import map_rows_with_slope, rows_first
 from numpyro_nac.kernel.shapes import RowValues
 from numpyro_nac.kernel.transfer import Terms, TermValues
 from numpyro_nac.likelihood.boxes import Boxes
@@ -42,25 +43,38 @@ _MOST_ERROR = 0.5
 def log_box_mass(
     tree: Tree, density: float, generators: NodeGenerators, boxes: Boxes
 ) -> tuple[RowValues, RowValues]:
-    """Each row's log mass, and an estimate of its error. ``generators`` has the nodes first.
+    """Each of a few rows' log mass, and an estimate of its error, which is inf if it is given up.
 
-    A node of order K gets ``density`` sqrt(K) kernels. A row that is given up has an error of inf.
+    A node of order K gets ``density`` sqrt(K) kernels.
     """
-    root, below = _resolutions(tree, density)
-    count = boxes.two_sided.sum(axis=-1)
-    scales, boxes = find_scales(tree, generators, boxes, root.order, below.order)
+    doubt = jnp.zeros_like(boxes.log_t[:, 0])
+    of_block = partial(_of_block, tree, *_resolutions(tree, density))
+    log_mass, (of_fits, rest) = map_rows_with_slope(of_block, len(doubt), generators, boxes, doubt)
+    error = jnp.abs(of_fits) + rest
+    return log_mass, jnp.where(error < _MOST_ERROR, error, jnp.inf)
+
+
+def _of_block(
+    tree: Tree,
+    root: Resolution,
+    below: Resolution,
+    generators: NodeGenerators,
+    boxes: Boxes,
+    doubt: RowValues,
+) -> tuple[RowValues, RowValues]:
+    """For arguments with their rows last: the log mass, and its error but for the fits'."""
+    generators, given = generators.by_node(), rows_first(boxes)
+    scales, boxes = find_scales(tree, generators, given, root.order, below.order)
     integrate = partial(_integrate, tree, root, below, scales)
-    zero = jnp.zeros((), boxes.log_t.dtype)
-    log_mass, error = jax.jvp(partial(integrate, generators, boxes), (zero,), (zero + 1,))
+    log_mass = integrate(generators, boxes, doubt[:, None])
     # Each V t comes from the sum of two logs, and has their rounding.
     size = jnp.abs(log_mass) + root.order * jnp.abs(scales.log_top).max(axis=0)
-    error = jnp.abs(error) + 16 * jnp.finfo(zero.dtype).eps * size
-    error += NEGLIGIBLE * (count - boxes.two_sided.sum(axis=-1))
+    error = 16 * jnp.finfo(size.dtype).eps * size
+    error += NEGLIGIBLE * jnp.sum(given.two_sided & ~boxes.two_sided, axis=-1)
     if may_cancel(tree, generators):
-        rough = integrate(generators.roughened(), lax.stop_gradient(boxes), zero)
+        rough = integrate(*lax.stop_gradient((generators.roughened(), boxes, doubt[:, None])))
         error += error_from_drift(rough - log_mass)
-    is_known = scales.is_in_range.all(axis=0) & (error < _MOST_ERROR)
-    return log_mass, lax.stop_gradient(jnp.where(is_known, error, jnp.inf))
+    return log_mass, lax.stop_gradient(jnp.where(scales.is_in_range.all(axis=0), error, jnp.inf))
 
 
 def _resolutions(tree: Tree, density: float) -> tuple[Resolution, Resolution]:

@@ -88,15 +88,10 @@ def _fit(kernels: Array, target: GridValues, doubt: GridValues) -> TermValues:
             factor * once(jnp.sum(factor * moments[:, None], axis=-1))[..., None], axis=1
         )
 
-    def missed(weights: TermValues) -> GridValues:
-        return once(target - jnp.sum(kernels * weights[..., None], axis=1))
-
-    # The ridge holds the fit back, so what it misses is fitted again.
-    weights = solve(target)
-    weights += solve(missed(weights))
-    misses = jnp.abs(lax.stop_gradient(missed(weights)))
+    fixed = lax.stop_gradient(target)
+    misses = jnp.abs(once(fixed - jnp.sum(kernels * solve(fixed)[..., None], axis=1)))
     misses = jnp.maximum(misses, jnp.pad(misses[:, 1:], ((0, 0), (0, 1))))
-    return weights + solve(misses * doubt)
+    return solve(once(target + misses * doubt))
 
 
 def _inverse_cholesky(gram: Array) -> Array:
