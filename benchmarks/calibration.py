@@ -4,66 +4,119 @@ If the prior, the sampler, the likelihood and NUTS all agree, the ranks are unif
 """
 
 import argparse
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro.infer import MCMC, NUTS, Predictive
+from jax import Array
+from numpyro.infer import MCMC, NUTS, Predictive, init_to_median
 from scipy.stats import chisquare
 
 import numpyro_nac as nac
 
-TREE = nac.Tree([0, [1, 2], [3, 4]])
-ROWS, WARMUP, KEPT, THINNING, BINS = 30, 150, 49, 4, 10
+KEPT, BINS = 49, 10
+Seen = tuple[Array, dict[str, Any]]
+"""The values that are left of complete rows, and the distribution's arguments for them."""
 
 
-def model(time: Any = None, censored: Any = None) -> None:
-    theta = numpyro.sample("theta", nac.nesting_prior(TREE, nac.Clayton))
+class Study(NamedTuple):
+    tree: nac.Tree
+    rows: int
+    margins: Callable[[], Any]
+    censor: Callable[[Array, Array], Seen]
+    survival: Any = True
+    warmup: int = 150
+    thinning: int = 4
+
+
+def weibull() -> dist.Weibull:
     scale = numpyro.sample("scale", dist.LogNormal(0, 0.3))
-    shape = numpyro.sample("shape", dist.LogNormal(0, 0.3))
+    return dist.Weibull(scale, numpyro.sample("shape", dist.LogNormal(0, 0.3)))
+
+
+def mixed_margins() -> list[dist.Distribution]:
+    rate = numpyro.sample("rate", dist.LogNormal(1, 0.3))
+    logit = numpyro.sample("logit", dist.Normal(0, 0.5))
+    grade = dist.OrderedLogistic(numpyro.sample("shift", dist.Normal(0, 0.5)), jnp.array([-1, 1.0]))
+    return [dist.Normal(), weibull(), dist.Poisson(rate), dist.Bernoulli(logits=logit), grade]
+
+
+def end_follow_up(key: Array, time: Array, is_time: Any = True) -> Seen:
+    follow_up = jax.random.exponential(key, time.shape) * 1.5
+    censored = (time > follow_up) & is_time
+    return jnp.where(censored, follow_up, time), {"right_censored": censored}
+
+
+def visit(key: Array, time: Array) -> Seen:
+    """Each row has visits at a spacing of its own, until every event has been found."""
+    gap = jax.random.uniform(key, (len(time), 1), minval=0.2, maxval=0.6)
+    last = jnp.floor(time / gap) * gap
+    return last, {"interval_censored": True, "upper": last + gap, "num_points": 256}
+
+
+FIVE = nac.Tree([0, [1, 2], [3, 4]])
+STUDIES = {
+    "right": Study(FIVE, 30, weibull, end_follow_up),
+    "intervals": Study(
+        nac.Tree([list(range(10)), list(range(10, 20))]), 8, weibull, visit, warmup=100, thinning=2
+    ),
+    "discrete": Study(
+        FIVE,
+        30,
+        mixed_margins,
+        partial(end_follow_up, is_time=np.arange(5) == 1),
+        survival=[False, True, False, False, True],
+    ),
+}
+
+
+def model(study: Study, value: Array | None = None, **masks: Any) -> None:
+    theta = numpyro.sample("theta", nac.nesting_prior(study.tree, nac.Clayton))
     joint = nac.NestedArchimedean(
-        TREE, nac.Clayton(theta), dist.Weibull(scale, shape), survival=True, right_censored=censored
+        study.tree, nac.Clayton(theta), study.margins(), survival=study.survival, **masks
     )
-    with numpyro.plate("row", ROWS):
-        numpyro.sample("time", joint, obs=time)
+    with numpyro.plate("row", study.rows):
+        numpyro.sample("value", joint, obs=value)
 
 
-@jax.jit
-def replicate(key: jax.Array) -> tuple[jax.Array, ...]:
-    """The true parameters' ranks, the number of divergences, and the share of censored cells."""
+def replicate(study: Study, key: Array) -> tuple[dict[str, Array], Array]:
+    """The true parameters' ranks, and the number of divergences."""
     prior_key, censoring_key, nuts_key = jax.random.split(key, 3)
-    truth = Predictive(model, num_samples=1, batch_ndims=0)(prior_key)
-    follow_up = jax.random.exponential(censoring_key, truth["time"].shape) * 1.5
-    censored = truth["time"] > follow_up
+    truth = Predictive(partial(model, study), num_samples=1, batch_ndims=0)(prior_key)
+    value, masks = study.censor(censoring_key, truth["value"])
     mcmc = MCMC(
-        NUTS(model, target_accept_prob=0.9),
-        num_warmup=WARMUP,
-        num_samples=KEPT * THINNING,
-        thinning=THINNING,
+        NUTS(partial(model, study, **masks), target_accept_prob=0.9, init_strategy=init_to_median),
+        num_warmup=study.warmup,
+        num_samples=KEPT * study.thinning,
+        thinning=study.thinning,
         progress_bar=False,
     )
-    mcmc.run(nuts_key, jnp.minimum(truth["time"], follow_up), censored)
-    draws = mcmc.get_samples()
-    ranks = [(draws[name] < truth[name]).sum(axis=0) for name in ("theta", "scale", "shape")]
-    return jnp.hstack(ranks), mcmc.get_extra_fields()["diverging"].sum(), censored.mean()
+    mcmc.run(nuts_key, value)
+    ranks = {name: (draws < truth[name]).sum(axis=0) for name, draws in mcmc.get_samples().items()}
+    return ranks, mcmc.get_extra_fields()["diverging"].sum()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", nargs="?", choices=STUDIES, default="right")
     parser.add_argument("--replicates", type=int, default=300)
-    count = parser.parse_args().replicates
+    options = parser.parse_args()
+    study, count = STUDIES[options.study], options.replicates
     numpyro.enable_x64()
-    results = [replicate(key) for key in jax.random.split(jax.random.key(0), count)]
-    ranks, divergences, censored = (np.array(column) for column in zip(*results, strict=True))
+    run = jax.jit(partial(replicate, study))
+    results = [run(key) for key in jax.random.split(jax.random.key(0), count)]
+    ranks, divergences = jax.tree.map(lambda *each: np.array(each), *results)
     print(
-        f"{count} simulated data sets of {ROWS} rows, {censored.mean():.0%} censored; "
+        f"{count} simulated data sets of {study.rows} rows; "
         f"{divergences.sum()} of {count * KEPT} kept draws diverged"
     )
-    names = [f"theta[{node}]" for node in TREE.node_names] + ["scale", "shape"]
-    for name, column in zip(names, ranks.T, strict=True):
+    names = [f"theta[{node}]" for node in study.tree.node_names]
+    for name, column in (dict(zip(names, ranks.pop("theta").T, strict=True)) | ranks).items():
         counts = np.bincount(column * BINS // (KEPT + 1), minlength=BINS)
         print(f"{name:13} ranks by tenth {counts}  chi-square p = {chisquare(counts).pvalue:.2f}")
 

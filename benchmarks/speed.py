@@ -7,6 +7,7 @@ import platform
 import subprocess
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +33,15 @@ import numpyro_nac as nac
 COHORT = WORKLOADS["cohort"]
 SECTIONS = {
     "classical": [("cohort", family) for family in THETAS],
-    "flexible": [("cohort", kind) for kind in ("Weibull", "formula", "neural")],
+    "flexible": [("cohort", kind) for kind in ("formula", "neural")],
     "margins": [("cohort", "logistic"), ("cohort", "Student")],
+    "times": [("cohort", "Weibull"), ("cohort", "spline")],
     "shapes": [(name, family) for name in ("d35", "sectors") for family in ("Clayton", "Gumbel")],
     "wide": [("wide1000", "Clayton"), ("wide8000", "Clayton")],
     "long": [("cohort8523", "Clayton"), ("cohort85229", "Clayton")],
 }
 SAMPLED_ROWS = dict.fromkeys(THETAS, 100_000) | {"formula": 64, "neural": 20_000}
+KNOTS = np.array([0.0, 0.35, 0.75, 1.3, 3.2])  # about the times' quartiles
 PEER_WORKLOADS = ("cohort", "d35", "sectors", "wide1000", "wide8000")
 
 
@@ -78,7 +81,8 @@ def time_likelihood(workload: Workload, kind: str) -> Timing:
         return nac.NestedArchimedean(tree, family(parameters), left_censored=mask).log_prob(u).sum()
 
     def with_margins(parameters: tuple[Array, ...], time: Array, censored: Array) -> Array:
-        theta, margins = parameters[0], dist.Weibull(*parameters[1:])
+        margin = dist.Weibull if kind == "Weibull" else partial(nac.SplineHazard, KNOTS)
+        theta, margins = parameters[0], margin(*parameters[1:])
         joint = nac.NestedArchimedean(
             tree, family(theta), margins, survival=True, right_censored=censored
         )
@@ -94,9 +98,11 @@ def time_likelihood(workload: Workload, kind: str) -> Timing:
         everything = parameters, *df, np.zeros(tree.dim), np.ones(tree.dim)
         values = (u - 0.5) * (3 / 0.48)  # uniform on (-3, 3)
         return measure(jax.value_and_grad(on_the_line), everything, values, censored)
-    if kind != "Weibull":
+    if kind not in ("Weibull", "spline"):
         return measure(jax.value_and_grad(bare), parameters, u, censored)
     everything = parameters, np.ones(tree.dim), np.full(tree.dim, 1.2)
+    if kind == "spline":
+        everything = parameters, np.full((tree.dim, len(KNOTS) + 2), 0.5)
     return measure(
         jax.value_and_grad(with_margins), everything, (-np.log(u)) ** (1 / 1.2), censored
     )
@@ -183,8 +189,9 @@ def print_multiples(entries: list[dict[str, Any]]) -> None:
         if entry["workload"].startswith(("cohort", "sample", "conditional")):
             print(f"{entry['workload']:12}{entry['generator']:9}{entry['us'] / unit:11.1f}")
     times = {entry["generator"]: entry["us"] for entry in entries}
-    if "Student" in times:
-        print(f"Student-t margins over logistic ones: {times['Student'] / times['logistic']:.2f}")
+    for costly, plain in ("Student", "logistic"), ("spline", "Weibull"):
+        if costly in times:
+            print(f"{costly} margins over {plain} ones: {times[costly] / times[plain]:.2f}")
 
 
 def plot(entries: list[dict[str, Any]], path: Path) -> None:

@@ -9,6 +9,7 @@ A status has a letter a column: observed, left, right, interval or missing.
 
 import itertools
 import math
+from collections import Counter
 
 import mpmath as mp
 import numpy as np
@@ -168,14 +169,29 @@ def _mass(spec, generators, box, weibull=None, survival=False, cdfs=None):
 
     remaining = iter(generators)
 
-    def corners(item):
+    def leaf_corners(generator, ends, count):
+        """The signed weight and t at the corners of ``count`` leaves that are alike."""
+        low, high = sorted(ends[:2])
+        if not high > 0:
+            return []
+        near, weight = psi_inverse(generator, high), ends[2] ** count
+        if not low > 0:
+            return [(weight, count * near)]
+        width = psi_inverse(generator, low) - near
+        return [
+            (weight * ((-1) ** j * math.comb(count, j)), count * near + j * width)
+            for j in range(count + 1)
+        ]
+
+    def corners(node):
         """The signed weight and the CDF of this subtree at each corner of its cells."""
-        if not isinstance(item, list):
-            *ends, weight = box[item]
-            low, high = sorted(level(item, end) for end in ends)
-            return [(w, u) for w, u in [(weight, high), (-weight, low)] if u > 0]
-        generator = next(remaining)
-        children = [[(w, psi_inverse(generator, u)) for w, u in corners(c)] for c in item]
+        generator, leaves = next(remaining), [item for item in node if not isinstance(item, list)]
+        alike = Counter((level(c, box[c][0]), level(c, box[c][1]), box[c][2]) for c in leaves)
+        children = [leaf_corners(generator, *pair) for pair in alike.items()] + [
+            [(w, psi_inverse(generator, u)) for w, u in corners(item)]
+            for item in node
+            if isinstance(item, list)
+        ]
         return [
             (mp.fprod(w for w, _ in corner), psi(generator, mp.fsum(t for _, t in corner)))
             for corner in itertools.product(*children)

@@ -225,15 +225,16 @@ def test_traced_masks_need_max_two_sided():
 
 
 @pytest.mark.quick
-def test_too_many_corners_are_refused_at_once():
-    message = "15 cells.*limit is 14.*Latent times"
-    assert flat(20, left_censored=np.arange(20) < 14, right_censored=np.arange(20) >= 14).survival
+def test_too_many_corners_in_too_large_a_tree_are_refused_at_once():
+    message, column = "cells.*300 columns the limit is 14.*Latent times", np.arange(301)
+    assert flat(301, left_censored=column < 14, right_censored=column >= 14).survival
+    assert flat(300, left_censored=True).survival
     with pytest.raises(ValueError, match=message):
-        flat(20, left_censored=np.arange(20) < 15)
+        flat(301, left_censored=column < 15, num_points=256)
     with pytest.raises(ValueError, match=message):
-        jax.eval_shape(lambda m: flat(20, left_censored=m, max_two_sided=15), np.zeros(20, bool))
+        jax.eval_shape(lambda m: flat(301, left_censored=m, max_two_sided=15), column < 0)
     with pytest.raises(ValueError, match=message):
-        jax.eval_shape(lambda: flat(15).log_cdf(np.ones(15)))
+        jax.eval_shape(lambda: flat(301).log_cdf(np.where(column < 15, 1.0, np.inf)))
 
 
 @pytest.mark.parametrize("survival", [True, False])

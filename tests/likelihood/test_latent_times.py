@@ -51,11 +51,9 @@ def test_the_latent_times_integrate_to_the_corner_sum(latent_model):
     np.testing.assert_allclose(integral, exact[0], rtol=0, atol=1e-9)
 
 
-def test_twenty_intervals_are_refused_as_corners_and_work_as_latent_times(latent_model):
+def test_twenty_intervals_work_as_latent_times(latent_model):
     tree = nac.Tree([list(range(10)), list(range(10, 20))])
     lower = np.arange(40.0).reshape(2, 20) % 7
-    with pytest.raises(ValueError, match=r"'Latent times' in docs/censoring\.md"):
-        intervals(tree, np.array([0.5, 1.0, 2.0]), lower, lower + 1)
 
     def energy(point):
         return potential_energy(latent_model, (tree, lower, lower + 1), {}, point)

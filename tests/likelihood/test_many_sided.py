@@ -1,0 +1,204 @@
+"""Rows with more two-sided cells than corners can take."""
+
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import oracle
+import pytest
+from large_groups import formula
+from numpy.testing import assert_allclose, assert_array_equal, assert_array_less
+from scipy import stats
+
+import numpyro_nac as nac
+
+LINES = (Path(__file__).parents[1] / "reference" / "many_sided.jsonl").read_text().splitlines()
+CERTIFIED = {case["name"]: case for case in map(json.loads, LINES)}
+SPEC = [0, 1, list(range(2, 9)), [9, 10, list(range(11, 17))]]
+NODE = np.array(nac.Tree(SPEC).column_nodes)
+UNIT = {"survival": True, "weibull": np.ones((2, len(NODE)))}
+
+
+def times(spec, generator, **options):
+    margins = dist.Weibull(1.0, 1.0)
+    return nac.NestedArchimedean(nac.Tree(spec), generator, margins, survival=True, **options)
+
+
+def certified(name, **options):
+    """The case, and its rows' distribution and values."""
+    case = CERTIFIED[name]
+    value, upper = (np.array([row[key] for row in case["rows"]]) for key in ("value", "upper"))
+    options |= oracle.masks([row["status"] for row in case["rows"]]) | {"upper": upper}
+
+    def joint(theta):
+        generator = getattr(nac, case["family"])(theta)
+        return nac.NestedArchimedean(nac.Tree(case["tree"]), generator, **options)
+
+    return case, joint, value
+
+
+@pytest.mark.parametrize("name", ["Gumbel three levels", "Frank two groups", "AMH flat 60"])
+def test_certified_values_with_no_keyword(name):
+    case, joint, value = certified(name)
+    found = jax.jit(lambda theta: joint(theta).log_prob(value))(np.array(case["theta"]))
+    assert_allclose(found, case["log_prob"], rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["Gumbel two groups", "Joe flat 60"])
+def test_certified_gradients_and_the_stated_error_with_num_points(name):
+    case, joint, value = certified(name, num_points=256)
+    theta, slopes = np.array(case["theta"]), np.array(case["gradients"])
+    gradients, rows = jax.jit(jax.jacfwd(lambda t: (joint(t).log_prob(value),) * 2, has_aux=True))(
+        theta
+    )
+    stated = jax.jit(lambda theta: joint(theta).log_prob_error(value))(theta)
+    assert_array_less(np.abs(rows - np.array(case["log_prob"])), np.minimum(stated + 1e-9, 1e-2))
+    assert stated.max() < 0.1
+    assert_allclose(gradients, slopes, rtol=1e-2, atol=1e-2)
+
+
+def test_traced_masks_with_every_kind_of_row():
+    """One program sums the rows with few two-sided cells, and integrates the others."""
+    rows = [  # a status, then each node's lower and upper bounds
+        ("i" * 17, [0.25, 0.5, 1.0, 0.75], [0.5, 0.75, 1.25, 1.0]),
+        ("i" * 14 + "omr", [1.0, 0.5, 0.25, 0.5], [1.25, 0.75, 0.5, 0.75]),
+        ("oriiiiiimiiiiiooo", [0.3, 0.4, 0.5, 0.6], [0.3 + 1e-7, 0.4 + 1e-7, 2.5, 0.7]),
+        ("l" * 17, [0.1, 2.0, 0.5, 1.0], [np.inf] * 4),
+        ("il" + "r" * 15, [0.1, 2.0, 0.5, 1.0], [0.3] * 4),
+        ("r" * 17, [0.1, 2.0, 0.5, 1.0], [np.inf] * 4),
+        ("i" * 17, [1e-9] * 4, [2e-9] * 4),
+        ("i" * 17, [20.0, 21.0, 21.0, 22.0], [21.0, 22.0, 22.0, 23.0]),
+        # Ends that stand for infinity, such as 9999, are beyond the floats in t.
+        ("i" * 17, [0.5] * 4, [1.0, 1.0, 1.0, 9999.0]),
+        ("i" * 17, [0.5] * 4, [300.0, 9999.0, 9999.0, 9999.0]),
+    ]
+    statuses = [row[0] for row in rows]
+    value, upper = (np.array([row[i] for row in rows])[:, NODE] for i in (1, 2))
+
+    @jax.jit
+    def run(theta, masks):
+        def of_theta(theta):
+            joint = times(SPEC, nac.Clayton(theta), max_two_sided=17, upper=upper, **masks)
+            return joint.log_prob(value)
+
+        return jax.jvp(of_theta, (theta,), (np.arange(4.0),))
+
+    for theta in ([0.5, 2.0, 1.0, 3.0], [1.5, 1.5, 1.5, 1.5]):
+        found, slopes = run(np.array(theta), oracle.masks(statuses))
+        generators = [("Clayton", one) for one in theta]
+        arguments = list(zip(value, statuses, upper, strict=True))
+        expected = [
+            oracle.log_prob(SPEC, generators, x, s, upper=b, **UNIT) for x, s, b in arguments
+        ]
+        assert_allclose(found, expected, rtol=0, atol=1e-6)
+        expected = [
+            oracle.slope(SPEC, generators, range(4), x, s, upper=b, **UNIT)
+            for x, s, b in arguments[:5]
+        ]
+        assert_allclose(slopes[:5], expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_row_that_cannot_be_integrated_is_given_up_with_num_points_too():
+    """A child's message cancels against 1, or a width is past the floats and yet matters."""
+    spec = [0, [1, 2, 3], [4, [5, 6, 7, 8]]]
+    theta = np.array([[2.22, 3.37, 2.45, 2.61], [40.0, 40.0, 40.0, 40.0]])
+    value = np.array([[31.4, 0, 0, 4.8, 38.3, 33.7, 26.8, 30, 34.5], [0.1] * 9])
+    upper = np.array([[43.5, 30.7, 7.1, 14.9, 53.3, 44.5, 42.8, 44.9, 78.9], [8.0] * 9])
+    joint = times(spec, nac.Clayton(theta), interval_censored=True, upper=upper, num_points=256)
+    assert_array_equal(joint.log_prob_error(value), np.inf)
+    with pytest.raises(FloatingPointError, match="row 0 has lost its digits"):
+        joint.log_prob(value)
+
+
+NINE = [0, [1, 2, 3], [4, 5, 6, 7, 8, 9]]
+OTHERS = {
+    "neural": lambda: nac.NeuralFamily(nac.Tree(NINE))(
+        np.random.default_rng(0).normal(size=nac.NeuralFamily(nac.Tree(NINE)).num_weights)
+    ),
+    "formula": lambda: formula("Gumbel")(np.array([1.2, 2.0, 1.6])),
+    "mixed": lambda: [nac.AMH(0.5), nac.Clayton(2.0), nac.Clayton(1.2)],
+}
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_nine_intervals_are_a_difference_of_two_sums_of_corners(kind):
+    rng, column = np.random.default_rng(1), np.arange(10)
+    value = rng.exponential(size=(4, 1)) * rng.uniform(0.5, 1.5, (4, 10))
+    upper, generator = value + rng.uniform(0.1, 1.5, value.shape), OTHERS[kind]()
+    whole = times(NINE, generator, interval_censored=column < 9, upper=upper, num_points=256)
+    masks = {"right_censored": column == 0, "interval_censored": (column > 0) & (column < 9)}
+    ends = np.stack([value, np.where(column == 0, upper, value)])
+    near, far = np.exp(jax.jit(times(NINE, generator, upper=upper, **masks).log_prob)(ends))
+    assert_allclose(jax.jit(whole.log_prob)(value), np.log(near - far), rtol=0, atol=1e-4)
+
+
+def test_the_largest_tree():
+    spec, value = [list(range(298)), 298, 299], np.repeat([0.5, 1.0], [298, 2])
+    joint = times(spec, nac.Gumbel([1.3, 2.0]), interval_censored=True, upper=value + 0.5)
+    options = {"upper": value + 0.5, "survival": True, "weibull": np.ones((2, 300))}
+    expected = oracle.log_prob(
+        spec, [("Gumbel", 1.3), ("Gumbel", 2.0)], value, "i" * 300, **options
+    )
+    assert_allclose(jax.jit(joint.log_prob)(value), expected, rtol=0, atol=1e-5)
+
+
+def test_cdf_and_entry_on_the_costly_side():
+    spec, generators = [0, list(range(1, 16))], [("Clayton", 1.0), ("Clayton", 2.0)]
+    value, weibull = np.repeat([0.7, 1.2], [1, 15]), np.ones((2, 16))
+    expected = oracle.log_prob(spec, generators, value, "l" * 16, survival=True, weibull=weibull)
+    found = jax.jit(times(spec, nac.Clayton([1.0, 2.0])).log_cdf)(value)
+    assert_allclose(found, expected, rtol=0, atol=1e-6)
+
+    late = nac.NestedArchimedean(
+        nac.Tree(spec), nac.Clayton([1.0, 2.0]), dist.Weibull(1.0, 1.0), entry=value / 3
+    )
+    expected = oracle.log_prob(spec, generators, value, "o" * 16, entry=value / 3, weibull=weibull)
+    assert_allclose(jax.jit(late.log_prob)(value), expected, rtol=0, atol=1e-6)
+
+
+def test_conditional_draws_follow_the_box():
+    spec, theta, count = [0, list(range(1, 16))], [1.0, 3.0], 100
+    value, upper = np.repeat([0.0, 1.5], [1, 15]), np.repeat([4.0, 2.5], [1, 15])
+    joint = times(spec, nac.Clayton(theta), interval_censored=True, upper=upper, num_points=256)
+    draws = np.asarray(
+        jax.jit(lambda key: joint.sample_conditional(key, value, (count,)))(jax.random.key(0))
+    )
+    assert np.all((value < draws) & (draws <= upper))
+
+    def mass(ends):
+        options = {"upper": ends, "survival": True, "weibull": np.ones((2, 16))}
+        generators = [("Clayton", one) for one in theta]
+        return np.exp(oracle.log_prob(spec, generators, value, "i" * 16, **options))
+
+    for column in (0, 15):
+        ends = np.where(np.arange(16) == column, draws, upper)
+        shares = np.array([mass(one) for one in ends]) / mass(upper)
+        assert stats.kstest(shares, "uniform").pvalue > 0.01
+
+
+def test_the_hessian_is_the_slope_of_the_gradient():
+    value = np.linspace(0.2, 1.0, 12)
+
+    def log_prob(theta):
+        options = {"interval_censored": True, "upper": value + 0.5, "num_points": 256}
+        return times(list(range(12)), nac.Clayton(theta), **options).log_prob(value)
+
+    slopes = jax.jit(lambda theta: jax.jvp(jax.grad(log_prob), (theta,), (jnp.ones(()),)))
+    (below, _), (_, curvature), (above, _) = (slopes(1.5 + step) for step in (-1e-3, 0.0, 1e-3))
+    assert_allclose(curvature, (above - below) / 2e-3, rtol=1e-4)
+
+
+def test_memory_does_not_grow_with_rows_times_corners():
+    def scratch(rows):
+        value = np.full((rows, 14), 0.5)
+
+        def total(theta):
+            options = {"interval_censored": True, "upper": value + 0.25}
+            return times(list(range(14)), nac.Clayton(theta), **options).log_prob(value).sum()
+
+        return jax.jit(total).lower(1.0).compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch(2000) < 2000 * 10_000  # The corners alone would take 1.8 MB a row.
