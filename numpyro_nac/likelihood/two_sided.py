@@ -27,7 +27,7 @@ _FEW = 8
 # Rows are summed all at once if they have this few two-sided cells, or this few cells of corners.
 _VERY_FEW, _MOST_CELLS_AT_ONCE = 3, 2**21
 # Kernels for each node, over the square root of its order: with no ``num_points``, and at 256.
-_FULL_DENSITY, _DENSITY_AT_256 = 11.0, 3.5
+_FULL_DENSITY, _DENSITY_AT_256 = 11.0, 2.5
 _BLOCK_SIZE = 8
 
 
@@ -58,8 +58,8 @@ def log_box_mass(
     ``num_points`` accepts is left out, unless ``states_error``.
     """
     most = int(counts.max())
-    if num_points is not None and 2**most <= min(num_points, 2**MOST_FOR_CORNERS):
-        num_points = None
+    # Rows with up to this many two-sided cells must be exact.
+    exact = min(int(math.log2(num_points or 2**most)), MOST_FOR_CORNERS, most)
     few = _FEW if tree.dim <= MOST_COLUMNS_FOR_FRAILTIES else MOST_FOR_CORNERS
     is_at_once = counts <= _FEW
     if np.sum(2.0 ** counts[is_at_once]) * tree.dim > _MOST_CELLS_AT_ONCE:
@@ -70,11 +70,10 @@ def log_box_mass(
     simple, others = np.flatnonzero(is_at_once), np.flatnonzero(~is_at_once)
     others = others[np.argsort(counts[others], kind="stable")]
     least = 0 if are_bounds else counts[others[0]]
-    has_resort = num_points is None and most > few and least <= MOST_FOR_CORNERS
     plan = _Plan(
         min(few, most) if least <= few else -1,
         _density(num_points) if most > few else 0.0,
-        min(most, MOST_FOR_CORNERS) if has_resort else -1,
+        exact if few < exact and least <= exact else -1,
         states_error or num_points is None,
     )
     if not len(simple) and not np.ptp(counts):
@@ -95,10 +94,7 @@ def _density(num_points: int | None) -> float:
     """A row's cost grows about as the square of this."""
     if num_points is None:
         return _FULL_DENSITY
-    if num_points < 2 ** (_FEW + 1):
-        return max(_DENSITY_AT_256 * math.sqrt(num_points / 256), 2.0)
-    # Rows with up to this many corners are then as exact as with no ``num_points``.
-    return _FULL_DENSITY * float(np.clip(math.sqrt(num_points / 2**MOST_FOR_CORNERS), 1.0, 3.0))
+    return float(np.clip(_DENSITY_AT_256 * math.sqrt(num_points / 256), 2.0, 30.0))
 
 
 def _round_up(count: int) -> int:
@@ -132,14 +128,14 @@ def _block(tree: Tree, plan: _Plan, *block: Any) -> tuple[Array, Array]:
         log_mass, error = integrate()
     elif plan.density:
         log_mass, error = lax.cond((count > plan.few).any(), integrate, lambda: nothing)
-    if not plan.states_error:
-        error = jnp.where(error < jnp.inf, 0.0, error)
+    stated = jnp.where(plan.states_error | (error == jnp.inf), error, 0.0)
     if (most := max(plan.few, plan.last_resort)) < 0:
-        return log_mass, error
+        return log_mass, stated
 
-    is_kept = error < most_error(error.dtype)
-    is_summed = (count <= plan.few) | ~is_kept & (count <= plan.last_resort)
+    tolerance = most_error(error.dtype)
+    is_summed = (count <= plan.few) | (error >= tolerance) & (count <= plan.last_resort)
     chosen = boxes._replace(two_sided=boxes.two_sided & is_summed[:, None])
     add_up = partial(corners.log_box_mass_in_chunks, tree, generators, chosen, most)
     summed, sum_error = lax.cond(is_summed.any(), add_up, lambda: nothing)
-    return jnp.where(is_summed, summed, log_mass), jnp.where(is_summed, sum_error, error)
+    is_summed &= (count <= plan.few) | (sum_error < tolerance)
+    return jnp.where(is_summed, summed, log_mass), jnp.where(is_summed, sum_error, stated)

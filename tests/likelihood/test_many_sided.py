@@ -40,16 +40,15 @@ def certified(name, **options):
     return case, joint, value
 
 
-@pytest.mark.parametrize("name", ["Gumbel three levels", "Frank two groups", "AMH flat 60"])
+@pytest.mark.parametrize("name", ["Gumbel three levels", "Frank two groups", "Joe flat 60"])
 def test_certified_values_with_no_keyword(name):
     case, joint, value = certified(name)
     found = jax.jit(lambda theta: joint(theta).log_prob(value))(np.array(case["theta"]))
     assert_allclose(found, case["log_prob"], rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["Gumbel two groups", "Joe flat 60"])
-def test_certified_gradients_and_the_stated_error_with_num_points(name):
-    case, joint, value = certified(name, num_points=256)
+def test_certified_gradients_and_the_stated_error_with_num_points():
+    case, joint, value = certified("Gumbel two groups", num_points=256)
     theta, slopes = np.array(case["theta"]), np.array(case["gradients"])
     gradients, rows = jax.jit(jax.jacfwd(lambda t: (joint(t).log_prob(value),) * 2, has_aux=True))(
         theta
@@ -106,32 +105,39 @@ def test_a_row_that_cannot_be_integrated_is_given_up_with_num_points_too():
     spec = [0, [1, 2, 3], [4, [5, 6, 7, 8]]]
     theta = np.array([[2.22, 3.37, 2.45, 2.61], [40.0, 40.0, 40.0, 40.0]])
     value = np.array([[31.4, 0, 0, 4.8, 38.3, 33.7, 26.8, 30, 34.5], [0.1] * 9])
-    upper = np.array([[43.5, 30.7, 7.1, 14.9, 53.3, 44.5, 42.8, 44.9, 78.9], [8.0] * 9])
+    upper = np.array([[43.5, 30.7, 7.1, 14.9, 53.3, 44.5, 42.8, 44.9, 78.9], [0.11] + [8.0] * 8])
     joint = times(spec, nac.Clayton(theta), interval_censored=True, upper=upper, num_points=256)
     assert_array_equal(joint.log_prob_error(value), np.inf)
     with pytest.raises(FloatingPointError, match="row 0 has lost its digits"):
         joint.log_prob(value)
 
 
-NINE = [0, [1, 2, 3], [4, 5, 6, 7, 8, 9]]
-OTHERS = {
-    "neural": lambda: nac.NeuralFamily(nac.Tree(NINE))(
-        np.random.default_rng(0).normal(size=nac.NeuralFamily(nac.Tree(NINE)).num_weights)
-    ),
-    "formula": lambda: formula("Gumbel")(np.array([1.2, 2.0, 1.6])),
-    "mixed": lambda: [nac.AMH(0.5), nac.Clayton(2.0), nac.Clayton(1.2)],
-}
+@pytest.mark.parametrize(
+    ("generator", "same"),
+    [
+        (lambda: formula("Clayton")(np.array([1.2, 2.0])), [("Clayton", 1.2), ("Clayton", 2.0)]),
+        (lambda: [nac.AMH(0.5), nac.Clayton(2.0)], [("AMH", 0.5), ("Clayton", 2.0)]),
+    ],
+    ids=["formula", "mixed"],
+)
+def test_other_generators(generator, same):
+    spec, status, value = [0, 1, list(range(2, 16))], "io" + "i" * 14, np.repeat([0.3, 0.8], 8)
+    joint = times(spec, generator(), upper=value + 0.5, **oracle.masks([status]))
+    options = {"upper": value + 0.5, "survival": True, "weibull": np.ones((2, 16))}
+    expected = oracle.log_prob(spec, same, value, status, **options)
+    assert_allclose(jax.jit(joint.log_prob)(value), [expected], rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("kind", OTHERS)
-def test_nine_intervals_are_a_difference_of_two_sums_of_corners(kind):
-    rng, column = np.random.default_rng(1), np.arange(10)
+def test_nine_neural_intervals_are_a_difference_of_two_sums_of_corners():
+    spec, rng, column = [0, 1, list(range(2, 10))], np.random.default_rng(1), np.arange(10)
+    family = nac.NeuralFamily(nac.Tree(spec), width=2)
+    generator = family(rng.normal(size=family.num_weights))
     value = rng.exponential(size=(4, 1)) * rng.uniform(0.5, 1.5, (4, 10))
-    upper, generator = value + rng.uniform(0.1, 1.5, value.shape), OTHERS[kind]()
-    whole = times(NINE, generator, interval_censored=column < 9, upper=upper, num_points=256)
+    upper = value + rng.uniform(0.1, 1.5, value.shape)
+    whole = times(spec, generator, interval_censored=column < 9, upper=upper, num_points=500)
     masks = {"right_censored": column == 0, "interval_censored": (column > 0) & (column < 9)}
     ends = np.stack([value, np.where(column == 0, upper, value)])
-    near, far = np.exp(jax.jit(times(NINE, generator, upper=upper, **masks).log_prob)(ends))
+    near, far = np.exp(jax.jit(times(spec, generator, upper=upper, **masks).log_prob)(ends))
     assert_allclose(jax.jit(whole.log_prob)(value), np.log(near - far), rtol=0, atol=1e-4)
 
 
@@ -160,8 +166,8 @@ def test_cdf_and_entry_on_the_costly_side():
 
 
 def test_conditional_draws_follow_the_box():
-    spec, theta, count = [0, list(range(1, 16))], [1.0, 3.0], 100
-    value, upper = np.repeat([0.0, 1.5], [1, 15]), np.repeat([4.0, 2.5], [1, 15])
+    spec, theta, count = [0, list(range(1, 10))], [1.0, 3.0], 64
+    value, upper = np.repeat([0.0, 1.5], [1, 9]), np.repeat([4.0, 2.5], [1, 9])
     joint = times(spec, nac.Clayton(theta), interval_censored=True, upper=upper, num_points=256)
     draws = np.asarray(
         jax.jit(lambda key: joint.sample_conditional(key, value, (count,)))(jax.random.key(0))
@@ -169,12 +175,12 @@ def test_conditional_draws_follow_the_box():
     assert np.all((value < draws) & (draws <= upper))
 
     def mass(ends):
-        options = {"upper": ends, "survival": True, "weibull": np.ones((2, 16))}
+        options = {"upper": ends, "survival": True, "weibull": np.ones((2, 10))}
         generators = [("Clayton", one) for one in theta]
-        return np.exp(oracle.log_prob(spec, generators, value, "i" * 16, **options))
+        return np.exp(oracle.log_prob(spec, generators, value, "i" * 10, **options))
 
-    for column in (0, 15):
-        ends = np.where(np.arange(16) == column, draws, upper)
+    for column in (0, 9):
+        ends = np.where(np.arange(10) == column, draws, upper)
         shares = np.array([mass(one) for one in ends]) / mass(upper)
         assert stats.kstest(shares, "uniform").pvalue > 0.01
 

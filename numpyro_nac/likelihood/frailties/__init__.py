@@ -22,7 +22,7 @@ from numpyro_nac.likelihood.boxes import Boxes
 from numpyro_nac.likelihood.copula import may_cancel
 from numpyro_nac.likelihood.frailties import messages
 from numpyro_nac.likelihood.frailties.edges import Edges, Expand, root_expansion
-from numpyro_nac.likelihood.frailties.kernels import FAR, NEAR, as_terms
+from numpyro_nac.likelihood.frailties.kernels import FAR, MOST_ERROR, NEAR, as_terms
 from numpyro_nac.likelihood.frailties.messages import Message
 from numpyro_nac.likelihood.frailties.scales import (
     NEGLIGIBLE,
@@ -36,8 +36,6 @@ from numpyro_nac.tree import Tree, sizes
 
 # A kernel's order passes its node's degree by this, which makes the density c(x) smooth.
 _EXTRA_ORDER = 4
-# The error is relative to the result. Near 1, the true mass may be any amount smaller.
-_MOST_ERROR = 0.5
 
 
 def log_box_mass(
@@ -51,7 +49,7 @@ def log_box_mass(
     of_block = partial(_of_block, tree, *_resolutions(tree, density))
     log_mass, (of_fits, rest) = map_rows_with_slope(of_block, len(doubt), generators, boxes, doubt)
     error = jnp.abs(of_fits) + rest
-    return log_mass, jnp.where(error < _MOST_ERROR, error, jnp.inf)
+    return log_mass, jnp.where(error < MOST_ERROR, error, jnp.inf)
 
 
 def _of_block(
@@ -81,7 +79,7 @@ def _resolutions(tree: Tree, density: float) -> tuple[Resolution, Resolution]:
     """The root's, and that of all other nodes."""
     orders = tree.dim + _EXTRA_ORDER, int(sizes(tree)[1:].max(initial=1)) + _EXTRA_ORDER
     # A small node needs fewer kernels for each e-fold of V, but tends to span more of them.
-    counts = [4 * math.ceil(density * math.sqrt(max(order, 36)) / 4) for order in orders]
+    counts = [2 * math.ceil(density * math.sqrt(max(order, 36)) / 2) for order in orders]
     # One loop serves all parents, so their grids have one size.
     return Resolution(orders[0], counts[0]), Resolution(
         orders[1], counts[not any(tree.parents[1:])]

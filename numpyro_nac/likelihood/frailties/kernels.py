@@ -27,6 +27,8 @@ from numpyro_nac.numerics.logspace import once
 
 # The places of the terms that are at the box's two corners.
 NEAR, FAR = -1, -3
+# A row is given up at this error in its log, since then even the error is in doubt.
+MOST_ERROR = 4.0
 
 
 def as_terms(message: Message, scales: Scales, resolution: Resolution, doubt: Array) -> Terms:
@@ -52,7 +54,10 @@ def as_terms(message: Message, scales: Scales, resolution: Resolution, doubt: Ar
     # Across a gap, the kernels miss more than the fit can show.
     gaps = jnp.maximum(scales.coarseness(resolution) / 2.5, 1.0)
     gaps = jnp.where(grid * scales.width[:, None] > order, gaps, 1.0)
-    weights = _fit(once(jnp.exp(logs - peaks[..., None])), rest, gaps * doubt)
+    # Where the series underflows, the message is e^-600 of what it is higher up. It is not fitted.
+    is_fitted = jnp.abs(value) > 1e-6
+    shapes = once(jnp.where(is_fitted[:, None], jnp.exp(logs - peaks[..., None]), 0.0))
+    weights = _fit(shapes, jnp.where(is_fitted, rest, 0.0), gaps * doubt)
     kernels = Terms(
         jnp.where(message.width[:, None] > 0, weights, 0.0),
         -peaks,
@@ -66,8 +71,11 @@ def as_terms(message: Message, scales: Scales, resolution: Resolution, doubt: Ar
 
 def _offsets(message: Message, grid: GridValues, least: Array, order: int) -> TermValues:
     """The x whose kernels touch the message at every other point, eased into (least, width)."""
+    # The message's slope in log V, from the points on either side.
+    logs = jnp.pad(jnp.stack([message.log_size, jnp.log(grid)]), ((0, 0), (0, 0), (1, 0)), "edge")
+    rise, run = logs[..., 2::2] - logs[..., :-2:2]
     grid, span = grid[:, ::2], jnp.maximum(message.width[:, None] - least, 0.0)
-    x = jnp.hypot((order - jnp.clip(message.power[:, ::2], 0, order - 1)) / grid, least) - least
+    x = jnp.hypot((order - jnp.clip(rise / run, 0, order - 1)) / grid, least) - least
     smaller, larger = jnp.minimum(x, span), jnp.maximum(x, span)
     eased = smaller * (1 + (smaller / larger) ** 4) ** -0.25
     # The message at the grid's top also draws on smaller x. The shapes here are empirical.
@@ -75,12 +83,12 @@ def _offsets(message: Message, grid: GridValues, least: Array, order: int) -> Te
 
 
 def _fit(kernels: Array, target: GridValues, doubt: GridValues) -> TermValues:
-    """Least squares for kernels of (rows, terms, points), each with a largest value of 1."""
+    """Least squares for kernels of (rows, terms, points), whose values are at most 1."""
     count = kernels.shape[1]
     # Kernels may be nearly alike. The ridge is the least that keeps the factorisation safe.
     ridge = 8 * count * jnp.finfo(kernels.dtype).eps
     gram = jnp.einsum("rip,rjp->rij", kernels, kernels, precision="highest")
-    factor = _inverse_cholesky(gram * (1 + np.eye(count, dtype=gram.dtype) * ridge))
+    factor = _inverse_cholesky(gram + np.eye(count, dtype=gram.dtype) * ridge * (gram + 1))
 
     def solve(values: GridValues) -> TermValues:
         moments = once(jnp.sum(kernels * values[:, None], axis=-1))
@@ -122,8 +130,8 @@ def _poisson_tail(is_saturated: Array, least: Array, order: int, doubt: Array) -
     ones, log_size = jnp.ones_like(least), jnp.where(is_saturated, 0.0, ABSENT).astype(least.dtype)
     unit = 1 / (1 + least / order)
     series = pad(transfer.exponential_series(least * unit, order), 0, 1)
-    # The difference is lifted clear of its rounding, and that counts as an error.
-    lift = 64 * order * jnp.finfo(least.dtype).eps * (1 + doubt)
+    # The difference is lifted clear of its rounding. If that is half of a mass, it is given up.
+    lift = 64 * order * jnp.finfo(least.dtype).eps * (1 + 2 * MOST_ERROR * doubt)
     return [
         Terms(-ones, log_size, least, jnp.log(unit), series),
         Terms(ones + lift, log_size, 0 * ones, 0 * ones, pad(ones[None], 0, order)),

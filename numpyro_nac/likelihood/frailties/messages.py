@@ -7,7 +7,6 @@ and any other 1. All are positive, so nothing cancels. V and t are in the units 
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -29,8 +28,6 @@ class Message(NamedTuple):
     value: GridValues
     """Times exp(log_size). It is 1 or -1, unless it has underflowed."""
     log_size: GridValues
-    power: GridValues
-    """The slope of its log in log V."""
     series: Coefficients
     """The Taylor series of the message times exp(V width), in V / unit; times exp(log_scale)."""
     log_scale: RowValues
@@ -38,7 +35,7 @@ class Message(NamedTuple):
     @classmethod
     def one(cls, grid: GridValues, order: int) -> "Message":
         zeros, zero = jnp.zeros_like(grid), jnp.zeros_like(grid[..., 0])
-        return cls(zero, zero, zeros + 1, zeros, zeros, pad(zero[None] + 1, 0, order - 1), zero)
+        return cls(zero, zero, zeros + 1, zeros, pad(zero[None] + 1, 0, order - 1), zero)
 
     def times(self, other: "Message") -> "Message":
         series = multiply(self.series, resize(other.series, len(self.series)))
@@ -48,7 +45,6 @@ class Message(NamedTuple):
             self.width + other.width,
             self.value * other.value,
             self.log_size + other.log_size,
-            self.power + other.power,
             series / largest,
             self.log_scale + other.log_scale + jnp.log(largest),
         )
@@ -64,25 +60,22 @@ def of_cells(
     is_active = observed | two_sided
     log_factor = jnp.where(two_sided, log_width, 0.0) + is_active * log_top
     log_factor, count = log_factor.sum(axis=0), is_active.sum(axis=0).astype(grid.dtype)
-    rate = width[..., None] * grid
-    decay = mean_decay(rate)
+    decay = mean_decay(width[..., None] * grid)
     log_size = log_factor[..., None] + count[..., None] * jnp.log(grid) + jnp.log(decay).sum(axis=0)
-    power = lax.stop_gradient(jnp.sum(is_active[..., None] * (1 / decay - rate) * (rate < 30), 0))
 
     growth = transfer.exponential_series(width * jnp.exp(log_unit), order - 1, skip=1)
     one = Message.one(grid, order).series
     factors = jnp.where(is_active, pad(growth, 1, 0), one[:, None])
     series = lax.scan(lambda a, b: (multiply(a, b), None), one, jnp.moveaxis(factors, 1, 0))[0]
     near, log_scale = in_units(log_t, log_top).sum(axis=0), log_factor + count * log_unit
-    return Message(near, width.sum(axis=0), jnp.ones_like(grid), log_size, power, series, log_scale)
+    return Message(near, width.sum(axis=0), jnp.ones_like(grid), log_size, series, log_scale)
 
 
 def of_terms(
     terms: Terms, near: RowValues, width: RowValues, grid: GridValues, log_unit: Array, order: int
 ) -> Message:
     """A child's terms, once they have crossed its edge."""
-    (value, log_size), (slope, _) = jax.jvp(lambda v: transfer.evaluate(terms, v), (grid,), (grid,))
+    value, log_size = transfer.evaluate(terms, grid)
     size = jnp.maximum(jnp.abs(lax.stop_gradient(value)), 64 * jnp.finfo(value.dtype).eps)
-    power = lax.stop_gradient(slope * jnp.sign(value)) / size
     series = transfer.series_at(terms, width, log_unit, order)
-    return Message(near, width, value / size, log_size + jnp.log(size), power, *series)
+    return Message(near, width, value / size, log_size + jnp.log(size), *series)
