@@ -94,7 +94,7 @@ def _density(num_points: int | None) -> float:
     """A row's cost grows about as the square of this."""
     if num_points is None:
         return _FULL_DENSITY
-    return float(np.clip(_DENSITY_AT_256 * math.sqrt(num_points / 256), 2.0, 30.0))
+    return float(np.clip(_DENSITY_AT_256 * math.sqrt(num_points / 256), 1.5, 30.0))
 
 
 def _round_up(count: int) -> int:

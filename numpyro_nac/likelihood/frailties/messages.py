@@ -17,7 +17,7 @@ from numpyro_nac.kernel.shapes import Coefficients, RowValues
 from numpyro_nac.kernel.transfer import GridValues, Terms
 from numpyro_nac.likelihood.boxes import Boxes
 from numpyro_nac.likelihood.frailties.scales import in_units
-from numpyro_nac.numerics.logspace import mean_decay
+from numpyro_nac.numerics.logspace import mean_decay, once
 
 
 class Message(NamedTuple):
@@ -61,7 +61,7 @@ def of_cells(
     log_factor = jnp.where(two_sided, log_width, 0.0) + is_active * log_top
     log_factor, count = log_factor.sum(axis=0), is_active.sum(axis=0).astype(grid.dtype)
     decay = mean_decay(width[..., None] * grid)
-    log_size = log_factor[..., None] + count[..., None] * jnp.log(grid) + jnp.log(decay).sum(axis=0)
+    log_size = log_factor[..., None] + count[..., None] * jnp.log(grid) + once(jnp.log(decay)).sum(0)
 
     growth = transfer.exponential_series(width * jnp.exp(log_unit), order - 1, skip=1)
     one = Message.one(grid, order).series
