@@ -216,7 +216,8 @@ def view_from_copula(joint: Joint, cells: Cells) -> View:
 def _through_margins(
     joint: Joint, near: Side, observed: Array, meets_support: Array
 ) -> tuple[Array, Array | None, Array, Array]:
-    loglog_u = _loglog_level(joint, near)
+    loglog_u, by_cell = joint.margins.level_and_density(_values(joint, near), joint.survival)
+    loglog_u = jnp.where(near.is_inside, loglog_u, -jnp.inf)
     # An observed cell whose u has rounded to 1 must not pass for one that is left out.
     loglog_u = jnp.where(observed & (loglog_u == -jnp.inf), jnp.nan, loglog_u)
     if joint.margins.are_uniform:
@@ -231,7 +232,6 @@ def _through_margins(
     is_beyond = loglog_u > math.log(jnp.finfo(loglog_u.dtype).max) - 20
     if joint.margins.have_atoms:  # a u of exactly 0 would send NaN into the other rows' gradient
         loglog_u = jnp.where(is_beyond, 0.0, loglog_u)
-    by_cell = joint.margins.log_density(_values(joint, near))
     log_density = jnp.where(observed, by_cell, 0).sum(axis=-1)
     return loglog_u, None, log_density, meets_support & ~is_beyond.any(axis=-1)
 

@@ -15,6 +15,7 @@ from numpyro_nac.margins.discrete.laws import Law, loglog_of
 from numpyro_nac.margins.discrete.reading import is_discrete, law_of
 from numpyro_nac.margins.inherited import unless_stale
 from numpyro_nac.margins.inspection import End
+from numpyro_nac.margins.protocol import has_hazards
 from numpyro_nac.margins.sides import turn
 from numpyro_nac.margins.times import cured
 from numpyro_nac.numerics.logspace import Level
@@ -43,9 +44,7 @@ def loglog_level(margin: Distribution, x: Array, survival: bool) -> Array:
         pair = law_of(margin).tails(jnp.floor(x))
         return _spread(margin, loglog_of(pair[::-1] if survival else pair))
     level = tails.tail_level(margin, _before_end(margin, x), survival=survival).loglog
-    if (share := cured.cured_level(margin)) is not None:
-        level = jnp.where(x >= last_time(), turn(share.loglog, survival), level)
-    return unless_stale(margin, level)
+    return _with_end(margin, x, level, survival)
 
 
 def log_density(margin: Distribution, x: Array) -> Array:
@@ -53,6 +52,18 @@ def log_density(margin: Distribution, x: Array) -> Array:
     if is_discrete(margin):
         return _spread(margin, jnp.zeros_like(x))
     return tails.log_density(margin, _before_end(margin, x))
+
+
+def level_and_density(margin: Distribution, x: Array, survival: bool) -> tuple[Array, Array]:
+    """``loglog_level`` and ``log_density``. A hazard that they share is differentiated once."""
+    if not has_hazards(margin):
+        return loglog_level(margin, x, survival), log_density(margin, x)
+    log_hazard, log_cumulative = (
+        _spread(margin, log) for log in margin.log_hazards(_before_end(margin, x))
+    )
+    level = Level.from_loglog(log_cumulative)
+    loglog = (level if survival else level.complement()).loglog
+    return _with_end(margin, x, loglog, survival), log_hazard - jnp.exp(log_cumulative)
 
 
 def quantile(margin: Distribution, loglog_u: Array, survival: bool) -> Array:
@@ -102,6 +113,13 @@ def _before_end(margin: Distribution, x: Array) -> Array:
         return x
     inside = lax.stop_gradient(inspection.interior_point(*inspection.support_bounds(margin)))
     return jnp.where(x >= last_time(), inside, x)
+
+
+def _with_end(margin: Distribution, x: Array, level: Array, survival: bool) -> Array:
+    """The level, with the cured share's where ``_before_end`` has replaced ``x``."""
+    if (share := cured.cured_level(margin)) is not None:
+        level = jnp.where(x >= last_time(), turn(share.loglog, survival), level)
+    return unless_stale(margin, level)
 
 
 def _least_reaching(law: Law, log_odds: Array) -> Array:

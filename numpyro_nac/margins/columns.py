@@ -121,6 +121,15 @@ class Margins:
     def log_density(self, value: Array) -> Array:
         return jnp.zeros_like(value) if self.are_uniform else self.map(atoms.log_density, value)
 
+    def level_and_density(self, value: Array, survival: Survival) -> tuple[Array, Array]:
+        """``loglog_level`` and ``log_density`` at once."""
+        if self.are_uniform:
+            return self.loglog_level(value, survival), self.log_density(value)
+        if not isinstance(survival, bool):
+            level, log_density = self.level_and_density(value, True)
+            return turn(level, np.array(survival)), log_density
+        return self.map(partial(atoms.level_and_density, survival=survival), value)
+
     def log_mass(self, start: Array, stop: Array, has_ranges: bool) -> tuple[Array, Array]:
         """``atoms.log_mass`` by column."""
         return self.map(partial(atoms.log_mass, has_ranges=has_ranges), start, stop)
