@@ -151,12 +151,13 @@ def _climb(
         terms = as_terms(message, own_scales, below, doubt)
         placed = _place(terms, message.near, own_scales.log_top)
         crossed = edge.apply(partial(_cross, *placed, scales.log_top[edge.parent]))
-        message = messages.of_terms(*crossed, *(x[edge.parent] for x in frames), root.order)
+        grid, log_unit = (x[edge.parent] for x in frames)
+        message = messages.of_terms(*crossed, grid, log_unit, root.order)
         slot = jnp.asarray(slots)[edge.parent]
         message = message.times(jax.tree.map(lambda x: x[slot], sent))
         return jax.tree.map(lambda x, y: x.at[slot].set(y), sent, message), None
 
-    steps = slots[1:], Edges.of(tree, generators), own, lower
+    steps = jnp.asarray(slots[1:]), Edges.of(tree, generators), own, lower
     # In pre-order a child follows its parent, so in reverse its message is whole when it is read.
     return jax.tree.map(lambda x: x[0], lax.scan(send, sent, steps, reverse=True)[0])
 

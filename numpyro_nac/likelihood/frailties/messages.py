@@ -60,8 +60,8 @@ def of_cells(
     is_active = observed | two_sided
     log_factor = jnp.where(two_sided, log_width, 0.0) + is_active * log_top
     log_factor, count = log_factor.sum(axis=0), is_active.sum(axis=0).astype(grid.dtype)
-    decay = mean_decay(width[..., None] * grid)
-    log_size = log_factor[..., None] + count[..., None] * jnp.log(grid) + once(jnp.log(decay)).sum(0)
+    log_decay = once(jnp.log(mean_decay(width[..., None] * grid))).sum(axis=0)
+    log_size = log_factor[..., None] + count[..., None] * jnp.log(grid) + log_decay
 
     growth = transfer.exponential_series(width * jnp.exp(log_unit), order - 1, skip=1)
     one = Message.one(grid, order).series

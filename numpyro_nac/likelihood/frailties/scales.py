@@ -167,12 +167,12 @@ def _scales(
     # A light tail ends soon after, and is cheaper to follow than to cancel against 1.
     is_saturated = ~extents.is_observed & (bounds > log_sure + 1.5) & (log_sure > -jnp.inf)
     log_top = jnp.where(is_saturated, log_sure, bounds)
-    widths = (in_units(x, log_top) for x in (extents.width, extents.least_width))
+    width, least = (in_units(x, log_top) for x in (extents.width, extents.least_width))
     most, near = log_range(log_top), extents.near + log_top
     is_in_range = (extents.width + log_top < _MOST * most) & ~(
         jnp.isfinite(near) & (near < -0.9 * most)
     )
-    return Scales(log_top, *widths, is_saturated, is_in_range), log_near
+    return Scales(log_top, width, least, is_saturated, is_in_range), log_near
 
 
 def _own_extents(tree: Tree, boxes: Boxes) -> _Extent:
@@ -182,7 +182,7 @@ def _own_extents(tree: Tree, boxes: Boxes) -> _Extent:
         jax.nn.logsumexp(jnp.where(is_own, boxes.log_t, -jnp.inf), axis=-1),
         jax.nn.logsumexp(jnp.where(is_wide, boxes.log_width, -jnp.inf), axis=-1),
         jnp.where(is_wide, boxes.log_width, jnp.inf).min(axis=-1),
-        (is_own & boxes.observed).any(axis=-1),
+        jnp.any(is_own & boxes.observed, axis=-1),
     )
 
 
