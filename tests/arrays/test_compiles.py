@@ -250,8 +250,9 @@ def test_to_arviz_compiles_the_likelihood_once(data, kernels):
 
 
 @pytest.mark.parametrize("plot", nac.plots.__all__)
-def test_a_plot_compiles_the_likelihood_only_for_residuals(plot, data, kernels):
+def test_a_plot_compiles_the_likelihood_only_if_it_conditions(plot, data, kernels):
     figure = pytest.importorskip("matplotlib.figure").Figure()
     draws = {"theta": np.linspace(1, 2, 40)[:, None], "rate": np.ones(40)}
-    getattr(nac.plots, plot)((_model, draws), *data, ax=figure.subplots())
-    assert kernels() == (plot == "residuals")
+    options = {"row": int(np.argmin(data[1].all(axis=1)))} if plot == "patient" else {}
+    getattr(nac.plots, plot)((_model, draws), *data, ax=figure.subplots(), **options)
+    assert kernels() == (plot in ("residuals", "patient"))

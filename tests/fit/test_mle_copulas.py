@@ -120,6 +120,7 @@ def test_a_group_weaker_than_its_parent_is_on_the_boundary_and_can_start_nuts(si
     assert np.isfinite(unconstrain_fn(nested, (wrong, u), {}, fit.params)["theta"]).all()
 
 
+@pytest.mark.slow
 def test_a_mixture_with_counts_agrees_with_its_closed_form():
     """A time and a count, which move together in some rows and against each other in the rest."""
     rng = np.random.default_rng(0)

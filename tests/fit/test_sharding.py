@@ -39,6 +39,7 @@ def two_workers(task, hash_seed):
 
 
 @pytest.mark.quick
+@pytest.mark.slow
 def test_two_processes_match_one():
     with two_workers("fit", hash_seed="0") as wait:
         expected = two_processes.results(two_processes.cohort())

@@ -24,6 +24,7 @@ def assert_right_or_refused(errors, kinds):
 @pytest.mark.parametrize(
     ("name", "largest"), [("Frank, textbook", 100), ("Gumbel", 100), ("Joe, textbook", 40)]
 )
+@pytest.mark.slow
 def test_a_formula_matches_its_built_in_family_on_a_random_tree(name, largest):
     rng = np.random.default_rng(list(name.encode()))
     assert_right_or_refused(*large_groups.compare_formula(rng, name, largest, 48))
@@ -39,6 +40,7 @@ def test_unlike_families_match_the_oracle(pair, size, as_formula):
     assert_right_or_refused(*large_groups.compare_mixed(rng, pair, size, 6, as_formula))
 
 
+@pytest.mark.slow
 def test_the_largest_group_that_is_allowed():
     tree, rng = nac.Tree([list(range(299)), 299]), np.random.default_rng(0)
     theta, u, left, kinds = large_groups.random_rows(rng, tree, "Clayton", 4)
@@ -53,6 +55,7 @@ def test_the_largest_group_that_is_allowed():
 Clayton = large_groups.formula("Clayton")
 
 
+@pytest.mark.slow
 def test_the_hessian_across_a_small_gap():
     tree, u = nac.Tree([0, [1, 2, 3]]), np.array([0.02, 0.8, 0.9, 0.7])
     theta = np.array([[2.0, 2.0], [2.0, 2.0 + 1e-11], [2.0, 2.0 + 1e-6], [2.0, 2.001]])

@@ -75,6 +75,7 @@ def test_values_and_gradients_agree(name, under_both):
 
 
 @pytest.mark.parametrize("family", [nac.Clayton, nac.AMH])
+@pytest.mark.slow
 def test_hessians_agree(family, under_both):
     tree = nac.Tree([0, [1, [2, 3]]])
     _, logits, left, missing = rows(tree)

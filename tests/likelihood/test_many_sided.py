@@ -120,6 +120,7 @@ def test_a_row_that_cannot_be_integrated_is_given_up_with_num_points_too():
     ],
     ids=["formula", "mixed"],
 )
+@pytest.mark.slow
 def test_other_generators(generator, same):
     spec, status, value = [0, 1, list(range(2, 16))], "io" + "i" * 14, np.repeat([0.3, 0.8], 8)
     joint = times(spec, generator(), upper=value + 0.5, **oracle.masks([status]))
@@ -128,6 +129,7 @@ def test_other_generators(generator, same):
     assert_allclose(jax.jit(joint.log_prob)(value), [expected], rtol=0, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_nine_neural_intervals_are_a_difference_of_two_sums_of_corners():
     spec, rng, column = [0, 1, list(range(2, 10))], np.random.default_rng(1), np.arange(10)
     family = nac.NeuralFamily(nac.Tree(spec), width=2)
@@ -141,6 +143,7 @@ def test_nine_neural_intervals_are_a_difference_of_two_sums_of_corners():
     assert_allclose(jax.jit(whole.log_prob)(value), np.log(near - far), rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_largest_tree():
     spec, value = [list(range(298)), 298, 299], np.repeat([0.5, 1.0], [298, 2])
     joint = times(spec, nac.Gumbel([1.3, 2.0]), interval_censored=True, upper=value + 0.5)

@@ -40,6 +40,7 @@ def structures():
         for cases in groups.values():
             name = f"{file}: {cases[0]['name']}"
             marks = [pytest.mark.quick] if name in QUICK else []
+            marks += [pytest.mark.slow] * (file not in ("classical", "survival", "families"))
             yield pytest.param(file, cases, id=name, marks=marks)
 
 

@@ -82,6 +82,7 @@ def simulate(name, survival):
 
 
 @pytest.mark.parametrize(("name", "survival"), CASES)
+@pytest.mark.slow
 def test_draws_keep_to_what_the_row_says(name, survival):
     draws = simulate(name, survival)
     assert draws.shape == (200, *LOWER.shape)

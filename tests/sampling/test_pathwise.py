@@ -76,6 +76,7 @@ def truncated(shift, **masks):
     return nac.NestedArchimedean(TREE, generator, margins, **options, **masks)
 
 
+@pytest.mark.slow
 def test_draws_move_so_that_their_residuals_stay_fixed():
     def total(shift, weights):
         draws = truncated(shift).sample(jax.random.key(0), (8,))

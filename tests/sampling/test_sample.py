@@ -52,7 +52,9 @@ CASES = {
     "neural": lambda: (TREE, uneven_neural(TREE)),
     "neural pair": lambda: (PAIR, uneven_neural(PAIR)),
 }
-NAMES = [pytest.param(n, marks=[pytest.mark.quick] * (n == "Clayton")) for n in CASES]
+MARKS = dict.fromkeys(["formula", "formula over Clayton"], pytest.mark.slow)
+MARKS["Clayton"] = pytest.mark.quick
+NAMES = [pytest.param(name, marks=MARKS.get(name, ())) for name in CASES]
 
 
 def orthants(dim):
@@ -103,6 +105,7 @@ def test_rosenblatt_residuals_are_independent_and_uniform(name):
     assert independence(residuals) > LEVEL
 
 
+@pytest.mark.slow
 def test_large_groups_of_a_formula_follow_its_closed_form():
     tree, theta = nac.Tree([list(range(13)), [13, 14, 15, 16, 17, 18], 19]), CLAYTON[:2, :3]
     draws = jax.jit(lambda key: nac.NestedArchimedean(tree, Formula(theta)).sample(key, (2000,)))

@@ -98,7 +98,8 @@ def _fit(kernels: Array, target: GridValues, doubt: GridValues) -> TermValues:
 
     fixed = lax.stop_gradient(target)
     misses = jnp.abs(once(fixed - jnp.sum(kernels * solve(fixed)[..., None], axis=1)))
-    misses = jnp.maximum(misses, jnp.pad(misses[:, 1:], ((0, 0), (0, 1))))
+    # The fit has one weight for two points, so it misses more between them than on them.
+    misses = 2 * jnp.maximum(misses, jnp.pad(misses[:, 1:], ((0, 0), (0, 1))))
     return solve(once(target + misses * doubt))
 
 
