@@ -106,7 +106,7 @@ def _fit(kernels: Array, target: GridValues, doubt: GridValues) -> TermValues:
 def _inverse_cholesky(gram: Array) -> Array:
     """T with T L = 1, where L L' is ``gram``. The rows are on the first axis.
 
-    Solving L T = 1 instead would cost the fit half its digits (Du Croz and Higham, 1992). JAX's
+    Solving L T = 1 instead would cost the fit half its digits, so it takes two loops. JAX's
     batched LAPACK calls wait on XLA's own threads, and two at once can hang on two cores.
     """
     gram = once(jnp.moveaxis(gram, 0, -1))
