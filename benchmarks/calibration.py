@@ -16,6 +16,7 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.infer import MCMC, NUTS, Predictive, init_to_median
 from scipy.stats import chisquare
+from tqdm import tqdm
 
 import numpyro_nac as nac
 
@@ -87,7 +88,8 @@ def model(study: Study, value: Array | None = None, **masks: Any) -> None:
 def replicate(study: Study, key: Array) -> tuple[dict[str, Array], Array]:
     """The true parameters' ranks, and the number of divergences."""
     prior_key, censoring_key, nuts_key = jax.random.split(key, 3)
-    truth = Predictive(partial(model, study), num_samples=1, batch_ndims=0)(prior_key)
+    prior_draws = Predictive(partial(model, study), num_samples=1)(prior_key)
+    truth = {name: draws[0] for name, draws in prior_draws.items()}
     value, masks = study.censor(censoring_key, truth["value"])
     mcmc = MCMC(
         NUTS(partial(model, study, **masks), target_accept_prob=0.9, init_strategy=init_to_median),
@@ -109,7 +111,8 @@ def main() -> None:
     study, count = STUDIES[options.study], options.replicates
     numpyro.enable_x64()
     run = jax.jit(partial(replicate, study))
-    results = [run(key) for key in jax.random.split(jax.random.key(0), count)]
+    keys = tqdm(jax.random.split(jax.random.key(0), count))
+    results = [jax.device_get(run(key)) for key in keys]
     ranks, divergences = jax.tree.map(lambda *each: np.array(each), *results)
     print(
         f"{count} simulated data sets of {study.rows} rows; "
