@@ -5,8 +5,10 @@ point t. Arrays are (rows, terms), and a polynomial's coefficients come first.
 """
 
 import math
+from functools import partial
 from typing import Annotated, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -55,17 +57,44 @@ def horner(coefficients: Coefficients, z: Array) -> Array:
     return lax.scan(advance, start, coefficients, reverse=True, unroll=6)[0]
 
 
+@jax.custom_jvp
 def evaluate(terms: Terms, v: GridValues) -> tuple[GridValues, GridValues]:
     """The sum at each V, as a value of at most about 1, and the log of its constant scale.
 
-    V / unit must not be far above 1 + V offset / degree, or else its powers are cut short.
+    V / unit must not be far above 1 + V offset / degree, or else its powers are cut short. V has
+    no derivative.
     """
-    factor, log_size, offset, log_unit = (array[..., None] for array in terms[:4])
-    v, most = v[:, None], log_range(v)
-    z = jnp.minimum(v * once(jnp.exp(-log_unit)), math.exp(0.8 * most / len(terms.polynomial)))
-    values, exponents = horner(terms.polynomial[..., None], once(z)), log_size - v * offset
-    top = lax.stop_gradient(exponents + jnp.log(jnp.abs(values) + math.exp(-0.9 * most))).max(1)
-    return jnp.sum(factor * values * once(jnp.exp(exponents - top[:, None])), axis=1), top
+    return _evaluate(terms, v)[:2]
+
+
+@evaluate.defjvp
+def _evaluate_jvp(
+    primals: tuple[Terms, GridValues], tangents: tuple[Terms, GridValues]
+) -> tuple[tuple[GridValues, GridValues], tuple[GridValues, GridValues]]:
+    """A term's derivative is a term of one more degree, so a gradient keeps only the weights."""
+    (terms, v), (change, _) = primals, tangents
+    value, top, weights = _evaluate(terms, v)
+    moved = terms.factor * change.polynomial
+    moved += (change.factor + terms.factor * change.log_size) * terms.polynomial
+    shift = terms.factor * jnp.exp(terms.log_unit) * change.offset
+    moved = pad(moved, 0, 1) - shift * pad(terms.polynomial, 1, 0)
+    tangent = jnp.sum(horner(moved[..., None], _in_own_units(terms, v)) * weights, axis=1)
+    return (value, top), (tangent, jnp.zeros_like(top))
+
+
+def _evaluate(terms: Terms, v: GridValues) -> tuple[GridValues, GridValues, Array]:
+    """``evaluate``, and what it multiplies each polynomial's values by, but for ``factor``."""
+    values = horner(terms.polynomial[..., None], _in_own_units(terms, v))
+    exponents = terms.log_size[..., None] - v[:, None] * terms.offset[..., None]
+    logs = exponents + jnp.log(jnp.abs(values) + math.exp(-0.9 * log_range(v)))
+    top = lax.stop_gradient(logs).max(axis=1)
+    weights = once(jnp.exp(exponents - top[:, None]))
+    return jnp.sum(terms.factor[..., None] * values * weights, axis=1), top, weights
+
+
+def _in_own_units(terms: Terms, v: GridValues) -> Annotated[Array, "rows terms points"]:
+    most = math.exp(0.8 * log_range(v) / len(terms.polynomial))
+    return once(jnp.minimum(v[:, None] * once(jnp.exp(-terms.log_unit))[..., None], most))
 
 
 def series_at(terms: Terms, end: RowValues, log_unit: RowValues, size: int) -> tuple[Array, Array]:
@@ -77,12 +106,33 @@ def series_at(terms: Terms, end: RowValues, log_unit: RowValues, size: int) -> t
     log_size += terms.log_size
     top = lax.stop_gradient(log_size).max(axis=1)
     polynomial *= once(terms.factor * jnp.exp(log_size - top[:, None]))
-    growth = exponential_series((end[:, None] - terms.offset) * jnp.exp(log_unit)[:, None], size)
-    products = jnp.einsum("jrt,nrt->rjn", polynomial, growth, precision="highest")
+    rates = (end[:, None] - terms.offset) * jnp.exp(log_unit)[:, None]
+    return _times_exponentials(size, polynomial, rates), top
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _times_exponentials(size: int, polynomial: Coefficients, rates: TermValues) -> Coefficients:
+    """The series in z of the sum of polynomial(z) exp(rate z)."""
+    return _sum_products(polynomial, exponential_series(rates, size))
+
+
+@_times_exponentials.defjvp
+def _times_exponentials_jvp(
+    size: int, primals: tuple[Coefficients, TermValues], tangents: tuple[Coefficients, TermValues]
+) -> tuple[Coefficients, Coefficients]:
+    (polynomial, rates), (d_polynomial, d_rates) = primals, tangents
+    growth = exponential_series(rates, size)
+    moved = pad(d_polynomial, 0, 1) + d_rates * pad(polynomial, 1, 0)
+    return _sum_products(polynomial, growth), _sum_products(moved, growth)
+
+
+def _sum_products(polynomial: Coefficients, series: Coefficients) -> Coefficients:
+    """Each term's product of the two, to the series' order, summed over the terms."""
+    products = jnp.einsum("jrt,nrt->rjn", polynomial, series, precision="highest")
     # Read with rows one shorter, row j moves j places to the right, to the degree j + n.
-    rows, length, _ = products.shape
+    rows, length, size = products.shape
     padded = jnp.pad(products, ((0, 0), (0, 0), (0, length))).reshape(rows, -1)[:, :-length]
-    return padded.reshape(rows, length, -1)[..., :size].sum(axis=1).T, top
+    return padded.reshape(rows, length, -1)[..., :size].sum(axis=1).T
 
 
 def exponential_series(x: Array, size: int, skip: int = 0) -> Coefficients:
