@@ -1,31 +1,33 @@
 """Time value and gradient for rows of many intervals, on one core in float64."""
 
 import argparse
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 import numpyro
 from jax import Array
-from workloads import PANELS, WORKLOADS, Timing, Workload, measure, use_one_core
+from workloads import PANELS, WORKLOADS, Workload, compile_call, fastest, use_one_core
 
 import numpyro_nac as nac
 
-ROWS, BINS = 128, 10
+ROWS, BINS, TURNS = 128, 10, 20
+COHORT = WORKLOADS["cohort"]
+Compiled = tuple[Callable[[], Any], float]
 
 
-def time_observed(family: str) -> float:
-    """Microseconds for a row of the cohort with every cell observed."""
-    cohort = WORKLOADS["cohort"]
+def compile_observed(family: str) -> Compiled:
+    """The cohort with every cell observed."""
 
     def total(theta: Array, u: Array) -> Array:
-        copula = nac.NestedArchimedean(nac.Tree(cohort.spec()), getattr(nac, family)(theta))
+        copula = nac.NestedArchimedean(nac.Tree(COHORT.spec()), getattr(nac, family)(theta))
         return copula.log_prob(u).sum()
 
-    timing = measure(jax.value_and_grad(total), cohort.theta(family), cohort.cells()[0])
-    return timing.seconds / cohort.rows * 1e6
+    return compile_call(jax.value_and_grad(total), COHORT.theta(family), COHORT.cells()[0])
 
 
-def time_intervals(family: str, groups: tuple[int, ...], num_points: int | None) -> Timing:
+def compile_intervals(family: str, groups: tuple[int, ...], num_points: int | None) -> Compiled:
     """Every cell is known to a tenth of its range."""
     workload = Workload(groups, ROWS)
     tree, lower = nac.Tree(workload.spec()), np.floor(workload.cells()[0] * BINS) / BINS
@@ -35,7 +37,7 @@ def time_intervals(family: str, groups: tuple[int, ...], num_points: int | None)
         copula = nac.NestedArchimedean(tree, getattr(nac, family)(theta), **options)
         return copula.log_prob(lower).sum()
 
-    return measure(jax.value_and_grad(total), workload.theta(family), lower, lower + 1 / BINS)
+    return compile_call(jax.value_and_grad(total), workload.theta(family), lower, lower + 1 / BINS)
 
 
 def main() -> None:
@@ -45,19 +47,24 @@ def main() -> None:
     options = parser.parse_args()
     use_one_core()
     numpyro.enable_x64()
-    observed = time_observed(options.family)
-    print(f"JAX {jax.__version__}; simulated cells. An observed row takes {observed:.2f} us.")
+    observed, _ = compile_observed(options.family)
+    print(f"JAX {jax.__version__}; simulated cells.")
     scales = (0.5, 2, 4) if options.growth else ()
     for scale, num_points in [(1, None), (1, 256), *((scale, 256) for scale in scales)]:
         groups = tuple(round(size * scale) for size in PANELS)
-        timing = time_intervals(options.family, groups, num_points)
-        if not all(np.isfinite(array).all() for array in timing.result):
+        intervals, compile_seconds = compile_intervals(options.family, groups, num_points)
+        value, gradient = intervals()
+        if not (np.isfinite(value) and np.isfinite(gradient).all()):
             raise FloatingPointError("A result is not finite.")
-        row = timing.seconds / ROWS * 1e6
+        # A shared machine's speed drifts within a minute, so the two are timed in turns.
+        turns = np.array([(fastest(intervals, 0.5), fastest(observed, 0.5)) for _ in range(TURNS)])
+        turns *= 1e6 / np.array([ROWS, COHORT.rows])
+        (row, observed_row), ratios = turns.min(axis=0), turns[:, 0] / turns[:, 1]
         print(
-            f"{sum(groups):3} intervals, num_points={num_points!s:4} {row:8.0f} us a row, "
-            f"{row / observed:5.0f} observed rows; {timing.compile_seconds:3.0f} s to compile; "
-            f"log-likelihood a row {timing.result[0] / ROWS:.8f}",
+            f"{sum(groups):3} intervals, num_points={num_points!s:4} {row:6.0f} us a row, "
+            f"{row / observed_row:4.0f} observed rows of {observed_row:.2f} us "
+            f"(by turn {ratios.min():.0f} to {ratios.max():.0f}, median {np.median(ratios):.0f}); "
+            f"{compile_seconds:.0f} s to compile; log-likelihood a row {value / ROWS:.8f}",
             flush=True,
         )
 

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from itertools import pairwise
+from timeit import timeit
 from typing import Any, NamedTuple
 
 import jax
@@ -83,14 +84,22 @@ def peak_gigabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
-def measure(function: Callable[..., Any], *arguments: Any, budget: float = 5.0) -> Timing:
-    """Compile, then take the fastest of the runs that fit in ``budget`` seconds, at least 2."""
+def compile_call(function: Callable[..., Any], *arguments: Any) -> tuple[Callable[[], Any], float]:
+    """A call that waits for its result, and the seconds that it took to trace and compile."""
     arguments = jax.device_put(arguments)
     started = time.perf_counter()
     compiled = jax.jit(function).lower(*arguments).compile()
-    compile_seconds, runs = time.perf_counter() - started, []
+    return lambda: jax.block_until_ready(compiled(*arguments)), time.perf_counter() - started
+
+
+def fastest(call: Callable[[], Any], budget: float) -> float:
+    """The seconds of the fastest of the runs that fit in ``budget`` seconds, at least 2."""
+    runs: list[float] = []
     while len(runs) < 2 or sum(runs) < budget:
-        started = time.perf_counter()
-        result = jax.block_until_ready(compiled(*arguments))
-        runs.append(time.perf_counter() - started)
-    return Timing(result, compile_seconds, min(runs))
+        runs.append(timeit(call, number=1))
+    return min(runs)
+
+
+def measure(function: Callable[..., Any], *arguments: Any, budget: float = 5.0) -> Timing:
+    call, compile_seconds = compile_call(function, *arguments)
+    return Timing(call(), compile_seconds, fastest(call, budget))
