@@ -1,6 +1,7 @@
 """A process with four devices that test_meshes.py starts. It prints each layout's results."""
 
 import json
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +44,25 @@ def log_prob(shared, time, censored, age):
     return joint.log_prob(time)
 
 
+def many_intervals(shared, time, censored, age):
+    """Up to 12 intervals and 3 counts in a row, which are integrated."""
+    margins = [dist.Exponential(jnp.exp(age * shared[2]))] * 12 + [dist.Poisson(shared[3])] * 3
+    value, is_time = jnp.floor(4 * jnp.tile(time, 5)), np.arange(15) < 12
+    value, censored = jnp.where(is_time, value / 4, value % 4), jnp.tile(censored, 5) & is_time
+    joint = nac.NestedArchimedean(
+        nac.Tree([*range(7), list(range(7, 15))]),
+        nac.Clayton(shared[:2] / 2 * jnp.exp(age / 9)[:, None]),
+        margins,
+        survival=True,
+        right_censored=censored,
+        interval_censored=~censored & is_time,
+        upper=value + 0.25,
+        max_two_sided=15,
+        num_points=256,
+    )
+    return joint.log_prob(value)
+
+
 def results(function, data):
     def total(shared, *data):
         rows = function(shared, *data)
@@ -58,10 +78,18 @@ def results(function, data):
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 4)
     numpyro.enable_x64()
-    report = {"plain": results(log_prob, DATA)}
+    model = {"right": log_prob, "intervals": many_intervals}[sys.argv[1]]
+    report = {"plain": results(model, DATA)}
     with jax.set_mesh(mesh := jax.make_mesh((4,), ("rows",))):
-        report["explicit"] = results(log_prob, jax.device_put(DATA, NamedSharding(mesh, P("rows"))))
+        report["explicit"] = results(model, jax.device_put(DATA, NamedSharding(mesh, P("rows"))))
     mesh, rows = Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b")), P(("a", "b"))
-    mapped = jax.shard_map(log_prob, mesh=mesh, in_specs=(P(), rows, rows, rows), out_specs=rows)
+    mapped = jax.shard_map(model, mesh=mesh, in_specs=(P(), rows, rows, rows), out_specs=rows)
     report["shard_map"] = results(mapped, DATA)
+
+    def in_halves(shared, *data):
+        halves = [array.reshape(2, 8, *array.shape[1:]) for array in data]
+        return jax.vmap(model)(jnp.stack([shared, shared]), *halves).ravel()
+
+    if model is many_intervals:
+        report["vmap"] = results(in_halves, DATA)
     print(json.dumps(report))
