@@ -11,7 +11,6 @@ the base grows by the factor y is y^-(N - K a).
 """
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Annotated, Any
 
 import jax
@@ -24,14 +23,15 @@ from numpyro_nac.generators.geometric import GeometricFamily
 from numpyro_nac.generators.links import ChainFamily, Link
 from numpyro_nac.generators.neural import NeuralGenerator
 from numpyro_nac.generators.nodes import NodeGenerators
-from numpyro_nac.kernel.layout import Outline, Stack, plan
-from numpyro_nac.kernel.rows import in_blocks
-from numpyro_nac.kernel.shapes import LeafValues, NodeValues
+from numpyro_nac.kernel.shapes import NodeValues
 from numpyro_nac.numerics.logspace import Level, log1mexp, log_add, log_exprel, log_softplus
 from numpyro_nac.sampling import mixtures
-from numpyro_nac.tree import Tree, sizes
+from numpyro_nac.tree import Tree
 
-_Stream = Annotated[Array, "arrivals nodes rows"]
+Stream = Annotated[Array, "arrivals nodes rows"]
+"""Waiting times, in logs."""
+Restarts = Annotated[Array | np.ndarray, "arrivals nodes"]
+"""Where a leaf's or a child's run of arrivals starts."""
 
 
 def can_draw(tree: Tree, generators: NodeGenerators) -> bool:
@@ -48,92 +48,35 @@ def can_draw(tree: Tree, generators: NodeGenerators) -> bool:
     )
 
 
-@partial(jax.jit, static_argnums=3)
-def draw(key: Array, tree: Tree, generators: NodeGenerators, num_rows: int) -> Array:
-    """log t, as (rows, columns). ``generators`` has one batch axis."""
-    leaves, structure = jax.tree.flatten(generators)
+def through_edge(
+    keys: Iterator[Array], parent: Any, child: Any, source: Stream, restarts: Restarts
+) -> Stream:
+    """Nodes' arrivals from their parents'. The generators are of a kind that ``can_draw`` accepts.
 
-    def block(rows: Array, *parameters: Array) -> Array:
-        keys = (jax.random.fold_in(jax.random.fold_in(key, rows[0]), i) for i in range(2**31))
-        own = jax.tree.unflatten(structure, parameters).by_node()
-        return _Block(tree, own, keys, len(rows)).draw().T
+    The root's parent is None, and its source is a stream of standard exponentials.
+    """
 
-    # A block has about 2^14 cells.
-    return in_blocks(block, 2**14 // tree.dim + 1, (jnp.arange(num_rows), *leaves))
+    def noise() -> Stream:
+        return log_exponentials(next(keys), source.shape)
 
-
-class _Block:
-    """The draws for one block of rows. Streams of arrivals are in logs."""
-
-    def __init__(
-        self, tree: Tree, generators: NodeGenerators, keys: Iterator[Array], size: int
-    ) -> None:
-        self.tree, self.generators, self.keys, self.size = tree, generators, keys, size
-        self.is_discrete = isinstance(generators.groups[0], GeometricFamily)
-        # A node's stream is dealt out: one arrival to each leaf, and a run to each child.
-        self.starts: list[list[int]] = [[] for _ in tree.parents]
-        used = [0] * tree.num_nodes
-        items = [(node, 1) for node in tree.column_nodes] + list(
-            zip(tree.parents[1:], sizes(tree)[1:], strict=True)
-        )
-        for node, length in items:
-            self.starts[node].append(used[node])
-            used[node] += length
-        taken = [iter(starts) for starts in self.starts]
-        offsets = np.array([next(taken[node]) for node, _ in items])
-        self.column_offsets, self.node_offsets = (
-            offsets[: tree.dim],
-            np.append(0, offsets[tree.dim :]),
-        )
-
-    def draw(self) -> Array:
-        root = plan(Outline.of(self.tree.parents, self.tree.column_nodes), self.generators.group_of)
-        source = self._log_exponentials(root)
-        if self.is_discrete:  # above the root is a single individual
+    if isinstance(child, GeometricFamily):
+        if parent is None:  # above the root is a single individual
             source = source.at[1:].set(jnp.inf)
-        columns, values = zip(*self._descend(root, None, source), strict=True)
-        return jnp.concatenate(values)[np.argsort(np.concatenate(columns))]
-
-    def _descend(
-        self, stack: Stack, parent: Any, source: _Stream
-    ) -> Iterator[tuple[np.ndarray, LeafValues]]:
-        """The columns at or below a stack, and their log t, given the parents' arrivals."""
-        generator: Any  # of one of the kinds that can_draw accepts
-        generator, stream = self.generators.pick(stack.nodes), source
-        if self.is_discrete:
-            restarts = np.array([np.isin(range(stack.degree), self.starts[n]) for n in stack.nodes])
-            stream = _first_arrivals(source, parent, generator, self._log_exponentials(stack))
-            stream = _restart(stream, restarts.T[..., None], self._log_exponentials(stack))
-        elif isinstance(generator, NeuralGenerator):
-            stream = self._through_network(stack, generator, parent is None, source)
-        else:
-            links = generator.hazard_links() if parent is None else edges.links(parent, generator)
-            for link in reversed(links or []):
-                stream = _waiting_times(stream, link, self._log_exponentials(stack))
-        columns, owners = np.nonzero(np.equal.outer(self.tree.column_nodes, stack.nodes))
-        yield columns, stream[self.column_offsets[columns], owners]
-        for child in stack.children:
-            run = np.minimum(np.arange(child.degree)[:, None], child.sizes - 1)
-            owners = child.siblings.owners
-            run_of_child = stream[self.node_offsets[child.nodes] + run, owners]
-            yield from self._descend(child, self.generators.pick(stack.nodes[owners]), run_of_child)
-
-    def _through_network(
-        self, stack: Stack, generator: NeuralGenerator, is_root: bool, source: _Stream
-    ) -> _Stream:
-        """Through the node's own network, and then its power w = t^alpha."""
-        network, key = generator.networks()[-1], next(self.keys)
-        if is_root:
-            link = mixtures.pick_component(key, network, source.shape[1:])
-            stream = _waiting_times(source, link, self._log_exponentials(stack))
-        else:
-            shape = (stack.degree, len(network.mix), *source.shape[1:])
-            noise = log_exponentials(next(self.keys), shape)
-            stream = mixtures.waiting_times(key, source, network, noise)
-        return _waiting_times(stream, network.power, self._log_exponentials(stack))
-
-    def _log_exponentials(self, stack: Stack) -> _Stream:
-        return log_exponentials(next(self.keys), (stack.degree, len(stack.nodes), self.size))
+        return _restart(_first_arrivals(source, parent, child, noise()), restarts, noise())
+    stream = source
+    if not isinstance(child, NeuralGenerator):
+        links = child.hazard_links() if parent is None else edges.links(parent, child)
+    elif parent is None:
+        network = child.networks()[-1]
+        links = [network.power, mixtures.pick_component(next(keys), network, source.shape[1:])]
+    else:
+        network = child.networks()[-1]
+        by_unit = log_exponentials(next(keys), (len(source), len(network.mix), *source.shape[1:]))
+        stream = mixtures.waiting_times(next(keys), source, network, by_unit)
+        links = [network.power]
+    for link in reversed(links or []):
+        stream = _waiting_times(stream, link, noise())
+    return stream
 
 
 def log_exponentials(key: Array, shape: tuple[int, ...]) -> Array:
@@ -142,7 +85,7 @@ def log_exponentials(key: Array, shape: tuple[int, ...]) -> Array:
     return jnp.log(jnp.maximum(draws, jnp.finfo(draws.dtype).eps / 2))
 
 
-def _waiting_times(parent_gaps: _Stream, link: Link, noise: _Stream) -> _Stream:
+def _waiting_times(parent_gaps: Stream, link: Link, noise: Stream) -> Stream:
     """Waiting times at the child's frailty, from those at the parent's.
 
     Those are memoryless, so one that loses to an old cluster is dropped.
@@ -169,8 +112,8 @@ def _waiting_times(parent_gaps: _Stream, link: Link, noise: _Stream) -> _Stream:
 
 
 def _first_arrivals(
-    parent_times: _Stream, parent: GeometricFamily | None, child: GeometricFamily, noise: _Stream
-) -> _Stream:
+    parent_times: Stream, parent: GeometricFamily | None, child: GeometricFamily, noise: Stream
+) -> Stream:
     """When each of a whole-number frailty's individuals first arrives; inf after the last.
 
     Each of the parent's individuals has a cluster of offspring, and arrives with the first of them.
@@ -199,7 +142,7 @@ def _first_arrivals(
     return jnp.concatenate([births[:1], rest])
 
 
-def _restart(times: _Stream, restarts: np.ndarray, noise: _Stream) -> _Stream:
+def _restart(times: Stream, restarts: Restarts, noise: Stream) -> Stream:
     """First arrivals of the same individuals in independent runs, each timed from its own start."""
 
     def advance(state: tuple[Array, ...], step: tuple[Array, Array]) -> tuple[tuple, Array]:
@@ -215,8 +158,10 @@ def _restart(times: _Stream, restarts: np.ndarray, noise: _Stream) -> _Stream:
         return (clock, elapsed, met + is_new, awaited - is_met), elapsed
 
     never, none = jnp.full_like(times[0], -jnp.inf), jnp.zeros(times[0].shape, np.int32)
-    return lax.scan(advance, (never, never, none, none), (jnp.asarray(restarts), noise))[1]
+    return lax.scan(advance, (never, never, none, none), (jnp.asarray(restarts)[..., None], noise))[
+        1
+    ]
 
 
-def _at(stream: _Stream, position: NodeValues) -> NodeValues:
+def _at(stream: Stream, position: NodeValues) -> NodeValues:
     return jnp.take_along_axis(stream, position[None], axis=0, mode="clip")[0]

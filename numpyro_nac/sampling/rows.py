@@ -20,7 +20,7 @@ from numpyro_nac.likelihood.censoring import Cells
 from numpyro_nac.likelihood.joint import Joint
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.margins.sides import Survival
-from numpyro_nac.sampling import arrivals, inversion, pathwise, plateaus, radii
+from numpyro_nac.sampling import arrivals, descent, inversion, pathwise, plateaus, radii
 from numpyro_nac.tree import Tree
 
 _invert = Whole(inversion.draw, static=(4, 5))
@@ -51,7 +51,7 @@ def sample(key: Array, joint: Joint, shape: tuple[int, ...]) -> Array:
         unknown = np.full(tree.dim, np.inf)
         return sample_within(key, joint, Cells(-unknown, unknown, np.False_), shape, 0)
     generators = joint.generators.as_rows(shape)
-    draw = arrivals.draw if has_arrivals else radii.draw
+    draw = descent.draw if has_arrivals else radii.draw
     log_t = draw(key, tree, lax.stop_gradient(generators), num_rows)
     if not joint.margins.have_atoms:
         log_t = pathwise.with_derivative(log_t, tree, generators)

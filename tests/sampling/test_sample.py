@@ -105,6 +105,21 @@ def test_rosenblatt_residuals_are_independent_and_uniform(name):
     assert independence(residuals) > LEVEL
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["Clayton", "Frank", *(pytest.param(n, marks=pytest.mark.slow) for n in ("Joe", "neural"))],
+)
+def test_a_ragged_tree_is_drawn_in_one_loop(name):
+    """Its runs are padded to 2 arrivals or to 11, and its parameters differ from row to row."""
+    tree = nac.Tree([[12, 3], [[7, [0, [9, 5], 11]], 1, [[4, 13], [10, 6, 2]]], 8])
+    rises = np.array([0, 2, 0.3, 0.8, 2, 6, 1, 4, 2]) * np.array([[1], [4]])
+    generator = uneven_neural(tree) if name == "neural" else getattr(nac, name)(1.3 + rises)
+    copula = nac.NestedArchimedean(tree, generator)
+    draws = np.asarray(jax.jit(lambda key: copula.sample(key, (5000,)))(KEY))
+    assert uniformity(draws) > LEVEL
+    assert orthant_agreement(draws, copula) > LEVEL
+
+
 @pytest.mark.slow
 def test_large_groups_of_a_formula_follow_its_closed_form():
     tree, theta = nac.Tree([list(range(13)), [13, 14, 15, 16, 17, 18], 19]), CLAYTON[:2, :3]
