@@ -23,7 +23,12 @@ GENERATORS = {
     "formula": lambda: Formula(THETA),
     "neural": lambda: neural(TREE, [0.5]),
 }
-CASES = [("Clayton", True), ("Gumbel", False), ("formula", True), ("neural", False)]
+CASES = [
+    ("Clayton", True),
+    ("Gumbel", False),
+    pytest.param("formula", True, marks=pytest.mark.slow),
+    pytest.param("neural", False, marks=pytest.mark.slow),
+]
 
 # Each cell is known to lie between two ends, and is observed where they are equal.
 ROWS = np.array(
@@ -82,7 +87,6 @@ def simulate(name, survival):
 
 
 @pytest.mark.parametrize(("name", "survival"), CASES)
-@pytest.mark.slow
 def test_draws_keep_to_what_the_row_says(name, survival):
     draws = simulate(name, survival)
     assert draws.shape == (200, *LOWER.shape)
