@@ -137,10 +137,12 @@ def _map_rows_jvp(
     )
 
 
-def in_blocks(
-    function: Callable[..., _Result], block_size: int, arrays: tuple[_RowsFirst, ...]
-) -> _Result:
-    """Run on blocks with their rows last, and join the results, which have their rows first."""
+def in_blocks(function: Callable[..., _Result], block_size: int, arguments: tuple) -> _Result:
+    """Run on blocks with their rows last, and join the results, which have their rows first.
+
+    The arguments are as for ``map_rows``.
+    """
+    arrays, structure = jax.tree.flatten(arguments)
     num_rows = max(map(len, arrays))
     num_blocks = -(-num_rows // block_size)
     size = -(-num_rows // num_blocks)
@@ -153,7 +155,8 @@ def in_blocks(
     def run(start: Array | int) -> _Result:
         rows = (a if len(a) == 1 else lax.dynamic_slice_in_dim(a, start, size) for a in arrays)
         moved = (once(jnp.moveaxis(a, 0, -1)) for a in rows)
-        return function(*(jnp.broadcast_to(a, (*a.shape[:-1], size)) for a in moved))
+        block = [jnp.broadcast_to(a, (*a.shape[:-1], size)) for a in moved]
+        return function(*jax.tree.unflatten(structure, block))
 
     if size == num_rows:
         return run(0)

@@ -25,14 +25,12 @@ _MOST_PADDING = 4
 @partial(jax.jit, static_argnums=3)
 def draw(key: Array, tree: Tree, generators: NodeGenerators, num_rows: int) -> Array:
     """log t, as (rows, columns). ``generators`` has one batch axis."""
-    leaves, structure = jax.tree.flatten(generators)
 
-    def block(rows: Array, *parameters: Array) -> Array:
-        own = jax.tree.unflatten(structure, parameters).by_node()
-        return _Descent(tree, own, jax.random.fold_in(key, rows[0])).draw(len(rows)).T
+    def block(rows: Array, own: NodeGenerators) -> Array:
+        return _Descent(tree, own.by_node(), jax.random.fold_in(key, rows[0])).draw(len(rows)).T
 
     # A block has about 2^14 cells.
-    return in_blocks(block, 2**14 // tree.dim + 1, (jnp.arange(num_rows), *leaves))
+    return in_blocks(block, 2**14 // tree.dim + 1, (jnp.arange(num_rows), generators))
 
 
 class _Descent:

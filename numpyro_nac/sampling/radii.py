@@ -44,16 +44,14 @@ def can_draw(tree: Tree) -> bool:
 def draw(key: Array, tree: Tree, generators: NodeGenerators, num_rows: int) -> Array:
     """log t, as (rows, columns); NaN where digits were lost. ``generators`` has one batch axis."""
     root = plan(Outline.of(tree.parents, tree.column_nodes), generators.group_of)
-    parameters, structure = jax.tree.flatten(generators)
 
-    def block(noise: Array, *parameters: Array) -> Array:
-        own = jax.tree.unflatten(structure, parameters).by_node()
-        return _draw_block(tree, root, own, *jnp.split(noise, [tree.dim])).T
+    def block(noise: Array, own: NodeGenerators) -> Array:
+        return _draw_block(tree, root, own.by_node(), *jnp.split(noise, [tree.dim])).T
 
     entries = sum(len(stack.nodes) * (stack.degree + 1) ** 2 for stack in root.walk())
     noise = log_exponentials(key, (num_rows, tree.dim + tree.num_nodes))
     # A block's series products have at most about 2^21 entries, which bounds its memory.
-    return in_blocks(block, int(np.clip(2**21 // entries, 1, 128)), (noise, *parameters))
+    return in_blocks(block, int(np.clip(2**21 // entries, 1, 128)), (noise, generators))
 
 
 def _draw_block(
