@@ -27,6 +27,7 @@ from numpyro_nac.kernel.shapes import Coefficients, RowValues
 from numpyro_nac.numerics.logspace import once
 
 TermValues = Annotated[Array, "rows terms"]
+_TermGrid = Annotated[Array, "rows terms points"]
 GridValues = Annotated[Array, "rows points"]
 
 # The log of a term that is not there. It is finite, so that differences of it are too.
@@ -64,7 +65,7 @@ def evaluate(terms: Terms, v: GridValues) -> tuple[GridValues, GridValues]:
     V / unit must not be far above 1 + V offset / degree, or else its powers are cut short. V has
     no derivative.
     """
-    return _evaluate(terms, v)[:2]
+    return _evaluate(terms, v, _in_own_units(terms, v))[:2]
 
 
 @evaluate.defjvp
@@ -73,18 +74,21 @@ def _evaluate_jvp(
 ) -> tuple[tuple[GridValues, GridValues], tuple[GridValues, GridValues]]:
     """A term's derivative is a term of one more degree, so a gradient keeps only the weights."""
     (terms, v), (change, _) = primals, tangents
-    value, top, weights = _evaluate(terms, v)
+    z = _in_own_units(terms, v)
+    value, top, weights = _evaluate(terms, v, z)
     moved = terms.factor * change.polynomial
     moved += (change.factor + terms.factor * change.log_size) * terms.polynomial
     shift = terms.factor * jnp.exp(terms.log_unit) * change.offset
     moved = pad(moved, 0, 1) - shift * pad(terms.polynomial, 1, 0)
-    tangent = jnp.sum(horner(moved[..., None], _in_own_units(terms, v)) * weights, axis=1)
+    tangent = jnp.sum(horner(moved[..., None], z) * weights, axis=1)
     return (value, top), (tangent, jnp.zeros_like(top))
 
 
-def _evaluate(terms: Terms, v: GridValues) -> tuple[GridValues, GridValues, Array]:
+def _evaluate(
+    terms: Terms, v: GridValues, z: _TermGrid
+) -> tuple[GridValues, GridValues, _TermGrid]:
     """``evaluate``, and what it multiplies each polynomial's values by, but for ``factor``."""
-    values = horner(terms.polynomial[..., None], _in_own_units(terms, v))
+    values = horner(terms.polynomial[..., None], z)
     exponents = terms.log_size[..., None] - v[:, None] * terms.offset[..., None]
     logs = exponents + jnp.log(jnp.abs(values) + math.exp(-0.9 * log_range(v)))
     top = lax.stop_gradient(logs).max(axis=1)
@@ -92,7 +96,7 @@ def _evaluate(terms: Terms, v: GridValues) -> tuple[GridValues, GridValues, Arra
     return jnp.sum(terms.factor[..., None] * values * weights, axis=1), top, weights
 
 
-def _in_own_units(terms: Terms, v: GridValues) -> Annotated[Array, "rows terms points"]:
+def _in_own_units(terms: Terms, v: GridValues) -> _TermGrid:
     most = math.exp(0.8 * log_range(v) / len(terms.polynomial))
     return once(jnp.minimum(v[:, None] * once(jnp.exp(-terms.log_unit))[..., None], most))
 

@@ -158,9 +158,8 @@ def _restart(times: Stream, restarts: Restarts, noise: Stream) -> Stream:
         return (clock, elapsed, met + is_new, awaited - is_met), elapsed
 
     never, none = jnp.full_like(times[0], -jnp.inf), jnp.zeros(times[0].shape, np.int32)
-    return lax.scan(advance, (never, never, none, none), (jnp.asarray(restarts)[..., None], noise))[
-        1
-    ]
+    steps = jnp.asarray(restarts)[..., None], noise
+    return lax.scan(advance, (never, never, none, none), steps)[1]
 
 
 def _at(stream: Stream, position: NodeValues) -> NodeValues:
