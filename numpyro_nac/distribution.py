@@ -318,11 +318,8 @@ class NestedArchimedean(copies.Stackable):
         value: ArrayLike,
         sample_shape: tuple[int, ...],
     ) -> Array:
-        if isinstance(sample_shape, Integral):
-            raise TypeError(f"sample_shape is {sample_shape}. Pass a tuple: ({sample_shape},).")
-        batch_shape = copies.full_shape(self)
-        array = as_rows_of(value, self.tree, batch_shape)
-        shape = (*sample_shape, *np.broadcast_shapes(array.shape[:-1], batch_shape))
+        array = as_rows_of(value, self.tree, copies.full_shape(self))
+        shape = copies.draw_shape(self, array, sample_shape)
         draws = copies.draw_each(self, method, key, array, shape)
         if is_concrete(draws) and np.isnan(draws).any():
             self._margins.refuse_nan(self.tree, has_failed=True)
@@ -451,6 +448,4 @@ def _warn_of_float32() -> None:
 
 @promote_batch_shape.register(NestedArchimedean)
 def _promote_batch_shape(stacked: NestedArchimedean) -> NestedArchimedean:
-    promoted = copy.copy(stacked)
-    promoted._batch_shape = copies.full_shape(stacked)
-    return promoted
+    return copies.with_rows(stacked, copies.full_shape(stacked))

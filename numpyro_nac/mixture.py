@@ -1,13 +1,12 @@
 """Mixtures of nested Archimedean distributions.
 
-The functions after the class are what ``fit/`` may ask of a mixture, or of a single distribution.
+The public functions after the class are what ``fit/`` may ask of it.
 """
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Hashable, Sequence
-from numbers import Integral
 from typing import NoReturn, TypeAlias
 
 import jax
@@ -132,12 +131,12 @@ class Mixture(copies.Stackable):
 
     def log_prob(self, value: ArrayLike) -> Array:
         """The censored log-likelihood of each row."""
-        mixture, value = _read_value(self, value)
+        mixture, value = read_value(self, value)
         return copies.for_each(mixture, Mixture._log_prob, value)
 
     def log_prob_error(self, value: ArrayLike) -> Array:
         """For each row, an estimate of ``log_prob``'s absolute error, from the components'."""
-        mixture, value = _read_value(self, value)
+        mixture, value = read_value(self, value)
         return copies.for_each(mixture, Mixture._log_prob_error, value)
 
     def log_cdf(self, value: ArrayLike) -> Array:
@@ -160,17 +159,17 @@ class Mixture(copies.Stackable):
         self, key: Array, value: ArrayLike, sample_shape: tuple[int, ...] = ()
     ) -> Array:
         """Draw the censored and missing cells given all that the row says; keep the others."""
-        mixture, value = _read_value(self, value)
+        mixture, value = read_value(self, value)
         return mixture._draw(Mixture._sample_conditional, key, value, sample_shape)
 
     def rosenblatt(self, value: ArrayLike) -> Array:
         """For each column, P(X <= value) given what is known of the columns before it."""
-        mixture, value = _read_value(self, value)
+        mixture, value = read_value(self, value)
         return copies.for_each(mixture, rosenblatt_at, value)
 
     def conditional_survival(self, value: ArrayLike, column: Column, times: ArrayLike) -> Array:
         """P(X[column] > t), given all that the row says, shaped ``(..., len(times))``."""
-        mixture, value = _read_value(self, value)
+        mixture, value = read_value(self, value)
         index, times = distribution.read_column_and_times(mixture, value, column, times)
 
         def of_copy(one: Mixture, x: Array) -> Array:
@@ -300,44 +299,31 @@ class Mixture(copies.Stackable):
         value: ArrayLike,
         sample_shape: tuple[int, ...],
     ) -> Array:
-        if isinstance(sample_shape, Integral):
-            raise TypeError(f"sample_shape is {sample_shape}. Pass a tuple: ({sample_shape},).")
-        shape = (*sample_shape, *np.broadcast_shapes(np.shape(value)[:-1], copies.full_shape(self)))
+        shape = copies.draw_shape(self, value, sample_shape)
         return refuse_failed(copies.draw_each(self, method, key, value, shape), len(sample_shape))
 
 
-AnyJoint: TypeAlias = NestedArchimedean | Mixture
+def read_value(mixture: Mixture, value: ArrayLike) -> tuple[Mixture, Array]:
+    """The mixture with ``value``'s masked cells as missing, and the plain array."""
+    array, read = _read_rows(mixture, value), copy.copy(mixture)
+    read.components = tuple(distribution.read_value(c, value)[0] for c in mixture.components)
+    return read, array
 
 
-def components_of(joint: AnyJoint) -> tuple[NestedArchimedean, ...]:
-    return joint.components if isinstance(joint, Mixture) else (joint,)
-
-
-def read_value(joint: AnyJoint, value: ArrayLike) -> tuple[AnyJoint, Array]:
-    """The distribution with ``value``'s masked cells as missing, and the plain array."""
-    if isinstance(joint, Mixture):
-        return _read_value(joint, value)
-    return distribution.read_value(joint, value)
-
-
-def rosenblatt_at(one: AnyJoint, value: Array, at: Array | None = None) -> Array:
+def rosenblatt_at(one: Mixture, value: Array, at: Array | None = None) -> Array:
     """P(X <= at) for each column, given ``value`` in those before it. For one unstacked copy."""
-    if not isinstance(one, Mixture):
-        return distribution.rosenblatt_at(one, value, at)
     both = one._each(lambda c, x: _stack(distribution.rosenblatt_and_given(c, x, at)), value)
     parts = shares(one._weights()[..., None, :], both[..., 1, :])
     return jnp.minimum(average(parts, both[..., 0, :]), 1.0)
 
 
 def sample_table(
-    joint: AnyJoint, key: Array, row_shape: tuple[int, ...], margins_only: bool = False
+    joint: Mixture, key: Array, row_shape: tuple[int, ...], margins_only: bool = False
 ) -> Array:
     """``sample``, for rows to which the batch shape broadcasts.
 
     With ``margins_only`` the columns are independent, and any ``entry`` is ignored.
     """
-    if not isinstance(joint, Mixture):
-        return distribution.sample_table(joint, key, row_shape, margins_only)
     zeros = np.zeros((*row_shape, joint.tree.dim))
 
     def of_margins(one: Mixture, _: Array, key: Array, shape: tuple[int, ...]) -> Array:
@@ -349,12 +335,6 @@ def sample_table(
 def _read_rows(mixture: Mixture, value: ArrayLike) -> Array:
     refuse_misaligned({"value": read_labels(value), "weights": {"rows": mixture._row_labels}})
     return as_rows_of(value, mixture.tree, copies.full_shape(mixture))
-
-
-def _read_value(mixture: Mixture, value: ArrayLike) -> tuple[Mixture, Array]:
-    array, read = _read_rows(mixture, value), copy.copy(mixture)
-    read.components = tuple(distribution.read_value(c, value)[0] for c in mixture.components)
-    return read, array
 
 
 def _read_components(components: Sequence[NestedArchimedean]) -> tuple[NestedArchimedean, ...]:

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from numpyro_nac.fit.any_joint import AnyJoint, components_of
 from numpyro_nac.fit.intervals import Interval, central_interval
 from numpyro_nac.fit.joints import FittedJoint, generators_by_row, refuse_nan
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.likelihood import copies
-from numpyro_nac.mixture import AnyJoint, components_of
 from numpyro_nac.numerics.logspace import Level
 
 

@@ -18,6 +18,7 @@ from jax.typing import ArrayLike
 from numpyro_nac.arrays.eager import jit_for
 from numpyro_nac.distribution import NestedArchimedean, parts_of
 from numpyro_nac.fit import latents
+from numpyro_nac.fit.any_joint import AnyJoint, components_of, read_value, sample_table
 from numpyro_nac.fit.mle import MLEFit, normal_draws
 from numpyro_nac.fit.notices import warn
 from numpyro_nac.fit.reader import Fit, Posterior, read_fit
@@ -27,7 +28,6 @@ from numpyro_nac.generators import nesting
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.likelihood import copies
 from numpyro_nac.likelihood.censoring import Censoring
-from numpyro_nac.mixture import AnyJoint, components_of, read_value, sample_table
 
 
 class FittedJoint:

@@ -12,6 +12,7 @@ from jax import Array
 
 from numpyro_nac.arrays.eager import jit_for
 from numpyro_nac.distribution import parts_of
+from numpyro_nac.fit.any_joint import AnyJoint, components_of
 from numpyro_nac.fit.intervals import Interval, central_interval
 from numpyro_nac.fit.joints import FittedJoint, joint_and_value, refuse_nan
 from numpyro_nac.fit.latents import settle
@@ -19,7 +20,7 @@ from numpyro_nac.fit.reader import Fit, read_fit
 from numpyro_nac.fit.replay import Arrays, count_cells, is_latent
 from numpyro_nac.likelihood import copies
 from numpyro_nac.margins.classes import is_numpyros, parts
-from numpyro_nac.mixture import AnyJoint, Mixture, components_of
+from numpyro_nac.mixture import Mixture
 
 
 def posterior_joint(

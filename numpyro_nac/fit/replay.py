@@ -20,8 +20,9 @@ from numpyro_nac.arrays.concrete import as_float_array
 from numpyro_nac.arrays.containers import masked_cells
 from numpyro_nac.arrays.eager import jit_for
 from numpyro_nac.distribution import NestedArchimedean, parts_of
+from numpyro_nac.fit.any_joint import components_of
 from numpyro_nac.likelihood.copies import by_row
-from numpyro_nac.mixture import Mixture, components_of
+from numpyro_nac.mixture import Mixture
 
 Site = dict[str, Any]
 Arrays = dict[str, np.ndarray]

@@ -7,10 +7,10 @@ from collections.abc import Callable
 import numpy as np
 from jax import Array
 
+from numpyro_nac.fit.any_joint import AnyJoint
 from numpyro_nac.fit.follow_up import FollowUp
 from numpyro_nac.fit.joints import FittedJoint, refuse_nan
 from numpyro_nac.fit.tables import Table
-from numpyro_nac.mixture import AnyJoint
 
 Statistic = Callable[[Table], np.ndarray]
 

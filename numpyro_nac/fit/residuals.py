@@ -12,13 +12,13 @@ import scipy
 from jax import Array, lax
 
 from numpyro_nac.distribution import cells_of, parts_of
+from numpyro_nac.fit.any_joint import AnyJoint, components_of, rosenblatt_at
 from numpyro_nac.fit.follow_up import terminal_columns
 from numpyro_nac.fit.intervals import LEVEL
 from numpyro_nac.fit.joints import FittedJoint, refuse_nan
 from numpyro_nac.fit.notices import warn
 from numpyro_nac.fit.tables import Table
 from numpyro_nac.likelihood import copies
-from numpyro_nac.mixture import AnyJoint, components_of, rosenblatt_at
 from numpyro_nac.tree import Column
 
 # A residual that has rounded to 0 or 1 would have an infinite normal score. This makes it about 7.

@@ -7,6 +7,7 @@ longer broadcast together. Each copy is therefore computed by itself.
 import copy
 import math
 from collections.abc import Callable
+from numbers import Integral
 from typing import TypeVar
 
 import jax
@@ -77,6 +78,15 @@ def for_each(stacked: S, method: Callable[[S, Array], Array], value: ArrayLike) 
     if copies[0] == 1:  # an axis that only broadcasts
         return for_each(jax.tree.map(lambda x: x[0], stacked), method, rows)
     return jax.vmap(lambda one, x: for_each(one, method, x), (0, axis), axis)(stacked, rows)
+
+
+def draw_shape(
+    stacked: Stackable, value: ArrayLike, sample_shape: tuple[int, ...]
+) -> tuple[int, ...]:
+    """The sample's axes, then those of the distribution and of ``value``'s rows."""
+    if isinstance(sample_shape, Integral):
+        raise TypeError(f"sample_shape is {sample_shape}. Pass a tuple: ({sample_shape},).")
+    return (*sample_shape, *np.broadcast_shapes(np.shape(value)[:-1], full_shape(stacked)))
 
 
 def draw_each(
