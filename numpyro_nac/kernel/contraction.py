@@ -68,8 +68,11 @@ def log_mixed_derivative(
     ``shared`` says that all rows have the same parameters.
     """
     order = root.stack.degree - 1
+    # The counts decide, since a polynomial that has overflowed would pass for an unobserved one.
+    is_observed = jnp.concatenate([n.count for n in root.walk() if n.stack.most_leaves]).any(axis=0)
     if root.stack.degree > MOST_DEGREE:
-        return _log_wide_derivative(root, log_psi, shared), jnp.zeros(log_psi.shape[1:], bool)
+        result = jnp.where(is_observed, _log_wide_derivative(root, shared), log_psi)
+        return result[0], jnp.zeros(log_psi.shape[1:], bool)
     moments, log_rate, log_slope = root_moments(root.slopes[-1], order)
     if len(root.slopes) == 1:
         factors, log_scale = _factors(root, log_rate, shared)
@@ -78,10 +81,8 @@ def log_mixed_derivative(
         factors = [alpha]
     # sum_k beta[k] moments[k], one factor of beta at a time, so that their product is never formed.
     moments = resize(moments, sum(len(factor) - 1 for factor in factors) + 1)
-    is_observed = jnp.zeros(log_psi.shape, bool)
     for factor in sorted(factors, key=len, reverse=True):
         moments = correlate(factor, moments)
-        is_observed |= _has_observed(factor)
     is_zero = moments[0] == 0
     log_sum = jnp.where(is_zero, -jnp.inf, jnp.log(jnp.where(is_zero, 1.0, jnp.abs(moments[0]))))
     result = jnp.where(is_observed, log_slope - log_rate + log_sum + log_scale, log_psi)
@@ -100,25 +101,19 @@ def root_moments(slope: Series | PowerSeries, order: int) -> tuple[Coefficients,
     return pad(series.coefficients * weights, 1, 0), growth - series.log_step, series.log_value
 
 
-def _log_wide_derivative(root: Node, log_psi: RootValues, shared: bool) -> RowValues:
-    """The same, for a root whose -psi' is a power, and so the transform of a gamma law."""
+def _log_wide_derivative(root: Node, shared: bool) -> RootValues:
+    """The log derivative, for a root whose -psi' is a power: the transform of a gamma law."""
     ((log_slope, log_step, shape),) = root.slopes
     log_unit = jnp.log(lax.stop_gradient(shape) + factorial_scale(root.stack.degree))
     log_rate = log_unit - log_step
     count = root.count if root.stack.most_leaves else jnp.zeros_like(log_rate)
-    polynomials, log_scale, is_observed = [], (count - 1) * log_rate, count > 0
+    polynomials, log_scale = [], (count - 1) * log_rate
     for child in root.children:
         alpha, child_scale = _cross(child, child.stack.siblings.spread(log_rate), shared)
         polynomials.append(alpha)
         log_scale += child_scale
-        is_observed |= _has_observed(alpha).any(axis=0)
     log_mean = log_gamma_mean(polynomials, count, shape, log_unit, root.stack.degree)
-    return jnp.where(is_observed, log_slope + log_mean + log_scale, log_psi)[0]
-
-
-def _has_observed(polynomial: Polynomials) -> NodeValues:
-    """Each observed leaf gives a factor z, so the constant term is 0 just if there is one."""
-    return polynomial[0] == 0
+    return log_slope + log_mean + log_scale
 
 
 def _factors(node: Node, log_rate: NodeValues, shared: bool) -> tuple[list[Polynomials], RowValues]:
@@ -143,7 +138,7 @@ def _cross(node: Node, parent_log_rate: NodeValues, shared: bool) -> tuple[Polyn
     for factor in others:
         beta = convolve(beta, factor)[: degree + 1]
     beta = resize(beta, degree + 1)
-    has_observed = _has_observed(beta)
+    has_observed = beta[0] == 0  # each observed leaf gives a factor z
     for link, slope in enumerate(node.slopes):
         log_rate = log_rates[link]
         log_gain = log_rates[link + 1] + slope.log_value - log_rate

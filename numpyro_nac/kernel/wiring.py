@@ -91,7 +91,7 @@ def log_mixed_derivative(
     result, scales, constant_terms = jnp.split(lax.stop_gradient(wires), [1, len(log_rates) + 1])
     log_scale = jnp.where(constant_terms == 0, log_gains, 0.0) - jnp.log(scales)
     log_scale = jnp.concatenate([log_scale, counts * pick(log_rates, wiring.entry)]).sum(axis=0)
-    is_observed = constant_terms[0] == 0
+    is_observed = counts.any(axis=0)
     return jnp.where(is_observed, log_sum + log_scale, log_psi[0]), is_observed & (result[0] < 0)
 
 

@@ -98,3 +98,21 @@ def test_the_program_does_not_grow_with_the_depth():
         return jax.jit(jax.grad(total)).lower(np.ones(depth)).as_text().count("\n")
 
     assert length(50) < 1.1 * length(8)
+
+
+def test_an_overflow_does_not_pass_for_a_row_with_nothing_observed(under_both, monkeypatch):
+    # Frank's series can overflow past theta = 1e19, but only as rounding falls, so it is forced.
+    expand_edge = nac.Frank.expand_edge
+
+    def overflowing(*arguments):
+        log_h, (slope,) = expand_edge(*arguments)
+        return log_h, (slope._replace(coefficients=slope.coefficients.at[1:].set(jnp.inf)),)
+
+    tree, generator, u = nac.Tree([0, [1, 2]]), nac.Frank([2.0, 3.0]), np.array([0.3, 0.6, 0.5])
+    censored = np.array([[False, True, True], [True, False, False], [True, True, True]])
+    copula = nac.NestedArchimedean(tree, generator, left_censored=censored)
+    log_cdf = copula.log_cdf(u)
+    monkeypatch.setattr(nac.Frank, "expand_edge", overflowing)
+    for found in under_both(copula.log_prob, u):
+        assert np.isnan(found[:2]).all()
+        assert_allclose(found[2], log_cdf, rtol=1e-12)
