@@ -32,8 +32,8 @@ from numpyro_nac.fit.sites import (
     observed_sites,
     prior_sites,
     row_shape,
-    weight,
 )
+from numpyro_nac.fit.weights import weight
 from numpyro_nac.fit.windows import WINDOW_KINDS, Window
 from numpyro_nac.tree import Tree, require_tree
 

@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 
 from numpyro_nac.arrays.eager import jit_for
 from numpyro_nac.fit.replay import Arrays, Site, count_cells, layers
-from numpyro_nac.fit.sites import has_data, is_term, weight
+from numpyro_nac.fit.sites import has_data, is_term
+from numpyro_nac.fit.weights import weight
 
 # A tenth of a row's likelihood; and, over all rows, one unit of AIC.
 _MOST_IN_A_ROW, _MOST_IN_ALL = 0.1, 0.5

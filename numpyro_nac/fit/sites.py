@@ -1,8 +1,7 @@
 """Which sites of a model's trace make up its likelihood."""
 
-import math
 import warnings
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -55,18 +54,6 @@ def is_term(site: Site) -> bool:
     return site["type"] == "sample" and site["is_observed"]
 
 
-def count_rows(trace: Mapping[str, Site]) -> float:
-    """The unmasked rows, each by its weight. Sites in the same plates share their rows."""
-    weights: dict[Hashable, np.ndarray] = {}
-    for name in observed_sites(trace, warn=False):
-        site = trace[name]
-        own = _row_weights(site)
-        plates = frozenset(frame.name for frame in site["cond_indep_stack"])
-        rows = (plates or name, own.shape)
-        weights[rows] = np.maximum(weights.get(rows, 0.0), own)
-    return float(sum(map(np.sum, weights.values()))) if weights else math.nan
-
-
 def has_data(site: Site) -> np.ndarray:
     """Over the batch of an observed site's innermost distribution: true where there is a term."""
     *_, base = layers(site["fn"])
@@ -74,22 +61,6 @@ def has_data(site: Site) -> np.ndarray:
     return unmasked(site["fn"], site["value"]) & np.ones(
         shape[: max(len(shape) - base.event_dim, 0)], bool
     )
-
-
-def _row_weights(site: Site) -> np.ndarray:
-    """``to_event`` sums rows, but they stay rows. Only scalars that it groups become one."""
-    *_, base = layers(site["fn"])
-    hidden = site["fn"].event_dim - base.event_dim
-    scale = np.asarray(weight(site))
-    weights = has_data(site) * scale.reshape(scale.shape + (1,) * hidden)
-    if base.event_dim:
-        return weights
-    return weights.max(axis=tuple(range(max(weights.ndim - hidden, 1), weights.ndim)), initial=0)
-
-
-def weight(site: Site) -> jax.Array | float:
-    """What ``handlers.scale`` multiplies the site's log density by."""
-    return 1.0 if site["scale"] is None else site["scale"]
 
 
 def is_derived(site: Site) -> bool:

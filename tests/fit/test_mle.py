@@ -15,7 +15,7 @@ from numpyro.distributions import constraints, transforms
 from scipy import stats
 
 import numpyro_nac as nac
-from numpyro_nac.fit.sites import count_rows
+from numpyro_nac.fit.weights import count_rows
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 

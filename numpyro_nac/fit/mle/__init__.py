@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -12,18 +11,18 @@ from typing import Any
 import numpy as np
 
 from numpyro_nac.arrays.concrete import is_double
-from numpyro_nac.fit.axes import Axes
-from numpyro_nac.fit.influence import Probe
+from numpyro_nac.fit.call import remember_call
 from numpyro_nac.fit.integration_error import integrated_sites, integration_problem
 from numpyro_nac.fit.mle._errors import standard_errors
+from numpyro_nac.fit.mle._labels import entry_labels
 from numpyro_nac.fit.mle._likelihood import Likelihood
-from numpyro_nac.fit.mle._result import MLEFit, normal_draws, shown_sites
+from numpyro_nac.fit.mle._result import MLEFit, call_of, normal_draws, shown_sites
 from numpyro_nac.fit.mle._search import curvature_mismatch, find_start, maximise
 from numpyro_nac.fit.mle._uncertainty import measure_uncertainty
-from numpyro_nac.fit.replay import Arrays, count_cells
-from numpyro_nac.fit.sites import count_rows, is_derived, is_imputed, observed_sites
+from numpyro_nac.fit.sites import is_derived, is_imputed
+from numpyro_nac.fit.weights import count_rows
 
-__all__ = ["MLEFit", "fit_mle", "normal_draws"]
+__all__ = ["MLEFit", "call_of", "fit_mle", "normal_draws"]
 
 _IMPUTED = (
     "The likelihood uses the values that obs_mask fills in at site {!r}. They are fitted and "
@@ -92,7 +91,7 @@ def fit_mle(
     values = {
         name: found[name] for name in likelihood.sites if name in [*likelihood.slices, *derived]
     }
-    labels, note = _labels(likelihood, values)
+    labels = entry_labels(likelihood, values)
     params = {name: values[name] for name in likelihood.slices}
     shown = shown_sites(params, {name: values[name] for name in derived})
     errors, slopes, problems, converged = standard_errors(
@@ -110,7 +109,7 @@ def fit_mle(
             errors[name][is_filler] = np.nan
         if name in derived:
             values[name][is_filler] = np.nan
-    for message in filter(None, [*problems, note]):
+    for message in problems:
         warnings.warn(message, stacklevel=2)
     return MLEFit(
         params=params,
@@ -124,7 +123,7 @@ def fit_mle(
         problems=tuple(problems),
         model=model,
         _labels=labels,
-        _note=note,
+        _call=remember_call(model, args, kwargs, likelihood.sites),
         _uncertainty=measure_uncertainty(likelihood, maximum, slopes),
     )
 
@@ -138,21 +137,3 @@ def _why_no_start(likelihood: Likelihood, start: np.ndarray) -> str:
         f"The log-likelihood must be finite where the search starts, but {cause}. Look for NaN or "
         "impossible values in the data, or pass init_values under which every row is possible."
     )
-
-
-def _labels(likelihood: Likelihood, values: Arrays) -> tuple[dict[str, list[str]], str | None]:
-    """A name for each entry of each site, as ``to_arviz`` would give it, and any doubt of them."""
-    observed = observed_sites(likelihood.sites, warn=False)
-    sites = {name: likelihood.sites[name] for name in [*values, *observed]}
-    shapes = {name: np.shape(site["value"]) for name, site in sites.items()}
-    point = {name: values[name] for name in likelihood.slices}
-    probe = Probe(likelihood.trace_with, point, count_cells(likelihood.sites))
-    axes = Axes(sites, shapes, observed, None, {}, {}, probe)
-    labels = {
-        name: [
-            f"{name}[{', '.join(map(str, index))}]" if index else name
-            for index in itertools.product(*(axes.coords[axis] for axis in axes.dims[name]))
-        ]
-        for name in values
-    }
-    return labels, axes.note(values, "Give")

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 import scipy
 
+from numpyro_nac.fit.call import Call
 from numpyro_nac.fit.mle._uncertainty import HIGHEST_DRAWN_LEVEL, Uncertainty, wald_limit
 from numpyro_nac.fit.replay import Arrays, Program
 
@@ -59,7 +60,7 @@ class MLEFit:
     problems: tuple[str, ...]
     model: Callable[..., Any]
     _labels: dict[str, list[str]] = field(kw_only=True)
-    _note: str | None = field(default=None, kw_only=True)
+    _call: Call | None = field(default=None, kw_only=True)
     _uncertainty: Uncertainty | None = field(default=None, kw_only=True)
 
     @property
@@ -145,7 +146,7 @@ class MLEFit:
             f"(k = {self.num_params} parameters, n = {self.num_observations:.10g} rows)",
             "",
             *(f"{label:{width}}  {x:>12}  {error:>10}" for label, x, error in rows),
-            *("\n" + textwrap.fill(text, 100) for text in (*self.problems, self._note) if text),
+            *("\n" + textwrap.fill(text, 100) for text in self.problems),
         ]
         return "\n".join(lines)
 
@@ -167,6 +168,11 @@ class MLEFit:
             raise TypeError(f"robust is {robust!r:.80}. Pass True for the sandwich, or False.")
         is_known = ~np.isnan(_flat(self.std_errors | self.derived_std_errors, names))
         return np.where(is_known[:, None], self._kept().root(names, robust), 0.0), is_known
+
+
+def call_of(fit: MLEFit) -> Call | None:
+    """Return the arguments that the model was fitted with, or None if an older file lacks them."""
+    return fit._call
 
 
 def normal_draws(

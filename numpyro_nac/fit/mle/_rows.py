@@ -11,7 +11,8 @@ import numpy as np
 import numpyro.distributions as dist
 
 from numpyro_nac.fit.replay import Arrays, Site
-from numpyro_nac.fit.sites import is_factor, observed_sites, row_shape, weight
+from numpyro_nac.fit.sites import is_factor, observed_sites, row_shape
+from numpyro_nac.fit.weights import weight
 
 _ROWS_A_BLOCK = 4096  # so that the scores are never copied whole
 
