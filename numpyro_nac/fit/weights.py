@@ -3,16 +3,42 @@
 import math
 from collections.abc import Hashable, Mapping
 
-import jax
 import numpy as np
 
+from numpyro_nac.arrays.concrete import AnyArray, as_float_array, is_concrete, keep_concrete
 from numpyro_nac.fit.replay import Site, layers
-from numpyro_nac.fit.sites import has_data, observed_sites
+from numpyro_nac.fit.sites import has_data, observed_sites, row_shape
 
 
-def weight(site: Site) -> jax.Array | float:
-    """What ``handlers.scale`` multiplies the site's log density by."""
-    return 1.0 if site["scale"] is None else site["scale"]
+def weight(site: Site) -> AnyArray | float:
+    """Return the weights that ``handlers.scale`` gives to a site's rows, or 1 if it has none.
+
+    The result broadcasts to the shape of the site's log density, and never enlarges that shape. It
+    is a NumPy array unless JAX is tracing the weights. A pandas or Polars Series is read by
+    position, as the data are.
+
+    Raises:
+        ValueError: If the weights do not match the rows, or one is blank, infinite or negative.
+    """
+    if site["scale"] is None:
+        return 1.0
+    described = f"The weights that handlers.scale gives to site {site['name']!r}"
+    weights, rows = keep_concrete(as_float_array(site["scale"], described)), row_shape(site)
+    extra_axes = max(weights.ndim - len(rows), 0)
+    sizes = zip(reversed(weights.shape), reversed((1,) * extra_axes + rows), strict=False)
+    if any(size not in (1, count) for size, count in sizes):
+        raise ValueError(
+            f"{described} have the shape {weights.shape}, but the site's rows have the shape "
+            f"{rows}, so the rows would not get one weight each. Reshape the weights to match the "
+            "rows; a column needs np.ravel(weights). Keep priors outside handlers.scale, and put "
+            "weighted rows in a plate rather than under to_event."
+        )
+    if is_concrete(weights) and not np.all(np.isfinite(weights) & (weights >= 0)):
+        raise ValueError(
+            f"{described} include a blank, infinite or negative value. Give every row a positive "
+            "weight, and leave rows out with handlers.mask."
+        )
+    return weights.reshape(weights.shape[extra_axes:])
 
 
 def count_rows(trace: Mapping[str, Site]) -> float:

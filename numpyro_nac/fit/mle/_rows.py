@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
+from numpyro_nac.arrays.concrete import AnyArray
 from numpyro_nac.fit.replay import Arrays, Site
 from numpyro_nac.fit.sites import is_factor, observed_sites, row_shape
 from numpyro_nac.fit.weights import weight
@@ -94,6 +95,6 @@ def _unsummed(fn: dist.Distribution) -> tuple[dist.Distribution, int]:
     return (inner if hidden else fn), hidden
 
 
-def _scale(site: Site, hidden: int) -> jax.Array | float:
+def _scale(site: Site, hidden: int) -> AnyArray | float:
     scale = weight(site)
     return jnp.expand_dims(scale, range(-hidden, 0)) if hidden and np.ndim(scale) else scale
