@@ -30,18 +30,22 @@ class NodeTaus(NamedTuple):
 
 
 def node_taus(fitted: FittedJoint) -> NodeTaus:
+    """Summarise each node's Kendall's tau over the draws, and over the rows by their weights."""
+    fitted = _with_weights(fitted)
+
     def taus(joint: AnyJoint, *_: Array) -> Array:
         tau = _measure_nodes(joint, lambda generator: generator.kendall_tau())
         return tau[None] if tau.ndim == 1 else fitted.node_rows(tau)
 
     draws, by_row = [], np.zeros(())
     for tau in fitted.each(taus):
-        draws.append(refuse_nan(tau, "Kendall's tau").mean(axis=0))
+        weights = fitted.weights if len(tau) > 1 else None
+        draws.append(np.average(refuse_nan(tau, "Kendall's tau"), axis=0, weights=weights))
         by_row = by_row + tau / fitted.num_draws
     return NodeTaus(
-        by_row.mean(axis=0),
+        np.mean(draws, axis=0),
         central_interval(np.array(draws)) if fitted.num_draws > 1 else None,
-        central_interval(by_row) if np.ptp(by_row, axis=0).any() else None,
+        central_interval(by_row, fitted.weights) if np.ptp(by_row, axis=0).any() else None,
     )
 
 
@@ -51,6 +55,7 @@ def node_lambdas(fitted: FittedJoint, levels: np.ndarray) -> tuple[np.ndarray, I
     For a pair, u - lambda(u) is Kendall's function, P(C(U, V) <= u). ``levels`` must begin at 0
     and end at 1, where lambda is taken as 0.
     """
+    fitted = _with_weights(fitted)
 
     def lambdas(joint: AnyJoint, *_: Array) -> Array:
         def at(u: Array) -> Array:
@@ -64,11 +69,17 @@ def node_lambdas(fitted: FittedJoint, levels: np.ndarray) -> tuple[np.ndarray, I
 
 def mean_weights(fitted: FittedJoint) -> np.ndarray:
     """Of a mixture's components, over draws and rows."""
+    fitted = _with_weights(fitted)
 
     def weights(joint: AnyJoint, *_: Array) -> Array:
         return fitted.mean_over_rows(copies.by_row(joint, jnp.asarray(joint.weights)))
 
     return np.mean(list(fitted.each(weights, passes=0)), axis=0)
+
+
+def _with_weights(fitted: FittedJoint) -> FittedJoint:
+    """A mean over the rows is the same whether the weights are counts or sampling weights."""
+    return fitted if fitted.model_weights is None else fitted.weight_rows(fitted.model_weights)
 
 
 def _measure_nodes(joint: AnyJoint, measure: Callable[[Generator], Array]) -> Array:

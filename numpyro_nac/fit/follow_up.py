@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from numpyro_nac.arrays.concrete import as_float_array
+from numpyro_nac.fit.dependent_censoring import refuse_unstated_rule
 from numpyro_nac.fit.joints import FittedJoint
 from numpyro_nac.fit.notices import warn
 from numpyro_nac.fit.tables import Table, product_limit
@@ -23,11 +25,12 @@ class FollowUp:
         observed: The data, with each interval at its upper end.
         to_impute: The cells whose kind of censoring cannot be put on simulated rows.
         entry: Each cell's entry, or None.
+        missing: The cells that are missing in every simulated table, whatever its times are.
         needs_whole_rows: Whether a cell's censoring depends on other columns.
     """
 
     def __init__(self, fitted: FittedJoint, window: Window | None) -> None:
-        self._rng, censoring = fitted.rng, fitted.censoring
+        self._rng, self._weights, censoring = fitted.rng, fitted.weights, fitted.censoring
         value, left, missing = fitted.data(), fitted.mask("left_censored"), fitted.mask("missing")
         right, interval = fitted.mask("right_censored"), fitted.mask("interval_censored")
         if censoring.upper is not None:
@@ -40,28 +43,27 @@ class FollowUp:
         self.needs_whole_rows = (
             self.entry is not None or isinstance(window, Rule) or callable(window)
         )
-        self._missing = missing  # in a simulated table, whatever its times are
+        self.missing = missing
         self._visits: Schedule | None = None
         self._window: tuple[np.ndarray, np.ndarray] | None = None
         self._limits: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
+        if window is None or isinstance(window, Visits):
+            refuse_unstated_rule(fitted)
         if isinstance(window, Rule) or callable(window):
             self._follow_rule(fitted, _read_rule(window, fitted))
         elif isinstance(window, Visits):
             self._follow_visits(fitted, window)
-        elif window is not None:
+        elif window is None or (isinstance(window, str) and window == "independent"):
+            self._find_ends(right)
+        else:
             self._window, self.to_impute = _read_window(window, fitted), self.to_impute & ~left
             self.observed = self.observed._replace(left_censored=left)
             self._refuse_other_window(fitted, *self._window)
-        else:
-            self._find_ends(right)
-            _warn_of_dependent_censoring(
-                fitted, self.observed, ~(right | left | interval | missing)
-            )
 
     def censor(self, complete: np.ndarray) -> Table:
         """Complete rows, as they would have been recorded."""
         start, end = self._window or (-np.inf, self._draw_ends())
-        missing = self._missing
+        missing = self.missing
         if self._limits is not None:
             end = self._limits(np.where(missing, np.inf, complete), end)
             missing = missing | ((end == 0) & self._omits_unreached)
@@ -148,7 +150,7 @@ class FollowUp:
                 raise ValueError(message)
             warn(message)
         is_unreached = missing & (end == 0)
-        self._limits, self._missing = limits, missing & ~is_unreached
+        self._limits, self.missing = limits, missing & ~is_unreached
         self._omits_unreached = not (right & (value == 0)).any()
 
     def _draw_ends(self) -> np.ndarray:
@@ -168,7 +170,7 @@ class FollowUp:
         """Lengths of follow-up from their own Kaplan-Meier curve, given that they reach span."""
         # An event hides an end of follow-up at the same time, so that row is not at risk of one.
         at_risk = np.where(has_ended, span, np.nextafter(span, -np.inf))
-        times, survival = product_limit(at_risk, has_ended)
+        times, survival = product_limit(at_risk, has_ended, weights=self._weights)
         level = survival[np.searchsorted(times, span)] * self._rng.random(len(span))
         return np.append(times, np.inf)[np.searchsorted(-survival[1:], -level)]
 
@@ -181,9 +183,9 @@ class FollowUp:
             cell = tuple(np.argwhere(is_wrong)[0])
             raise ValueError(
                 f"window is ({start[cell]}, {end[cell]}) in column "
-                f"{fitted.tree.columns[cell[1]]!r} of row {cell[0]}, where the value is "
-                f"{value[cell]}. A left-censored cell must lie at its start, a right-censored one "
-                "at its end, and any other inside it."
+                f"{fitted.tree.columns[cell[1]]!r} of row {fitted.positions[cell[0]]}, where the "
+                f"value is {value[cell]}. A left-censored cell must lie at its start, a "
+                "right-censored one at its end, and any other inside it."
             )
 
 
@@ -241,25 +243,29 @@ def _read_rule(
     known = rule.end if isinstance(rule, Rule) else None
     if known is not None:
         try:
-            known = fitted.as_data(fitted.rows(known, 1), np.inf)
+            known = fitted.rows(known, 1)
         except ValueError:
             raise ValueError(
                 f"end has the shape {known.shape}, but the data's rows have {fitted.row_shape}."
             ) from None
 
-    def limits(complete: np.ndarray, end: np.ndarray) -> np.ndarray:
-        complete, end = fitted.as_data(complete, np.inf), fitted.as_data(end, np.inf)
-        with np.errstate(invalid="ignore", over="ignore"):  # inf - inf, after a gap with no end
-            if isinstance(rule, Rule):
-                found = rule.limits(complete, end if known is None else known, fitted.tree.columns)
-            else:
-                found = np.asarray(as_float_array(rule(complete, end), "window's result"), float)
+    def call(function: Limits, complete: np.ndarray, end: np.ndarray) -> np.ndarray:
+        found = np.asarray(as_float_array(function(complete, end), "window's result"), float)
         if found.shape not in (complete.shape, end.shape):
             raise ValueError(
                 f"window returned the shape {found.shape}. It must give each cell's end of "
                 f"follow-up, shaped {complete.shape}, or each row's, shaped {end.shape}."
             )
-        return np.fmax(fitted.rows(found), 0.0)
+        return found
+
+    def limits(complete: np.ndarray, end: np.ndarray) -> np.ndarray:
+        with np.errstate(invalid="ignore", over="ignore"):  # inf - inf, after a gap with no end
+            if isinstance(rule, Rule):
+                found = rule.limits(complete, end if known is None else known, fitted.tree.columns)
+            else:  # the user's function may hold arrays of the data's shape, so it gets that shape
+                tables = fitted.as_copies(complete, np.inf), fitted.as_copies(end, np.inf)
+                found = fitted.from_copies(np.array(list(map(partial(call, rule), *tables))))
+        return np.fmax(np.broadcast_to(found, complete.shape), 0.0)
 
     return limits
 
@@ -272,9 +278,9 @@ def _read_window(window: Window, fitted: FittedJoint) -> tuple[np.ndarray, np.nd
         )
     except (TypeError, ValueError):
         raise ValueError(
-            "window must be a rule, such as TerminalEvent('death'), or a pair (start, end), each "
-            f"of which broadcasts to the data's shape, {(*fitted.row_shape, fitted.tree.dim)}. "
-            "For one value a row, pass end[:, None]."
+            "window must be a rule, such as TerminalEvent('death'), the word 'independent', or a "
+            "pair (start, end), each of which broadcasts to the data's shape, "
+            f"{(*fitted.row_shape, fitted.tree.dim)}. For one value a row, pass end[:, None]."
         ) from None
     return start, end
 
@@ -282,31 +288,3 @@ def _read_window(window: Window, fitted: FittedJoint) -> tuple[np.ndarray, np.nd
 def _is_last(table: Table) -> np.ndarray:
     last = np.where(table.missing, -np.inf, table.value).max(axis=1, keepdims=True)
     return np.isclose(table.value, last, rtol=1e-9, atol=0)  # the same, but for rounding
-
-
-def terminal_columns(table: Table, is_event: np.ndarray) -> np.ndarray:
-    """The positions of the columns whose events seem to censor the others, as death does."""
-    is_last, right = _is_last(table), table.right_censored
-    ends_others = is_event & is_last & (right & is_last).any(axis=1, keepdims=True)
-    could = is_event & right.any(axis=1, keepdims=True)
-    # Most of the events that could, and at more times than ties would give by chance.
-    times = [len(np.unique(x[ends])) for x, ends in zip(table.value.T, ends_others.T, strict=True)]
-    return np.flatnonzero((ends_others.sum(axis=0) > could.sum(axis=0) / 2) & (np.array(times) > 4))
-
-
-def _warn_of_dependent_censoring(fitted: FittedJoint, table: Table, is_event: np.ndarray) -> None:
-    value, right, _, missing = table
-    is_unreached = missing | (right & (value == 0))
-    follows_censored = np.cumsum(right, axis=1) > right
-    if len(terminal := terminal_columns(table, is_event)):
-        names = ", ".join(repr(fitted.tree.columns[i]) for i in terminal)
-        finding = f"Events in {names} censor other columns at the same time, as competing risks do"
-        rule = f"TerminalEvent({names})"
-    elif follows_censored.any(axis=1).sum() > 4 and is_unreached[follows_censored].all():
-        finding, rule = "Nothing is seen after a censored cell, as with gap times", "GapTimes()"
-    else:
-        return
-    warn(
-        f"{finding}. Simulated rows are censored regardless of their events, so they may differ "
-        f"from the data under a true model. If so, pass window=nac.{rule}."
-    )

@@ -1,9 +1,10 @@
 """Intervals over draws or simulated tables, which are on the first axis."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import scipy
+from numpy.typing import ArrayLike
 
 LEVEL = 0.95
 
@@ -13,8 +14,15 @@ class Interval(NamedTuple):
     high: np.ndarray
 
 
-def central_interval(draws: np.ndarray) -> Interval:
-    return Interval(*np.quantile(draws, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0))
+def central_interval(draws: np.ndarray, weights: np.ndarray | None = None) -> Interval:
+    """Return the interval that holds the middle 95% of the draws, or of their weight."""
+    return Interval(*quantile(draws, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], weights))
+
+
+def quantile(values: np.ndarray, levels: ArrayLike, weights: np.ndarray | None) -> np.ndarray:
+    """Return quantiles along the first axis. NumPy interpolates only if there are no weights."""
+    method: Literal["linear", "inverted_cdf"] = "linear" if weights is None else "inverted_cdf"
+    return np.quantile(values, np.asarray(levels, float), axis=0, weights=weights, method=method)
 
 
 def prediction_interval(draws: np.ndarray) -> Interval:

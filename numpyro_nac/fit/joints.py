@@ -24,6 +24,7 @@ from numpyro_nac.fit.notices import warn
 from numpyro_nac.fit.reader import Fit, Posterior, read_fit
 from numpyro_nac.fit.replay import Arrays, Site, count_cells, is_latent, layers
 from numpyro_nac.fit.sites import has_data
+from numpyro_nac.fit.weights import weight
 from numpyro_nac.generators import nesting
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.likelihood import copies
@@ -48,7 +49,9 @@ class FittedJoint:
         tree: The first component's, for its columns.
         has_one_tree: Whether all components have that tree.
         row_shape: The data's shape, less the columns' axis.
-        positions: Those of the rows that are not masked, among all the rows.
+        positions: Where each of the rows comes from, among all the data's rows. After
+            ``repeat_rows``, a position is listed once for each copy.
+        weights: The rows' sampling weights after ``weight_rows``, and otherwise None.
         censoring: Its masks and bounds, which broadcast to the data's shape.
         num_draws: How many draws there are: 1 for a point estimate.
         rng: For the random numbers that NumPy draws.
@@ -89,8 +92,52 @@ class FittedJoint:
             is_kept = is_kept | np.atleast_1d(self.censoring.mask("missing")).all(axis=-1)
         self.row_shape, self._is_kept = is_kept.shape, is_kept.ravel()
         self.positions = np.flatnonzero(self._is_kept)
+        self.weights: np.ndarray | None = None
+        self._copy_numbers = np.zeros_like(self.positions)
         if not self._is_kept.any():
             raise ValueError(f"Site {self._name!r} has no row with data, so there is no plot.")
+
+    @cached_property
+    def model_weights(self) -> np.ndarray | None:
+        """The weight that ``handlers.scale`` gives each unmasked row, or None if there is none."""
+        if self._trace[self._name]["scale"] is None:
+            return None
+
+        def read(site: Site) -> np.ndarray:
+            # The rows under to_event share one weight, and the last new axis is the columns'.
+            weights = np.asarray(weight(site), float)
+            weights = weights.reshape(weights.shape + (1,) * site["fn"].event_dim)
+            return np.broadcast_to(weights, (*self.row_shape, 1)).ravel()[self._is_kept]
+
+        first = read(self._trace[self._name])
+        later = (read(trace[self._name]) for trace in latents.later_traces(self._posterior))
+        if not all(np.array_equal(first, other) for other in later):
+            raise ValueError(
+                f"The weights of site {self._name!r} change from draw to draw, so the data have no "
+                "one weighted summary. Pass (model, draws) with a model whose weights are fixed."
+            )
+        if not first.any():
+            raise ValueError(f"Every row of site {self._name!r} has the weight 0.")
+        return first
+
+    def repeat_rows(self, counts: np.ndarray) -> FittedJoint:
+        """Return a view of the fit in which each row appears as many times as its count."""
+        other = self._select(np.repeat(self.positions, counts))
+        first_copies = np.repeat(np.cumsum(counts) - counts, counts)
+        other._copy_numbers = np.arange(len(first_copies)) - first_copies
+        return other
+
+    def weight_rows(self, weights: np.ndarray) -> FittedJoint:
+        """Return a view of the fit whose rows have these sampling weights, less those with 0."""
+        other, positive = self._select(self.positions[weights > 0]), weights[weights > 0]
+        other.weights = positive / positive.mean() if np.ptp(positive) else None
+        return other
+
+    def _select(self, positions: np.ndarray) -> FittedJoint:
+        other = copy.copy(self)
+        other.positions, other._copy_numbers = positions, np.zeros_like(positions)
+        vars(other).pop("latent_cells", None)  # it was cached for the old rows
+        return other
 
     def around_maximum(self) -> FittedJoint | None:
         """For a result of ``fit_mle``: its estimate, and then normal draws around that."""
@@ -115,19 +162,30 @@ class FittedJoint:
     def rows(self, cells: ArrayLike, width: int | None = None) -> np.ndarray:
         """Anything that broadcasts to the data's shape, as (rows, dim); or as (rows, width)."""
         width = self.tree.dim if width is None else width
-        return np.broadcast_to(cells, (*self.row_shape, width)).reshape(-1, width)[self._is_kept]
+        return np.broadcast_to(cells, (*self.row_shape, width)).reshape(-1, width)[self.positions]
 
     def as_data(self, rows: np.ndarray, filler: float) -> np.ndarray:
         """The inverse of ``rows``, with ``filler`` in the masked rows."""
-        full = np.full((len(self._is_kept), rows.shape[-1]), filler)
-        full[self._is_kept] = rows
-        return full.reshape(*self.row_shape, -1)
+        (table,) = self.as_copies(rows, filler)
+        return table
+
+    def as_copies(self, rows: np.ndarray, filler: float) -> np.ndarray:
+        """Lay rows out in the data's shape, after a first axis for a repeated row's copies."""
+        shape = self._copy_numbers.max() + 1, len(self._is_kept), rows.shape[-1]
+        full = np.full(shape, filler)
+        full[self._copy_numbers, self.positions] = rows
+        return full.reshape(len(full), *self.row_shape, -1)
+
+    def from_copies(self, tables: np.ndarray) -> np.ndarray:
+        """The inverse of ``as_copies``."""
+        flat = tables.reshape(len(tables), len(self._is_kept), -1)
+        return flat[self._copy_numbers, self.positions]
 
     def mean_over_rows(self, by_node: Array) -> Array:
-        """The mean of an array whose last axis runs over the nodes, and any others over rows."""
+        """The weighted mean of an array with the nodes on its last axis, and rows on any others."""
         if by_node.ndim == 1:
             return by_node
-        return jnp.mean(self.node_rows(by_node), axis=0)
+        return jnp.average(self.node_rows(by_node), axis=0, weights=self.weights)
 
     def node_rows(self, by_node: Array) -> Array:
         """Such an array as (rows, nodes)."""
@@ -178,25 +236,35 @@ class FittedJoint:
             key = jax.random.fold_in(key, 1)  # not the key that filled the data in
             return sample_table(joint, key, self.row_shape, margins_only)
 
-        return (refuse_nan(self.rows(x), "A simulated row") for x in self.each(simulate, count))
+        return (refuse_nan(x, "A simulated row") for x in self.draw_rows(simulate, count))
+
+    def draw_rows(
+        self, function: Callable[[AnyJoint, Array, Array], Array], count: int
+    ) -> Iterator[np.ndarray]:
+        """Like ``each``, for a random table. Each copy of a repeated row gets its own draw."""
+        if not self._copy_numbers.any():
+            return map(self.rows, self.each(function, count))
+        num_copies = int(self._copy_numbers.max()) + 1
+        return map(self.from_copies, self.each(function, count, num_copies=num_copies))
 
     def each(
         self,
         function: Callable[[AnyJoint, Array, Array], Array],
         count: int | None = None,
         passes: float = math.inf,
+        num_copies: int | None = None,
     ) -> Iterator[np.ndarray]:
         """``function(joint, value, key)`` at each draw, going round again until ``count``.
 
         Fewer than all are spread over the chains. ``passes`` is how many likelihoods of the data
-        one call is worth, if that is known.
+        one call is worth, if that is known. With ``num_copies``, each result has a first axis of
+        that many calls, whose random numbers are independent.
         """
         count = self.num_draws if count is None else count
         sites = self._trace.items()
         inputs = {name for name, site in sites if is_latent(site) or site["type"] == "param"}
 
-        @partial(jit_for, count * passes * self._cells)
-        def run(draw: Arrays, index: int) -> tuple[Array, Array]:
+        def call(draw: Arrays, index: ArrayLike) -> tuple[Array, Array]:
             key = self._posterior.key_at(self._key, index)
             joint, value = joint_and_value(self._posterior.trace(draw, key)[self._name])
             if not self._is_kept.all():  # a masked row may hold anything, such as NaN
@@ -205,6 +273,14 @@ class FittedJoint:
             each = [nesting.is_valid(c.tree, generators_by_row(c)) for c in components_of(joint)]
             is_valid = jnp.stack([jnp.all(x) for x in each]).all()
             return is_valid, function(joint, value, jax.random.fold_in(self._key, index))
+
+        @partial(jit_for, count * passes * self._cells)
+        def run(draw: Arrays, index: int) -> tuple[Array, Array]:
+            if num_copies is None:
+                return call(draw, index)
+            indices = index * num_copies + jnp.arange(num_copies)
+            are_valid, results = jax.vmap(partial(call, draw))(indices)
+            return are_valid.all(), results
 
         for index in range(count):
             draw = self._posterior.draw(index * max(self.num_draws // count, 1) % self.num_draws)

@@ -9,14 +9,13 @@ import numpy as np
 
 from numpyro_nac.fit import replicates
 from numpyro_nac.fit.follow_up import FollowUp
-from numpyro_nac.fit.intervals import Interval, prediction_half_width, prediction_interval
+from numpyro_nac.fit.intervals import Interval, prediction_half_width, prediction_interval, quantile
 from numpyro_nac.fit.joints import FittedJoint
-from numpyro_nac.fit.notices import warn
 from numpyro_nac.fit.tables import Table, pooled_taus, product_limit
 from numpyro_nac.fit.windows import Window
 from numpyro_nac.tree import common_nodes
 
-_NO_TAU = "No two columns have rows that can be put in order, so there is no tau."
+NO_TAU = "No two columns have rows that can be put in order, so there is no tau."
 _STEPS = 200
 LANDMARKS = np.array([0.0, 0.15, 0.3, 0.45])  # as shares of a column's events
 
@@ -47,6 +46,13 @@ class TauCheck(NamedTuple):
     mean: np.ndarray
     half_width: np.ndarray
     has_imputed: bool
+    num_left_out: int
+    """How many pools have no tau, in the data or in most of the simulated tables."""
+
+    @property
+    def band(self) -> Interval:
+        """The intervals to draw."""
+        return _tau_interval(self.mean, self.half_width)
 
     def misfit(self) -> np.ndarray:
         """Each pair's distance from the mean if it is outside its interval, and 0 if not."""
@@ -63,6 +69,11 @@ class LandmarkCheck(NamedTuple):
     half_width: np.ndarray
     has_imputed: bool
 
+    @property
+    def band(self) -> Interval:
+        """The intervals to draw."""
+        return _tau_interval(self.mean, self.half_width)
+
 
 def check_survival(
     fitted: FittedJoint, groups: Sequence[list[int]], window: Window | None, num_samples: int
@@ -73,22 +84,25 @@ def check_survival(
     entries = follow_up.entry
     grids = np.array([_grid(follow_up.observed, group) for group in groups])
 
-    def statistic(table: Table) -> np.ndarray:
+    def statistic(table: Table, weights: np.ndarray | None) -> np.ndarray:
         curves = []
         for group, grid in zip(groups, grids, strict=True):
             value, right, _, missing = (cells[:, group] for cells in table)
             entry = None if entries is None else entries[:, group][~missing]
-            times, survival = product_limit(value[~missing], ~right[~missing], entry)
+            own = None if weights is None else weights[np.nonzero(~missing)[0]]
+            times, survival = product_limit(value[~missing], ~right[~missing], entry, own)
             curves.append(survival[np.searchsorted(times, grid, side="right")])
         return np.array(curves)
 
-    observed = replicates.of_data(fitted, follow_up, statistic)
     is_by_column = max(map(len, groups)) == 1
-    simulated = replicates.of_replicates(fitted, follow_up, statistic, num_samples, is_by_column)
+    found = replicates.compare(fitted, follow_up, statistic, num_samples, is_by_column)
+    band = prediction_interval(found.simulated)
+    if found.bootstrap_errors is not None:
+        other = prediction_interval(found.simulated.mean(axis=0) + found.bootstrap_errors)
+        low, high = np.clip(other, 0, 1)  # the range of a survival curve
+        band = Interval(np.minimum(band.low, low), np.maximum(band.high, high))
     has_left, has_imputed = follow_up.observed.left_censored.any(), follow_up.to_impute.any()
-    return SurvivalCheck(
-        grids, observed, prediction_interval(simulated), bool(has_left), bool(has_imputed)
-    )
+    return SurvivalCheck(grids, found.observed, band, bool(has_left), bool(has_imputed))
 
 
 def check_taus(
@@ -105,24 +119,15 @@ def check_taus(
     low, high = np.sort(group_of[pairs], axis=0)
     _, examples, pools = np.unique(low * len(groups) + high, return_index=True, return_inverse=True)
 
-    def statistic(table: Table) -> np.ndarray:
-        return pooled_taus(table, pools)
+    def statistic(table: Table, weights: np.ndarray | None) -> np.ndarray:
+        return pooled_taus(table, pools, weights)
 
-    observed = replicates.of_data(fitted, follow_up, statistic)
-    simulated = replicates.of_replicates(fitted, follow_up, statistic, num_samples)
-    counts = np.isfinite(simulated).sum(axis=0)
-    is_kept = np.isfinite(observed) & (counts > num_samples / 2)
-    if not is_kept.any():
-        raise ValueError(_NO_TAU)
-    if not is_kept.all():
-        warn(
-            f"{np.sum(~is_kept)} of {len(is_kept)} pairs of columns are left out, because no "
-            "two of their rows can be put in order, in the data or in most simulated tables."
-        )
+    found = _summarise_taus(replicates.compare(fitted, follow_up, statistic, num_samples))
+    is_kept = np.isfinite(found[0])
     first, second = pairs[:, examples[is_kept]]
-    simulated, has_imputed = simulated[:, is_kept], bool(follow_up.to_impute.any())
-    mean, half_width = np.nanmean(simulated, axis=0), prediction_half_width(simulated)
-    return TauCheck(first, second, observed[is_kept], mean, half_width, has_imputed)
+    observed, mean, half_width = found[:, is_kept]
+    has_imputed, num_left_out = bool(follow_up.to_impute.any()), int(np.sum(~is_kept))
+    return TauCheck(first, second, observed, mean, half_width, has_imputed, num_left_out)
 
 
 def check_landmarks(fitted: FittedJoint, window: Window | None, num_samples: int) -> LandmarkCheck:
@@ -139,30 +144,44 @@ def check_landmarks(fitted: FittedJoint, window: Window | None, num_samples: int
     cuts = np.full((len(LANDMARKS), fitted.tree.dim), -np.inf)
     for column, is_event in enumerate((~right & ~missing).T):
         if is_event.any():
-            cuts[1:, column] = np.quantile(value[is_event, column], LANDMARKS[1:])
+            weights = None if fitted.weights is None else fitted.weights[is_event]
+            cuts[1:, column] = quantile(value[is_event, column], LANDMARKS[1:], weights)
 
-    def statistic(table: Table) -> np.ndarray:
+    def statistic(table: Table, weights: np.ndarray | None) -> np.ndarray:
         value, right, left, missing = table
         gone = (missing | (value <= cut) for cut in cuts)
         return np.transpose(
-            [pooled_taus(Table(value, right & ~x, left & ~x, x), pools) for x in gone]
+            [pooled_taus(Table(value, right & ~x, left & ~x, x), pools, weights) for x in gone]
         )
 
-    observed = replicates.of_data(fitted, follow_up, statistic)
-    simulated = replicates.of_replicates(fitted, follow_up, statistic, num_samples)
-    is_kept = np.isfinite(observed) & (np.isfinite(simulated).sum(axis=0) > num_samples / 2)
-    if not is_kept.any():
-        raise ValueError(_NO_TAU)
-    found = np.full((3, *observed.shape), np.nan)
-    kept = simulated[:, is_kept]
-    found[:, is_kept] = observed[is_kept], np.nanmean(kept, axis=0), prediction_half_width(kept)
+    found = _summarise_taus(replicates.compare(fitted, follow_up, statistic, num_samples))
     return LandmarkCheck(names, found[0], found[1], found[2], bool(follow_up.to_impute.any()))
+
+
+def _summarise_taus(comparison: replicates.Comparison) -> np.ndarray:
+    """Stack the observed taus, the simulated means, and the half-widths of the intervals.
+
+    All three are NaN for a tau that the data lack, or that most simulated tables lack.
+    """
+    observed, simulated, errors = comparison
+    is_kept = np.isfinite(observed) & (np.isfinite(simulated).mean(axis=0) > 0.5)
+    half_width = prediction_half_width(simulated[:, is_kept])
+    if errors is not None:
+        half_width = np.maximum(half_width, prediction_half_width(errors[:, is_kept]))
+    found = np.full((3, *observed.shape), np.nan)
+    found[:, is_kept] = observed[is_kept], np.nanmean(simulated[:, is_kept], axis=0), half_width
+    return found
+
+
+def _tau_interval(mean: np.ndarray, half_width: np.ndarray) -> Interval:
+    """No tau lies beyond -1 or 1, so a normal interval loses no coverage by ending there."""
+    return Interval(np.maximum(mean - half_width, -1.0), np.minimum(mean + half_width, 1.0))
 
 
 def _pairs(fitted: FittedJoint, num_samples: int) -> np.ndarray:
     _require_several(num_samples, 5)
     if fitted.tree.dim < 2:
-        raise ValueError(_NO_TAU)
+        raise ValueError(NO_TAU)
     return np.array(np.triu_indices(fitted.tree.dim, 1))
 
 

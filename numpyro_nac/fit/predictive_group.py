@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 
+from numpyro_nac.distribution import parts_of
 from numpyro_nac.fit.follow_up import FollowUp
 from numpyro_nac.fit.joints import FittedJoint
 from numpyro_nac.fit.notices import warn
@@ -16,6 +17,7 @@ from numpyro_nac.fit.reader import Posterior
 from numpyro_nac.fit.replay import Arrays, Site, count_cells, is_joint, layers, map_draws
 from numpyro_nac.fit.sites import has_data, row_shape
 from numpyro_nac.fit.tables import Table
+from numpyro_nac.fit.weights import weight
 from numpyro_nac.fit.windows import Window
 
 # These draw complete values, and do not know when follow-up would have ended.
@@ -31,7 +33,7 @@ class Predictive(NamedTuple):
 
     replicates: Arrays
     data: Arrays
-    """Of the joints, with NaN in the missing cells."""
+    """Of the joints, with NaN in the missing cells, and 0 in those that were never at risk."""
     replicate_events: Arrays
     """0 in a cell that is right-censored or missing, and else 1; for sites with such censoring."""
     data_events: Arrays
@@ -47,6 +49,8 @@ def draw_predictive(
     """One replicate of these observed sites for each draw."""
     key, result = jax.random.fold_in(key, 2**31 - 2), Predictive({}, {}, {}, {})
     sites = [name for name in sites if has_data(trace[name]).any()]
+    for name in sites:
+        _refuse_unequal_weights(trace[name])
     joints = [name for name in sites if is_joint(trace[name])]
     if window is not None and not joints:
         raise ValueError("window is for a NestedArchimedean or a Mixture, but none is observed.")
@@ -79,6 +83,28 @@ def draw_predictive(
     return result
 
 
+def as_counts(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Give the values of discrete columns an integer type, by which ArviZ knows them as discrete.
+
+    The arrays stay as they are if any holds a value that is not whole, such as NaN.
+    """
+    if all(np.isfinite(x).all() and (x == np.round(x)).all() for x in arrays):
+        return tuple(x.astype(np.int64) for x in arrays)
+    return arrays
+
+
+def _refuse_unequal_weights(site: Site) -> None:
+    cells, rows = has_data(site), row_shape(site)
+    is_kept = cells.any(axis=tuple(range(len(rows), cells.ndim)))
+    if np.ptp(np.broadcast_to(weight(site), rows)[is_kept]):
+        raise ValueError(
+            f"The rows of site {site['name']!r} have unequal weights, which ArviZ's predictive "
+            "checks ignore, so a true model could fail them. Leave out posterior_predictive, and "
+            "use nac.plots, whose checks are weighted. If the weights count repeated rows, you can "
+            "also pass (model, draws) with the rows repeated and no weights."
+        )
+
+
 def _add_joint(result: Predictive, name: str, fitted: FittedJoint, window: Window | None) -> None:
     follow_up = FollowUp(fitted, window)
     data = follow_up.observed._replace(value=fitted.data())
@@ -92,13 +118,17 @@ def _add_joint(result: Predictive, name: str, fitted: FittedJoint, window: Windo
             # A cured cell whose follow-up was drawn past all that was seen still has an end.
             value, right = np.where(value == np.inf, longest, value), right | (value == np.inf)
         is_event = fitted.as_data(~(right | missing), 0).astype(np.int8)
-        return fitted.as_data(np.where(missing, np.nan, value), np.nan), is_event
+        # Which gaps never began differs from table to table, so those cells cannot be left out.
+        value = np.where(follow_up.missing, np.nan, np.where(missing, 0.0, value))
+        return fitted.as_data(value, 0.0), is_event
 
     result.data[name], events = record(data)
     values = np.empty((fitted.num_draws, *events.shape))
     all_events = np.empty(values.shape, np.int8)
     for index, complete in enumerate(fitted.tables(fitted.num_draws)):
         values[index], all_events[index] = record(coarsen(follow_up.censor(complete)))
+    if np.all(parts_of(fitted.components[0]).margins.are_discrete):
+        result.data[name], values = as_counts(result.data[name], values)
     result.replicates[name] = values
     if is_censored:
         result.data_events[name], result.replicate_events[name] = events, all_events
@@ -133,10 +163,11 @@ class _Coarsening:
             codes[exact_bins] = np.nan
             self._grids[column] = cuts, codes
         if irregular:
-            warn(
+            raise ValueError(
                 f"The intervals of site {name!r} differ from row to row in columns {irregular}, "
-                "so posterior_predictive has exact values where the data have bounds. Pass "
-                "window=nac.Visits(times), or window=(start, end) for left-censored cells."
+                "so there is no telling which interval a simulated event would have had. Pass "
+                "window=nac.Visits(times), or window=(start, end) for left-censored cells. "
+                "Without those, use nac.plots in place of posterior_predictive."
             )
 
     def __call__(self, table: Table) -> Table:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import cycle, islice
+from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -12,35 +15,65 @@ from numpyro_nac.fit.follow_up import FollowUp
 from numpyro_nac.fit.joints import FittedJoint, refuse_nan
 from numpyro_nac.fit.tables import Table
 
-Statistic = Callable[[Table], np.ndarray]
+# A function of a table and of its rows' sampling weights, which may be None.
+Statistic = Callable[[Table, np.ndarray | None], np.ndarray]
 
 _IMPUTATIONS = 5  # few, since each is a conditional draw of the whole table
 
 
-def of_data(fitted: FittedJoint, follow_up: FollowUp, statistic: Statistic) -> np.ndarray:
-    """If some cells must be imputed, this is a mean over tables in which the fit has done so."""
-    if not follow_up.to_impute.any():
-        return statistic(follow_up.observed.finite())
-    are_all_latent = not (follow_up.to_impute & ~fitted.latent_cells).any()
+class Comparison(NamedTuple):
+    """A statistic of the data, and the values that it might have had under the fit."""
 
-    def fill(joint: AnyJoint, value: Array, key: Array) -> Array:
-        return value if are_all_latent else joint.sample_conditional(key, value)
+    observed: np.ndarray
+    simulated: np.ndarray
+    """The statistic of each simulated table, on a first axis."""
+    bootstrap_errors: np.ndarray | None
+    """Under sampling weights, how far each bootstrap sample of the data moves the statistic.
 
-    results = []
-    for filled in fitted.each(fill, _IMPUTATIONS):
-        value = np.where(follow_up.to_impute, fitted.rows(filled), follow_up.observed.value)
-        refuse_nan(value[follow_up.to_impute], "A censored cell's value")
-        results.append(statistic(follow_up.observed._replace(value=value).finite()))
-    return np.mean(results, axis=0)
+    A simulated row keeps its weight but not its outcome. If the weights depend on the outcomes, as
+    in a case-cohort study, the simulated tables can therefore vary less than the data do.
+    """
 
 
-def of_replicates(
+def compare(
     fitted: FittedJoint,
     follow_up: FollowUp,
     statistic: Statistic,
     count: int,
     is_by_column: bool = False,
-) -> np.ndarray:
-    """One result a table. A statistic that takes each column alone needs only the margins."""
+) -> Comparison:
+    """Compute a statistic of the data, and of ``count`` simulated tables.
+
+    If some cells must be imputed, the data's statistic is a mean over several imputations. A
+    statistic that ``is_by_column`` takes each column alone, so it needs only the margins.
+    """
+    weights, data = fitted.weights, _impute(fitted, follow_up)
+    observed = [statistic(table, weights) for table in data]
     tables = fitted.tables(count, is_by_column and not follow_up.needs_whole_rows)
-    return np.array([statistic(follow_up.censor(table).finite()) for table in tables])
+    simulated = np.array([statistic(follow_up.censor(x).finite(), weights) for x in tables])
+    if weights is None:
+        return Comparison(np.mean(observed, axis=0), simulated, None)
+    # Exponential multipliers (the Bayesian bootstrap) drop no row, so the statistic stays defined.
+    errors = [
+        statistic(table, weights * fitted.rng.exponential(size=len(weights))) - own
+        for table, own in islice(cycle(zip(data, observed, strict=True)), count)
+    ]
+    return Comparison(np.mean(observed, axis=0), simulated, np.array(errors))
+
+
+def _impute(fitted: FittedJoint, follow_up: FollowUp) -> list[Table]:
+    """Return the data's table, or several in which the fit has drawn the cells to impute."""
+    if not follow_up.to_impute.any():
+        return [follow_up.observed.finite()]
+    are_all_latent = not (follow_up.to_impute & ~fitted.latent_cells).any()
+
+    def fill(joint: AnyJoint, value: Array, key: Array) -> Array:
+        filled = value if are_all_latent else joint.sample_conditional(key, value)
+        return jnp.broadcast_to(filled, (*fitted.row_shape, fitted.tree.dim))
+
+    tables = []
+    for filled in fitted.draw_rows(fill, _IMPUTATIONS):
+        value = np.where(follow_up.to_impute, filled, follow_up.observed.value)
+        refuse_nan(value[follow_up.to_impute], "A censored cell's value")
+        tables.append(follow_up.observed._replace(value=value).finite())
+    return tables

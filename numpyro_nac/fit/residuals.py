@@ -13,21 +13,22 @@ from jax import Array, lax
 
 from numpyro_nac.distribution import cells_of, parts_of
 from numpyro_nac.fit.any_joint import AnyJoint, components_of, rosenblatt_at
-from numpyro_nac.fit.follow_up import terminal_columns
+from numpyro_nac.fit.dependent_censoring import hidden_by_censoring, terminal_columns
 from numpyro_nac.fit.intervals import LEVEL
 from numpyro_nac.fit.joints import FittedJoint, refuse_nan
-from numpyro_nac.fit.notices import warn
-from numpyro_nac.fit.tables import Table
 from numpyro_nac.likelihood import copies
 from numpyro_nac.tree import Column
 
 # A residual that has rounded to 0 or 1 would have an infinite normal score. This makes it about 7.
 _MARGIN = 1e-12
-_MANY_ROWS = 7  # if chance would give this many, it gives none about once in 1,000 times
+_BRIDGES = 4000  # simulated for the bound under sampling weights, which is then good to about 1%
 
 
 class ResidualCheck(NamedTuple):
-    """Empirical processes sqrt(n) (F(r) - r), whose largest size is Kolmogorov's statistic."""
+    """Empirical processes sqrt(n) (F(r) - r), whose largest size is Kolmogorov's statistic.
+
+    Under sampling weights, F is weighted, and n is Kish's effective size, (sum w)^2 / sum w^2.
+    """
 
     by_column: dict[str, np.ndarray]
     whole_rows: np.ndarray
@@ -41,7 +42,7 @@ def check_residuals(
 ) -> ResidualCheck:
     """The processes at r in ``levels``. A censored cell's residual is uniform on its range."""
     is_known = ~fitted.mask("missing")
-    _warn_of_later_terminal_event(fitted)
+    _refuse_later_terminal_event(fitted)
     is_summed = is_known | _later_gaps(fitted)
     # A row's own latent values follow its data, so their mean would pull its residuals inward.
     count = 1 if fitted.has_row_latents else fitted.num_draws
@@ -52,20 +53,57 @@ def check_residuals(
     filled = np.where(is_known, low + (high - low) * uniform, uniform)
     refuse_nan(filled[is_known], "A residual")
 
-    def process(values: np.ndarray) -> np.ndarray:
-        share = np.searchsorted(np.sort(values), levels, side="right") / len(values)
-        return np.sqrt(len(values)) * (share - levels)
-
     scores = np.where(is_summed, scipy.special.ndtri(np.clip(filled, _MARGIN, 1 - _MARGIN)), 0.0)
     counts = is_summed.sum(axis=1)
     together = scipy.special.ndtr(scores.sum(axis=1)[counts > 0] / np.sqrt(counts[counts > 0]))
+    weights = np.ones(len(filled)) if fitted.weights is None else fitted.weights
     by_column = {
-        str(name): process(filled[:, group][is_known[:, group]])
+        str(name): (filled[:, group][cells], weights[np.nonzero(cells)[0]])
         for name, group in groups
-        if is_known[:, group].any()
+        if (cells := is_known[:, group]).any()
     }
-    bound = scipy.stats.kstwobign.isf((1 - LEVEL) / (len(by_column) + 1))
-    return ResidualCheck(by_column, process(together), bound)
+    samples = [*by_column.values(), (together, weights[counts > 0])]
+    *curves, whole_rows = (_process(*sample, levels) for sample in samples)
+    bound = scipy.stats.kstwobign.isf((1 - LEVEL) / len(samples))
+    if fitted.weights is not None:
+        largest = [_simulate_largest(*sample, levels, fitted.rng) for sample in samples]
+        bound = max(bound, np.quantile(np.max(largest, axis=0), LEVEL))
+    return ResidualCheck(dict(zip(by_column, curves, strict=True)), whole_rows, bound)
+
+
+def scale_of_counts(fitted: FittedJoint) -> float:
+    """Return how many times larger a process is if the weights are counts than if they are not.
+
+    The factor is sqrt(sum w^2 / sum w). It is the largest over the columns, since one bound must
+    serve them all.
+    """
+    weights, is_known = np.asarray(fitted.model_weights), ~fitted.mask("missing")
+    sums, squares = weights @ is_known, weights**2 @ is_known
+    return float(np.sqrt(np.max(squares[sums > 0] / sums[sums > 0])))
+
+
+def _sum_by_level(residuals: np.ndarray, weights: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """For each level, sum the weights of the residuals that it is the first to reach."""
+    return np.bincount(np.searchsorted(levels, residuals), weights, len(levels))[: len(levels)]
+
+
+def _process(residuals: np.ndarray, weights: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    below = _sum_by_level(residuals, weights, levels).cumsum()
+    return (below - levels * weights.sum()) / np.linalg.norm(weights)
+
+
+def _simulate_largest(
+    residuals: np.ndarray, weights: np.ndarray, levels: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Draw the largest size of a weighted process, by a multiplier bootstrap.
+
+    Kolmogorov's bound is too narrow if the heavy weights go with certain residuals. The process is
+    then near W(r) - r W(1), where W has independent normal steps, each with the variance of the
+    squared weights that fall in it.
+    """
+    variances = _sum_by_level(residuals, weights**2, levels) / np.sum(weights**2)
+    walks = rng.normal(0, np.sqrt(variances), (_BRIDGES, len(levels))).cumsum(axis=1)
+    return np.abs(walks - levels * walks[:, -1:]).max(axis=1)
 
 
 def _later_gaps(fitted: FittedJoint) -> np.ndarray:
@@ -73,28 +111,26 @@ def _later_gaps(fitted: FittedJoint) -> np.ndarray:
 
     A row's count of cells then depends on its residuals, so the sum over just those is not normal.
     """
-    right, is_known = fitted.mask("right_censored"), ~fitted.mask("missing")
-    by_chance = np.outer(right.sum(axis=0), is_known.mean(axis=0))
-    hides = (right.T.astype(float) @ is_known == 0) & (by_chance > _MANY_ROWS)
+    hides = hidden_by_censoring(fitted)
     if len(backwards := np.argwhere(np.tril(hides))):
         first, second = (fitted.tree.columns[i] for i in backwards[0])
-        warn(
+        raise ValueError(
             f"{second!r} is missing whenever {first!r} is censored, as a later gap time is, so "
             "its residuals are not uniform under a true model. Put the tree's columns in the order "
             "of the gaps, or use plots.kaplan_meier and plots.tau with window=nac.GapTimes(...)."
         )
-    return hides.any(axis=0)
+    return hides.max(axis=0)
 
 
-def _warn_of_later_terminal_event(fitted: FittedJoint) -> None:
+def _refuse_later_terminal_event(fitted: FittedJoint) -> None:
     """A censored residual is uniform on its range only if no later column did the censoring."""
-    table = Table(fitted.data(), *map(fitted.mask, Table._fields[1:]))
-    is_event = ~(np.any(table[1:], axis=0) | fitted.mask("interval_censored"))
-    if later := [fitted.tree.columns[i] for i in terminal_columns(table, is_event) if i]:
-        warn(
+    is_censored = fitted.mask("right_censored").max(axis=0)
+    if later := [fitted.tree.columns[i] for i in terminal_columns(fitted) if is_censored[:i].any()]:
+        raise ValueError(
             f"Events in {later[0]!r} censor columns before it, whose residuals are then not "
-            "uniform under a true model. Make it the tree's first column, or use "
-            "plots.kaplan_meier and plots.tau with window=nac.TerminalEvent(...)."
+            "uniform under a true model. Use plots.kaplan_meier and plots.tau with "
+            "window=nac.TerminalEvent(...), or if it is the only such column, make it the tree's "
+            "first."
         )
 
 

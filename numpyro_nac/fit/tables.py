@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from numpyro_nac.data.concordance import count_earlier, read_orders
+from numpyro_nac.data.concordance import Order, count_earlier, read_orders
 from numpyro_nac.distribution import NestedArchimedean
 from numpyro_nac.fit.windows import positions
 from numpyro_nac.tree import Column
@@ -36,32 +36,72 @@ class Table(NamedTuple):
 
 
 def product_limit(
-    time: np.ndarray, is_event: np.ndarray, entry: np.ndarray | None = None
+    time: np.ndarray,
+    is_event: np.ndarray,
+    entry: np.ndarray | None = None,
+    weights: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The distinct event times, and the Kaplan-Meier estimate before the first and after each.
 
-    SciPy's ``ecdf`` has no delayed entry.
+    With ``weights``, the events and the numbers at risk are sums of weights. SciPy's ``ecdf`` has
+    neither weights nor delayed entry.
     """
-    times, events = np.unique(time[is_event], return_counts=True)
-    entered = len(time) if entry is None else np.searchsorted(np.sort(entry), times)
-    at_risk = entered - np.searchsorted(np.sort(time), times)
+    weights = np.ones(len(time)) if weights is None else weights
+    times, index = np.unique(time[is_event], return_inverse=True)
+    events = np.bincount(index, weights[is_event], len(times))
+
+    def weight_from(start: np.ndarray) -> np.ndarray:
+        """For each event time, the weight of the rows whose ``start`` is that time or later."""
+        times_reached = np.searchsorted(times, start, side="right")
+        return np.bincount(times_reached, weights, len(times) + 1)[:0:-1].cumsum()[::-1]
+
+    at_risk = weight_from(time) - (0.0 if entry is None else weight_from(entry))
     return times, np.append(1.0, np.cumprod(1 - events / np.maximum(at_risk, events)))
 
 
-def pooled_taus(table: Table, pools: np.ndarray) -> np.ndarray:
+def pooled_taus(table: Table, pools: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
     """``empirical_tau`` with its counts summed over each pool of the pairs of columns.
 
-    ``pools`` numbers the pairs, in the order of ``np.triu_indices``.
+    ``pools`` numbers the pairs, in the order of ``np.triu_indices``. With ``weights``, a pair of
+    rows counts as the product of their weights.
     """
     value, *masks = table
     _, orders = read_orders(value, None, **dict(zip(Table._fields[1:], masks, strict=True)))
+
+    def count(first: Order, second: Order) -> float:
+        if weights is None:
+            return count_earlier(first, second).sum()
+        return _weigh_ordered_pairs(first, second, weights)
+
     counts = [
-        [count_earlier(rising, way).sum() for way in second]
-        for (rising, _), second in combinations(orders, 2)
+        [count(rising, way) for way in second] for (rising, _), second in combinations(orders, 2)
     ]
     agree, disagree = (np.bincount(pools, x) for x in np.transpose(counts))
     with np.errstate(invalid="ignore"):
         return (agree - disagree) / (agree + disagree)
+
+
+def _weigh_ordered_pairs(first: Order, second: Order, weights: np.ndarray) -> float:
+    """Sum w[a] w[b] over the pairs of rows in which a is surely before b in both orders.
+
+    Each row is listed twice, as an a and as a b, and the list is sorted by the first order. One
+    rank in the second order is below another if, at the highest bit where they differ, it has the
+    0. So for each bit, we group the list by the higher bits, and give each b that has a 1 the
+    weight of the earlier a's in its group that have a 0. That takes n log n steps.
+    """
+    order = np.argsort(np.concatenate([2 * first.end + 1, 2 * first.start]))
+    ranks = np.concatenate([second.end, second.start])[order]
+    is_a, weights = order < len(weights), np.tile(weights, 2)[order]
+    total = 0.0
+    for bit in reversed(range(int(ranks.max()).bit_length())):
+        has_one = ranks & (1 << bit) > 0
+        before = np.append(0.0, np.cumsum(weights * (is_a & ~has_one))[:-1])
+        starts_group = np.diff(ranks >> (bit + 1), prepend=-1) != 0
+        before_group = np.maximum.accumulate(before * starts_group)
+        total += np.sum(weights * (~is_a & has_one) * (before - before_group))
+        order = np.argsort(has_one, kind="stable")
+        ranks, is_a, weights = ranks[order], is_a[order], weights[order]
+    return total
 
 
 def column_groups(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -87,8 +87,8 @@ class Visits:
 
 
 Limits: TypeAlias = Callable[[np.ndarray, np.ndarray], ArrayLike]
-Window: TypeAlias = tuple[ArrayLike, ArrayLike] | Rule | Visits | Limits
-WINDOW_KINDS = (tuple, list, np.ndarray, Rule, Visits, Callable)
+Window: TypeAlias = tuple[ArrayLike, ArrayLike] | Rule | Visits | Limits | Literal["independent"]
+WINDOW_KINDS = (str, tuple, list, np.ndarray, Rule, Visits, Callable)
 
 
 def positions(columns: Sequence[Column], names: Sequence[Column]) -> list[int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 GREY = "0.55"
 IMPUTED = "\n(left-censored, interval and latent cells drawn from the fit)"
+# The style of a band for sampling weights, when it is drawn beside the band for counts.
+OUTLINE: dict[str, Any] = {"facecolor": "none", "linestyle": "--", "linewidth": 0.8}
 
 
 def require_matplotlib(ax: object) -> None:
@@ -51,6 +53,13 @@ def legend(ax: Axes, title: str | None = None) -> Legend:
     if len(ax.get_legend_handles_labels()[0]) > 5:
         style = {"loc": "upper left", "bbox_to_anchor": (1.0, 1.0), "frameon": False}
     return ax.legend(title=title, fontsize="small", title_fontsize="small", **style)
+
+
+def weights_note(kinds: Collection[str]) -> str:
+    """Return a line for an axis's label, which says what the bands take the weights to be."""
+    if len(kinds) > 1:
+        return "\n(solid: if the weights are counts; dashed: if sampling weights)"
+    return "\n(for sampling weights)" if "sampling" in kinds else ""
 
 
 def node_labels(components: Sequence[NestedArchimedean]) -> list[str]:

@@ -7,14 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from numpyro_nac.fit.joints import FittedJoint
 from numpyro_nac.fit.keywords import UNSET, Unset, offer
 from numpyro_nac.fit.predictive_checks import check_survival
 from numpyro_nac.fit.reader import Fit, model_of
 from numpyro_nac.fit.tables import POOL_KINDS, Pool, column_groups
+from numpyro_nac.fit.weighted_rows import WeightKind, interpret_weights
 from numpyro_nac.fit.windows import Window
 from numpyro_nac.plots import _canvas
+from numpyro_nac.plots._weights import take_weight_kind
 from numpyro_nac.tree import Column, suggest_name
 
 if TYPE_CHECKING:
@@ -31,6 +34,7 @@ def kaplan_meier(
     columns: Sequence[Column] | Column | None = None,
     window: Window | None = None,
     pool: Pool | Unset = UNSET,
+    weights: WeightKind | ArrayLike | Unset | None = UNSET,
     ax: Axes | None = None,
     site: str | None = None,
     num_samples: int = 200,
@@ -47,20 +51,25 @@ def kaplan_meier(
         window: How a complete row would have been censored: ``TerminalEvent``, ``GapTimes``,
             ``Visits``, or a function ``(complete, end)`` that gives each cell's end of follow-up
             from the row's. Or ``(start, end)``, the ends of each cell's follow-up; a cell that is
-            left-censored then counts as an event at the start, in data and band alike.
+            left-censored then counts as an event at the start, in data and band alike. Or
+            ``"independent"``, if no event ends the follow-up of another, however the data look.
         pool: True for one curve for the columns of each node, or groups of columns by name. A
             model that has an argument with this name gets it instead.
+        weights: What the model's ``handlers.scale`` means: ``"counts"`` of repeated rows, or
+            ``"sampling"`` weights. By default, fractional weights are sampling weights, and whole
+            ones get a band for each meaning. Anything but a string goes to the model.
 
     The other arguments are in ``help(nac.plots)``.
     """
     _canvas.require_matplotlib(ax)
+    kind = take_weight_kind(weights, model_kwargs)
     pooled = offer(model_of(fit), model_args, model_kwargs, "pool", pool, POOL_KINDS)
-    fitted = FittedJoint(
-        fit, model_args, model_kwargs, site, num_samples, rng_key, columns=columns, window=window
-    )
+    options: dict[str, Any] = {"columns": columns, "window": window, "weights": kind}
+    fitted = FittedJoint(fit, model_args, model_kwargs, site, num_samples, rng_key, **options)
     groups = column_groups(pooled, fitted.components)
     chosen = _choose(columns, groups, fitted.tree.columns, ~fitted.mask("missing").min(axis=0))
-    check = check_survival(fitted, [group for _, group in chosen], window, num_samples)
+    views, members = interpret_weights(fitted, kind), [group for _, group in chosen]
+    check, *others = (check_survival(view, members, window, num_samples) for view in views.values())
     grids, observed, (low, high) = check.times, check.observed, check.band
     shown, title = np.arange(len(chosen)), None
     if columns is None and len(chosen) > _MOST_SHOWN:
@@ -68,13 +77,19 @@ def kaplan_meier(
         title = f"the worst {_WORST_SHOWN} of {len(chosen)} columns"
 
     ax = _canvas.axes(ax)
-    for index in shown:
-        grid, colour, name = grids[index], _canvas.colour(len(ax.lines)), str(chosen[index][0])
+    colours = [_canvas.colour(len(ax.lines) + i) for i in range(len(shown))]
+    for index, colour in zip(shown, colours, strict=True):
+        grid, name = grids[index], str(chosen[index][0])
         ax.fill_between(grid, low[index], high[index], step="post", color=colour, alpha=0.25, lw=0)
         ax.step(grid, observed[index], where="post", color=colour, linewidth=1.2, label=name)
+    for other in others:
+        for index, colour in zip(shown, colours, strict=True):
+            band = other.times[index], other.band.low[index], other.band.high[index]
+            ax.fill_between(*band, step="post", edgecolor=colour, **_canvas.OUTLINE)
     what = "share with no event on record" if check.has_left_censored else "survival"
     ax.set_xlabel(_canvas.value_label(fitted.components))
-    ax.set_ylabel(f"{what}, with 95% predictive band" + _canvas.IMPUTED * check.has_imputed)
+    notes = _canvas.IMPUTED * check.has_imputed + _canvas.weights_note(views)
+    ax.set_ylabel(f"{what}, with 95% predictive band{notes}")
     _canvas.legend(ax, title)
     return ax
 

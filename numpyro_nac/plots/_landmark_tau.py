@@ -6,12 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from numpyro_nac.fit.joints import FittedJoint
-from numpyro_nac.fit.predictive_checks import LANDMARKS, check_landmarks
+from numpyro_nac.fit.keywords import UNSET, Unset
+from numpyro_nac.fit.predictive_checks import LANDMARKS, NO_TAU, check_landmarks
 from numpyro_nac.fit.reader import Fit
+from numpyro_nac.fit.weighted_rows import WeightKind, interpret_weights
 from numpyro_nac.fit.windows import Window
 from numpyro_nac.plots import _canvas
+from numpyro_nac.plots._weights import take_weight_kind
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,6 +28,7 @@ def landmark_tau(
     /,
     *model_args: Any,
     window: Window | None = None,
+    weights: WeightKind | ArrayLike | Unset | None = UNSET,
     ax: Axes | None = None,
     site: str | None = None,
     num_samples: int = 20,
@@ -38,22 +43,35 @@ def landmark_tau(
 
     Args:
         window: How a complete row would have been censored, as in ``kaplan_meier``.
+        weights: What the model's weights mean, as in ``kaplan_meier``.
 
     The other arguments are in ``help(nac.plots)``.
     """
     _canvas.require_matplotlib(ax)
-    fitted = FittedJoint(fit, model_args, model_kwargs, site, num_samples, rng_key, window=window)
-    names, observed, mean, half_width, has_imputed = check_landmarks(fitted, window, num_samples)
+    kind = take_weight_kind(weights, model_kwargs)
+    fitted = FittedJoint(
+        fit, model_args, model_kwargs, site, num_samples, rng_key, window=window, weights=kind
+    )
+    views = interpret_weights(fitted, kind)
+    check, *others = (check_landmarks(view, window, num_samples) for view in views.values())
+    names, observed, mean, half_width, has_imputed = check
+    if np.isnan(observed).all():
+        raise ValueError(NO_TAU)
     misfit = np.nan_to_num(np.abs(observed - mean) / (half_width + 1e-12)).max(axis=1)
     shown = np.sort(np.argsort(-misfit)[:_MOST_SHOWN])
 
     ax = _canvas.axes(ax)
-    for i in shown:
-        colour, band = _canvas.colour(len(ax.lines)), (mean - half_width, mean + half_width)
-        ax.fill_between(LANDMARKS, band[0][i], band[1][i], color=colour, alpha=0.25, linewidth=0)
+    colours = [_canvas.colour(len(ax.lines) + i) for i in range(len(shown))]
+    low, high = check.band
+    for i, colour in zip(shown, colours, strict=True):
+        ax.fill_between(LANDMARKS, low[i], high[i], color=colour, alpha=0.25, linewidth=0)
         ax.plot(LANDMARKS, observed[i], "o-", color=colour, markersize=4, label=names[i])
+    for low, high in (other.band for other in others):
+        for i, colour in zip(shown, colours, strict=True):
+            ax.fill_between(LANDMARKS, low[i], high[i], edgecolor=colour, **_canvas.OUTLINE)
+    notes = _canvas.IMPUTED * has_imputed + _canvas.weights_note(views)
     ax.set_xlabel("landmark, as the share of each column's events up to it")
-    ax.set_ylabel("tau past the landmark, with 95% predictive band" + _canvas.IMPUTED * has_imputed)
+    ax.set_ylabel(f"tau past the landmark, with 95% predictive band{notes}")
     is_cut = len(shown) < len(names)
     _canvas.legend(ax, f"the worst {len(shown)} of {len(names)}" if is_cut else None)
     return ax

@@ -6,14 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from numpyro_nac.fit.joints import FittedJoint
 from numpyro_nac.fit.keywords import UNSET, Unset, offer
-from numpyro_nac.fit.predictive_checks import check_taus
+from numpyro_nac.fit.notices import warn
+from numpyro_nac.fit.predictive_checks import NO_TAU, check_taus
 from numpyro_nac.fit.reader import Fit, model_of
 from numpyro_nac.fit.tables import POOL_KINDS, Pool, column_groups
+from numpyro_nac.fit.weighted_rows import WeightKind, interpret_weights
 from numpyro_nac.fit.windows import Window
 from numpyro_nac.plots import _canvas
+from numpyro_nac.plots._weights import take_weight_kind
 from numpyro_nac.tree import common_nodes
 
 if TYPE_CHECKING:
@@ -30,6 +34,7 @@ def tau(
     *model_args: Any,
     window: Window | None = None,
     pool: Pool | Unset = UNSET,
+    weights: WeightKind | ArrayLike | Unset | None = UNSET,
     ax: Axes | None = None,
     site: str | None = None,
     num_samples: int = 20,
@@ -46,15 +51,27 @@ def tau(
             the end of follow-up is read from the right-censored cells, or else drawn.
         pool: As in ``kaplan_meier``. There is one point for the pairs within each group, and one
             for those between each two.
+        weights: What the model's weights mean, as in ``kaplan_meier``.
 
     The other arguments are in ``help(nac.plots)``.
     """
     _canvas.require_matplotlib(ax)
+    kind = take_weight_kind(weights, model_kwargs)
     pooled = offer(model_of(fit), model_args, model_kwargs, "pool", pool, POOL_KINDS)
-    fitted = FittedJoint(fit, model_args, model_kwargs, site, num_samples, rng_key, window=window)
+    fitted = FittedJoint(
+        fit, model_args, model_kwargs, site, num_samples, rng_key, window=window, weights=kind
+    )
     groups = column_groups(pooled, fitted.components)
-    check = check_taus(fitted, [group for _, group in groups], window, num_samples)
-    first, second, observed, mean, half_width, has_imputed = check
+    views, members = interpret_weights(fitted, kind), [group for _, group in groups]
+    check, *others = (check_taus(view, members, window, num_samples) for view in views.values())
+    first, second, observed, mean, _, has_imputed, num_left_out = check
+    if not len(mean):
+        raise ValueError(NO_TAU)
+    if num_left_out:
+        warn(
+            f"{num_left_out} of {num_left_out + len(mean)} pairs of columns are left out, because "
+            "no two of their rows can be put in order, in the data or in most simulated tables."
+        )
     misfit = check.misfit()
     num_outside = np.count_nonzero(misfit)
 
@@ -63,13 +80,18 @@ def tau(
     nodes, is_sparse = common_nodes(fitted.tree)[first, second], len(mean) <= _MOST_BARS
     nodes = nodes * fitted.has_one_tree
     for node in np.unique(nodes):
-        x, y, half = (values[nodes == node] for values in (mean, observed, half_width))
+        x, y, low, high = (values[nodes == node] for values in (mean, observed, *check.band))
         colour, name = _canvas.colour(node), fitted.tree.node_names[node]
         name = name if fitted.has_one_tree else "pairs"
         name = name if len(np.unique(nodes)) <= _MOST_NAMED_NODES else "_" + name
         if is_sparse:
-            ax.hlines(y, x - half, x + half, color=colour, linewidth=1, alpha=0.6)
+            ax.hlines(y, low, high, color=colour, linewidth=1, alpha=0.6)
         ax.plot(x, y, "o", color=colour, markersize=4.5 if is_sparse else 1.5, label=name)
+    outside = f"{num_outside:,} of {len(mean):,}"
+    for other in others:
+        outside += f"; dashed, {np.count_nonzero(other.misfit()):,}"
+        if is_sparse:
+            ax.hlines(other.observed, *other.band, color=_canvas.GREY, linestyle="--", lw=0.8)
 
     worst, names = np.argsort(-misfit), {i: name for name, group in groups for i in group}
     for i, marker in zip(worst[:num_outside], _WORST_MARKERS, strict=False):
@@ -86,6 +108,6 @@ def tau(
     ax.set(xlim=limits, ylim=limits, ylabel="observed tau" + _canvas.IMPUTED * has_imputed)
     ax.set_xlabel(
         f"fitted tau, from {num_samples} simulated tables\n"
-        f"(pairs outside their 95% interval: {num_outside:,} of {len(mean):,})"
+        f"(pairs outside their 95% interval: {outside}){_canvas.weights_note(views)}"
     )
     return ax

@@ -34,8 +34,9 @@ def tree(
     """Draw a line for each node: its Kendall's tau with a 95% interval, its parent, its columns.
 
     Where tau varies by row, the point and the interval are for its mean over the rows, and a pale
-    bar holds 95% of the rows' own posterior means. A mixture has a tree for each component,
-    with its mean weight. The arguments are in ``help(nac.plots)``.
+    bar holds 95% of the rows' own posterior means. Rows count by the weights that the model gives
+    them. A mixture has a tree for each component, with its mean weight. The arguments are in
+    ``help(nac.plots)``.
     """
     _canvas.require_matplotlib(ax)
     fitted = FittedJoint(fit, model_args, model_kwargs, site, num_samples, rng_key, "joint")

@@ -95,7 +95,7 @@ def test_a_rule_finds_each_rows_follow_up_and_censors_as_the_design_does(censor,
 
     with pytest.raises(ValueError, match="rows were not censored as window says"):
         follow_up_of(value, nac.TerminalEvent("a"), **masks)
-    with pytest.warns(UserWarning, match=f"window=nac.{type(rule()).__name__}"):
+    with pytest.raises(ValueError, match=f"window=nac.{type(rule()).__name__}"):
         follow_up_of(value, None, **masks)
 
 
@@ -105,10 +105,11 @@ def test_the_true_model_passes_once_death_is_said_to_censor():
     value, masks = semi_competing(clayton_times(2.0, (1000, 2)), end)
     ax = draw(plots.kaplan_meier, TRUE, value, window=nac.TerminalEvent("b"), **masks)
     assert share_outside(ax, 0) < 0.1
-    with pytest.warns(UserWarning, match="competing risks"):
-        ax = draw(plots.kaplan_meier, TRUE, value, **masks)
+    with pytest.raises(ValueError, match="competing risks"):
+        draw(plots.kaplan_meier, TRUE, value, **masks)
+    ax = draw(plots.kaplan_meier, TRUE, value, window="independent", **masks)
     assert share_outside(ax, 0) > 0.6
-    with pytest.raises(UserWarning, match="Events in 'b' censor columns before it"):
+    with pytest.raises(ValueError, match="Events in 'b' censor columns before it"):
         draw(plots.residuals, TRUE, value, **masks)
 
 
@@ -117,8 +118,32 @@ def test_residuals_of_true_gap_times_stay_in_their_band():
     value, masks = gaps(clayton_times(2.0, (3000, 2)), end)
     ax = draw(plots.residuals, TRUE, value, **masks)
     assert max(np.abs(x.get_ydata()).max() for x in ax.lines) < ax.patches[0].get_bbox().y1
-    with pytest.raises(UserWarning, match="'a' is missing whenever 'b' is censored"):
+    with pytest.raises(ValueError, match="'a' is missing whenever 'b' is censored"):
         draw(plots.residuals, TRUE, value[:, ::-1], **{k: x[:, ::-1] for k, x in masks.items()})
+
+
+def test_dependent_censoring_is_found_beside_a_marker_and_in_coarse_times():
+    complete, end = clayton_times(2.0, (300, 2)), np.random.default_rng(1).uniform(0, 3, (300, 1))
+    for censor, message in (semi_competing, "competing risks"), (gaps, "gap times"):
+        value, masks = censor(complete, end)
+        masks = {name: np.pad(mask, ((0, 0), (0, 1))) for name, mask in masks.items()}
+        with pytest.raises(ValueError, match=message):
+            follow_up_of(np.column_stack([value, 100 + end]), None, **masks)
+    years, last = np.ceil(complete), np.ceil(end)
+    value, masks = semi_competing(years, last)
+    with pytest.raises(ValueError, match="Events in 'b' censor"):
+        follow_up_of(value, None, **masks)
+    follow_up_of(np.minimum(years, last), None, right_censored=years > last)
+
+
+def test_columns_that_no_row_has_together_are_not_taken_for_gap_times():
+    complete, missing = clayton_times(2.0, (300, 2)), np.arange(300)[:, None] % 2 == [0, 1]
+    masks = {"right_censored": (complete > 1) & ~missing, "missing": missing}
+    ax = draw(plots.residuals, TRUE, complete.clip(max=1), **masks)
+    for line, time, is_missing in zip(ax.lines[:2], complete.T, missing.T, strict=True):
+        levels, curve = (x[:120] for x in line.get_data())  # below every censored residual
+        share = stats.ecdf(-np.expm1(-time[~is_missing])).cdf.evaluate(levels)
+        np.testing.assert_allclose(curve, np.sqrt(150) * (share - levels), atol=1e-12)
 
 
 def test_a_band_of_few_tables_still_holds_95_percent_of_others():
@@ -274,10 +299,11 @@ def test_arviz_gets_the_prior_and_replicates_that_are_censored_as_the_data():
     assert new["time"].dims[2:] == new["time_event"].dims[2:] == data.observed_data["time"].dims
     np.testing.assert_allclose(new["y"][0] - draws["shift"][:, :1], np.zeros((200, 190)), atol=0.06)
     time, is_complete = new["time"].values[0], new["time_event"].values[0, ..., 1] == 1
-    total, ends = np.nansum(time, axis=-1), np.broadcast_to(end.T, (200, 200))
+    total, ends = time.sum(axis=-1), np.broadcast_to(end.T, (200, 200))
     np.testing.assert_allclose(total[~is_complete], ends[~is_complete])
     assert (total[is_complete] < ends[is_complete]).all()
-    assert np.isnan(time).mean() == pytest.approx(masks["missing"].mean(), abs=0.04)
+    np.testing.assert_array_equal(data.observed_data["time"] == 0, masks["missing"])
+    assert np.mean(time == 0) == pytest.approx(masks["missing"].mean(), abs=0.04)
     events = ~(masks["missing"] | masks["right_censored"])
     np.testing.assert_array_equal(data.observed_data["time_event"], events)
 
@@ -301,3 +327,5 @@ def test_replicates_are_rounded_where_the_datas_intervals_lie_on_a_grid():
     assert second.min() == 0.5
     assert np.mean(second == 0.5) == pytest.approx(1 - np.exp(-0.5), abs=0.1)
     assert len(set(second)) == np.sum(second > 0.5) + 1
+    with pytest.raises(ValueError, match=r"differ from row to row in columns \['a'\]"):
+        nac.to_arviz(TRUE, value, upper=complete + 0.1, **masks, **options)

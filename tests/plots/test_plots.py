@@ -441,13 +441,20 @@ def test_bad_input_is_refused(plot, fit, options, message):
         draw(plot, fit, ROWS, **options)
 
 
-def test_competing_risks_get_a_warning():
+def test_competing_risks_need_a_window():
     complete = clayton_times(1.0, (50, 2))
     first = complete.min(axis=1, keepdims=True)
     fit = fixed(PAIR, nac.Clayton(1.0), dist.Exponential(), right_censored=complete > first)
-    with pytest.warns(UserWarning, match="competing risks") as caught:
+    with pytest.raises(ValueError, match=r"window=nac.TerminalEvent\('a', 'b'\)"):
         draw(plots.kaplan_meier, fit, np.tile(first, 2), num_samples=40)
-    assert [w.filename for w in caught if "competing" in str(w.message)] == [__file__]
+
+
+def test_a_pair_without_a_tau_is_left_out_with_a_warning_at_the_users_line():
+    missing = np.arange(20)[:, None] % 2 == [0, 1, 2]
+    fit = fixed(TREE, nac.Independence(), dist.Exponential(), missing=missing)
+    with pytest.warns(UserWarning, match="1 of 3 pairs of columns are left out") as caught:
+        draw(plots.tau, fit, clayton_times(1.0, (20, 3)))
+    assert [w.filename for w in caught if "left out" in str(w.message)] == [__file__]
 
 
 def test_the_package_imports_without_matplotlib_and_a_plot_says_what_to_install():
