@@ -9,7 +9,6 @@ import numpy as np
 import numpyro
 
 from numpyro_nac.fit.axes import Axes
-from numpyro_nac.fit.notices import warn
 from numpyro_nac.fit.predictive_group import Predictive
 from numpyro_nac.fit.replay import Arrays, Site
 from numpyro_nac.fit.sites import has_data, row_shape
@@ -28,8 +27,10 @@ class Groups(NamedTuple):
     predictive: Predictive
 
 
-def as_container(arrays: Groups, axes: Axes, sites: Mapping[str, Site]) -> Any:
-    """ArviZ's groups, less the empty ones.
+def as_container(
+    arrays: Groups, axes: Axes, sites: Mapping[str, Site], attributes: Mapping[str, str]
+) -> Any:
+    """ArviZ's groups, less the empty ones, with ``attributes`` on the posterior.
 
     Each group is made by itself. ArviZ's ``from_dict`` gives all groups the same labels, but here
     those of the data lack the masked rows.
@@ -65,18 +66,14 @@ def as_container(arrays: Groups, axes: Axes, sites: Mapping[str, Site]) -> Any:
 
     order, misread = _summary_order(values, axes)
     values = {name: values[name] for name in order}
-    if misread and not is_old:
-        warn(
-            f"az.summary of ArviZ 1.3 prints the values of {', '.join(map(repr, misread))} against "
-            "the wrong labels, because of the axes that other sites share. The data are right: "
-            "summarise one site at a time, with var_names."
-        )
+    for name in () if is_old else misread:
+        axes.unshare(name)
     replicates, _, replicate_events, data_events = predictive
     by_draw = ["chain", "draw"]
     rows = _drop_masked([pointwise, replicates, replicate_events], [data, data_events], axes, sites)
     names = variable_names(params)
     groups = {
-        "posterior": dataset(values, axes.dims, axes.coords, by_draw),
+        "posterior": dataset(values, axes.dims, axes.coords, by_draw).assign_attrs(attributes),
         "posterior_predictive": dataset(replicates, *rows, by_draw, replicate_events),
         "sample_stats": arviz.dict_to_dataset(stats, **{library: numpyro, leading: by_draw}),
         "log_likelihood": dataset(pointwise, *rows, by_draw),
@@ -112,7 +109,7 @@ def _drop_masked(
     for name in observed:
         cells, rows = has_data(sites[name]), row_shape(sites[name])
         keep = np.array(cells.any(axis=tuple(range(len(rows), cells.ndim))))
-        if name in pointwise:  # a mask may change from draw to draw
+        if name in pointwise:  # a mask may change from draw to draw, and a factor may add a term
             keep[~keep] = ~np.isclose(pointwise[name][:, :, ~keep], 0).all(axis=(0, 1))
         if keep.all():
             continue

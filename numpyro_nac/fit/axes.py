@@ -1,32 +1,39 @@
-"""Names and labels for the axes of a model's sites."""
+"""Names and labels for the axes of a model's sites.
+
+An axis gets the tree's labels only where the model says what it runs over. Its length is never
+taken as evidence, because two coefficients and two outcomes look alike.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpyro.distributions as dist
 
-from numpyro_nac.fit.influence import Influence, Place, Probe
-from numpyro_nac.fit.replay import Site, components_at, layers, scan_step
+from numpyro_nac.fit.entrywise import Place, entrywise_pairs
+from numpyro_nac.fit.replay import Site, components_at, layers
 from numpyro_nac.fit.stored import variable_names
 from numpyro_nac.transforms import Nested, NestingTransform
 from numpyro_nac.tree import Tree
 
 NODE, OUTCOME, PARAMETER = "node", "outcome", "parameter"
-_PLATE_WORDS = {NODE: ("node",), OUTCOME: ("outcome", "column", "margin")}
-_OTHER_WORDS = ("covariate", "predictor", "regressor", "coef", "feature", "knot", "basis")
+# Any other word may change the meaning of a plate's name, as in "lymph_node" or "design_column".
+_PLATE_NAMES = {
+    kind: re.compile(rf"(.*[/.])?((tree|copula)[_ ])?({words})s?([_ ](plate|axis|dim))?", re.I)
+    for kind, words in [(NODE, "node"), (OUTCOME, "outcome|column|margin")]
+}
 _RESERVED = ("chain", "draw", "sample")
 
 
 class Axis(NamedTuple):
+    """One axis of a site. ``kind`` and ``labels`` are None unless the model gives them."""
+
     name: str
     kind: str | None = None
-    """What it runs over, if that is known."""
     labels: Sequence[Any] | None = None
-    guess: str | Place | None = None
-    """If only its size says so: its plate, whose sites stand or fall together, or its place."""
 
 
 class Axes:
@@ -35,20 +42,18 @@ class Axes:
     Args:
         sites: The sites to name, from a trace of the model.
         shapes: The shape of each one's value.
-        observed: Those that are data.
         tree, coords, dims: As given to ``to_arviz``.
-        probe: The model, to check a guess against.
+        run_model: Traces the model again, to see what its deterministic sites are computed from.
     """
 
     def __init__(
         self,
         sites: Mapping[str, Site],
         shapes: Mapping[str, tuple[int, ...]],
-        observed: Collection[str],
         tree: Tree | None,
         coords: Mapping[str, Any],
         dims: Mapping[str, Sequence[str]],
-        probe: Probe,
+        run_model: Callable[[], Mapping[str, Site]],
     ) -> None:
         self.names = variable_names(sites)
         self.coords: dict[str, np.ndarray] = {}
@@ -61,115 +66,62 @@ class Axes:
             (tree,) = trees
         self._labels = {} if tree is None else _labels(tree)
         if tree is None and mixed and len({own.columns for own in trees}) == 1:
-            tree = mixed[0][0].tree  # the components share their columns, but not their nodes
-            self._labels = {OUTCOME: tree.columns}
-        rows = {
-            name: shapes[name][: len(shapes[name]) - _event_dim(sites[name])] for name in observed
-        }
-        self._plates = self._label_plates(sites, observed)
-        # An axis as long as the rows, or as some other plate, may well run over those.
-        self._other_sizes = {size for (_, size), kind in self._plates.items() if kind is None}
-        self._other_sizes |= {shape[0] for shape in rows.values() if shape}
+            # The components share their columns, but not their nodes.
+            self._labels = {OUTCOME: mixed[0][0].tree.columns}
 
         given = {self._site_named(name): axes for name, axes in dims.items()}
         found = {
             name: self._given(name, given[name], shapes[name])
             if name in given
-            else self._infer(name, _source(name, sites), shapes[name], name in observed)
+            else self._declared(name, _source(name, sites), shapes[name])
             for name in sites
         }
-        if tree is not None:
-            found = self._review(found, sites, shapes, tree, probe)
-        self._guessed: dict[str, str] = {}
+        inherited = self._inherited(found, sites, shapes, run_model)
         for name, axes in found.items():
             self.dims[name] = []
-            for axis, size in zip(axes, shapes[name], strict=True):
+            for position, size in enumerate(shapes[name]):
+                axis = inherited.get((name, position), axes[position])
                 self.dims[name].append(self._claim(axis.name, axis.labels, size, self.dims[name]))
-                if axis.guess and not {axis.name, self.dims[name][-1]} & coords.keys():
-                    self._guessed[name] = "nodes" if axis.kind == NODE else "columns"
 
-    def note(self, shown: Collection[str], advice: str) -> str | None:
-        """What to tell the user of the labels that rest on size alone."""
-        listed = ", ".join(
-            f"{n!r} (the tree's {x})" for n, x in self._guessed.items() if n in shown
-        )
-        if not listed:
-            return None
-        return (
-            f"These sites' labels are a guess from their size alone, and may be wrong: {listed}. "
-            f"{advice} each a plate that says what it runs over, such as 'node', 'outcome' or "
-            "'covariate'."
-        )
+    def unshare(self, name: str) -> None:
+        """Give a site axes that no other site uses, with the same labels as before."""
+        self.dims[name] = [
+            self._claim(f"{self.names[name]}_{axis}", list(labels), len(labels), self.coords)
+            for axis, labels in [(axis, self.coords[axis]) for axis in self.dims[name]]
+        ]
 
-    def _review(
+    def _inherited(
         self,
-        found: dict[str, list[Axis]],
+        found: Mapping[str, list[Axis]],
         sites: Mapping[str, Site],
         shapes: Mapping[str, tuple[int, ...]],
-        tree: Tree,
-        probe: Probe,
-    ) -> dict[str, list[Axis]]:
-        """Drop the guesses that the model contradicts, and settle those that it implies."""
-        axes = {(name, i): axis for name, own in found.items() for i, axis in enumerate(own)}
-        sizes = {(name, i): shapes[name][i] for name, i in axes}
-        groups: dict[str | Place, list[Place]] = {}
-        for place, axis in axes.items():
-            if axis.guess:
-                groups.setdefault(axis.guess, []).append(place)
-        guessed = [place for places in groups.values() for place in places]
-        derived = [place for place in guessed if sites[place[0]]["type"] == "deterministic"]
-        influence = Influence(probe, tree, derived, any(map(probe.can_move, guessed)))
-
-        dropped: set[Place] = set()
-        settled: set[Place] = set()
-        undecided = []
-        for guess, places in groups.items():
-            is_of = (
-                influence.is_of_nodes if axes[places[0]].kind == NODE else influence.is_of_columns
-            )
-            votes = {is_of(place) for place in places if probe.can_move(place)}
-            if True not in votes and (False in votes or _names_another_thing(guess)):
-                dropped.update(places)
-            elif True not in votes:
-                undecided.append(places)
-        # A deterministic site that follows a latent one entry by entry runs over the same things.
-        for places in undecided:
-            for place in (place for place in places if place in derived):
-                for source, axis in axes.items():
-                    if not (axis.kind and sizes[source] == sizes[place] and probe.can_move(source)):
-                        continue
-                    is_alike = axis.kind == axes[place].kind and source not in dropped
-                    in_order = influence.follows(place, source)
-                    if in_order and is_alike and not axis.guess:
-                        settled.update(places)
-                    elif in_order is not None and in_order != is_alike:
-                        dropped.update(places)
-
-        def revise(place: Place, axis: Axis) -> Axis:
-            if place in dropped and place not in settled:
-                return Axis(axis.name) if isinstance(axis.guess, str) else self._plain(*place)
-            return axis._replace(guess=None) if place in settled - dropped else axis
-
-        return {n: [revise((n, i), axis) for i, axis in enumerate(own)] for n, own in found.items()}
-
-    def _label_plates(
-        self, sites: Mapping[str, Site], observed: Collection[str]
-    ) -> dict[tuple[str, int], str | None]:
-        """For each plate, by name and size: NODE, OUTCOME, or None if it may be neither."""
-        plates = {plate for site in sites.values() for plate in _plates(site)}
-        rows = {plate for name in observed for plate in _plates(sites[name])}
-        named = {
-            (name, size): kind
-            for name, size in plates
-            for kind in self._kinds(size)
-            if _is_named(name, kind)
-        }
-        kinds: dict[tuple[str, int], str | None] = {}
-        for plate in plates - named.keys():
-            fits = self._kinds(plate[1])
-            is_clear = len(fits) == 1 and fits[0] not in named.values() and plate not in rows
-            kinds[plate] = fits[0] if is_clear else None
-        return {**kinds, **named}
+        run_model: Callable[[], Mapping[str, Site]],
+    ) -> dict[Place, Axis]:
+        """Return the labelled axes that deterministic sites follow entry by entry."""
+        labelled, unnamed = {}, []
+        for name, axes in found.items():
+            for position, axis in enumerate(axes):
+                # In a site with several axes, one of length 1 is padding and would follow anything.
+                is_padding = shapes[name][position] == 1 and len(axes) > 1
+                is_derived = sites[name]["type"] == "deterministic"
+                if axis.name in self._given_coords:
+                    labelled[name, position] = axis
+                elif axis.kind:
+                    labelled[name, position] = axis._replace(name=axis.kind)
+                elif is_derived and axis == self._plain(name, position) and not is_padding:
+                    unnamed.append((name, position))
+        candidates = [
+            (result, source)
+            for result in unnamed
+            for source in labelled
+            if shapes[result[0]][result[1]] == shapes[source[0]][source[1]]
+            and source[0] != result[0]
+            and not sites[source[0]].get("is_observed")
+        ]
+        followed: dict[Place, dict[str, Axis]] = {}
+        for result, source in entrywise_pairs(run_model, sites, candidates):
+            followed.setdefault(result, {})[labelled[source].name] = labelled[source]
+        return {place: axes.popitem()[1] for place, axes in followed.items() if len(axes) == 1}
 
     def _kinds(self, size: int) -> list[str]:
         return [kind for kind, labels in self._labels.items() if len(labels) == size]
@@ -178,12 +130,13 @@ class Axes:
         return Axis(f"{self.names[name]}_dim_{index}")
 
     def _of_plate(self, plate: str, size: int) -> Axis:
-        if (kind := self._plates.get((plate, size))) is None:
-            return Axis(plate)
-        is_sure = _is_named(plate, kind) and not _names_another_thing(plate)
-        return Axis(plate, kind, self._labels[kind], None if is_sure else plate)
+        for kind in self._kinds(size):
+            if _PLATE_NAMES[kind].fullmatch(plate):
+                return Axis(plate, kind, self._labels[kind])
+        return Axis(plate)
 
-    def _infer(self, name: str, site: Site, shape: tuple[int, ...], is_data: bool) -> list[Axis]:
+    def _declared(self, name: str, site: Site, shape: tuple[int, ...]) -> list[Axis]:
+        """Return a site's axes as its plates and its own distribution describe them."""
         axes = {
             position: self._of_plate(plate, shape[position])
             for position, plate in _plate_positions(site, shape).items()
@@ -194,11 +147,6 @@ class Axes:
                 for position, (kind, labels) in enumerate(events.items(), -len(events)):
                     if self._plain(name, len(shape) + position).name not in self._given_coords:
                         axes[position] = Axis(kind, kind, labels)
-        elif shape and -1 not in axes and not ((is_data or scan_step(site)) and len(shape) == 1):
-            fits = self._kinds(shape[-1])
-            is_padding = shape[-1] == 1 and len(shape) > 1
-            if len(fits) == 1 and shape[-1] not in self._other_sizes and not is_padding:
-                axes[-1] = Axis(fits[0], fits[0], self._labels[fits[0]], (name, len(shape) - 1))
         return [axes.get(i - len(shape)) or self._plain(name, i) for i in range(len(shape))]
 
     def _site_named(self, given: str) -> str:
@@ -257,14 +205,6 @@ def _source(name: str, sites: Mapping[str, Site]) -> Site:
     return sites[f"{name}_observed" if is_filled else name]
 
 
-def _is_named(plate: str, kind: str) -> bool:
-    return any(word in plate.lower() for word in _PLATE_WORDS[kind])
-
-
-def _names_another_thing(plate: str | Place) -> bool:
-    return isinstance(plate, str) and any(word in plate.lower() for word in _OTHER_WORDS)
-
-
 def _own_axes(site: Site) -> tuple[Tree, dict[str, Sequence[Any]]] | None:
     """The tree of a copula or of parameters that nest, and the labels of its event's axes."""
     if joints := components_at(site):
@@ -290,10 +230,6 @@ def _own_axes(site: Site) -> tuple[Tree, dict[str, Sequence[Any]]] | None:
 def _event_dim(site: Site) -> int:
     """How many axes of a site's variable are its event's. A factor's variable has none."""
     return 0 if site["fn"].event_shape == (0,) else site["fn"].event_dim
-
-
-def _plates(site: Site) -> list[tuple[str, int]]:
-    return [(frame.name, frame.size) for frame in site["cond_indep_stack"]]
 
 
 def _plate_positions(site: Site, shape: tuple[int, ...]) -> dict[int, str]:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import enum
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from numpyro.primitives import Messenger
-
+from numpyro_nac.fit.call import Call, arguments_by_name, signature_of
 from numpyro_nac.fit.replay import Program
 from numpyro_nac.fit.sites import stand_in
 
@@ -45,7 +43,7 @@ def offer(
     """
     if value is UNSET or model is None:
         return None
-    parameters = list(_signature(model).parameters.values())
+    parameters = list(signature_of(model).parameters.values())
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     free = [p for p in parameters if p.name not in [p.name for p in positional[: len(args)]]]
     if any(p.name == name and p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in free):
@@ -61,41 +59,39 @@ def offer(
     return value
 
 
-def model_keywords(
+def bind_model(
     model: Model,
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
     caller: str,
     options: Mapping[str, object],
-) -> dict[str, Any]:
-    """The model's keyword arguments, checked. Of the options, only ``tree`` can serve both."""
-    signature, keywords = _signature(model), dict(kwargs)
+    call: Call | None = None,
+) -> Program:
+    """Return the model with all its arguments: those given, and the rest from the fit's ``call``.
+
+    ``options`` are the caller's own keywords. Of those, only ``tree`` can serve the model too.
+    """
+    signature, given = signature_of(model), arguments_by_name(model, args, kwargs)
+    shared = [n for n in signature.parameters if options.get(n) is not None and n not in given]
+    if "tree" in shared:
+        kwargs = {**kwargs, "tree": options["tree"]}
+        shared.remove("tree")
+    if shared:
+        raise TypeError(
+            f"Both {caller} and the model have an argument named {shared[0]!r}. Pass the "
+            "model's by position, or rename it."
+        )
+    if call is not None:
+        args, kwargs = call.complete(model, args, kwargs)
     try:
-        bound = signature.bind_partial(*args, **keywords).arguments
-        shared = [n for n in signature.parameters if options.get(n) is not None and n not in bound]
-        if "tree" in shared:
-            keywords["tree"] = options["tree"]
-            shared.remove("tree")
-        if not shared:
-            signature.bind(*args, **keywords)
+        signature.bind(*args, **kwargs)
     except TypeError as error:
         raise TypeError(
             f"The model cannot be called with these arguments: {error}. After the fit, pass "
             f"{caller} the model's arguments, such as those that followed the key in mcmc.run, "
             "or the number of steps in svi.run."
         ) from None
-    if shared:
-        raise TypeError(
-            f"Both {caller} and the model have an argument named {shared[0]!r}. Pass the "
-            "model's by position, or rename it."
-        )
-    return keywords
-
-
-def _signature(model: Model) -> inspect.Signature:
-    while isinstance(model, Messenger):
-        model = model.fn
-    return inspect.signature(model)
+    return Program(model, args, kwargs, {})
 
 
 def _runs(model: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:

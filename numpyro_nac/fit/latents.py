@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,8 @@ from numpyro.ops.provenance import eval_provenance
 
 from numpyro_nac.fit.reader import Posterior
 from numpyro_nac.fit.replay import Site, is_joint, is_latent, layers, scan_step
-from numpyro_nac.fit.sites import is_imputed
+from numpyro_nac.fit.sites import is_imputed, row_shape
+from numpyro_nac.fit.unrecorded import refuse_forgotten_arguments
 
 Trace = Mapping[str, Site]
 
@@ -27,6 +29,12 @@ def settle(
     """
     trace, faults = posterior.survey()
     name = _find_site(trace, site, faults, needs_value)
+    if posterior.unchecked_fit is not None:
+        # One row is a patient to predict for. Several are there to be compared with the fit.
+        is_a_check = needs_value and math.prod(row_shape(trace[name])) > 1
+        refuse_forgotten_arguments(
+            posterior.unchecked_fit, posterior.model, trace, expects_fitted_data=is_a_check
+        )
     lacking = [other for other in faults if other != name or needs_value]
     needed: set[str] = set()
     if lacking:
@@ -40,7 +48,8 @@ def settle(
                 raise ValueError(faults[other] + hint * (can_redraw and is_by_row))
             needed.add(other)
             queue += sorted(sources[other] - needed)
-    ready = replace(posterior, redrawn=frozenset(needed), unused=frozenset(faults) - needed)
+    unused = frozenset(faults) - needed
+    ready = replace(posterior, redrawn=frozenset(needed), unused=unused, unchecked_fit=None)
     return ready, trace, name
 
 

@@ -20,8 +20,9 @@ from numpyro.infer.autoguide import AutoGuideList, AutoLaplaceApproximation
 from numpyro.infer.svi import SVIRunResult
 
 from numpyro_nac.arrays.labels import refuse_misaligned
-from numpyro_nac.fit.keywords import Model, model_keywords
-from numpyro_nac.fit.mle import MLEFit
+from numpyro_nac.fit.call import Call, signature_of
+from numpyro_nac.fit.keywords import Model, bind_model
+from numpyro_nac.fit.mle import MLEFit, call_of
 from numpyro_nac.fit.replay import (
     Arrays,
     Program,
@@ -32,18 +33,13 @@ from numpyro_nac.fit.replay import (
     scan_step,
     value_shape,
 )
-from numpyro_nac.fit.sites import is_derived, is_imputed, stand_in
-from numpyro_nac.fit.stored import is_arviz, read_stored, variable_names
+from numpyro_nac.fit.sample_stats import sample_stats
+from numpyro_nac.fit.sites import is_imputed, stand_in
+from numpyro_nac.fit.stored import is_arviz, read_stored, stored_call, variable_names
+from numpyro_nac.fit.unreadable import refuse_unreadable
 
 Fit: TypeAlias = MCMC | tuple[SVI, SVIRunResult] | MLEFit | tuple[Model, Mapping[str, Any]]
 Kind: TypeAlias = Literal["mcmc", "svi", "mle", "draws"]
-
-# NumPyro's names for the sampler's statistics, and ArviZ's.
-_STAT_NAMES = {
-    "accept_prob": "acceptance_rate",
-    "adapt_state.step_size": "step_size",
-    "num_steps": "n_steps",
-}
 
 
 @dataclass(frozen=True)
@@ -60,6 +56,8 @@ class Posterior:
     stats: Arrays = field(default_factory=dict)  # the sampler's, in that shape
     redrawn: frozenset[str] = frozenset()  # latent sites that are drawn from their priors
     unused: frozenset[str] = frozenset()  # latent sites for which any value will do
+    # The fit, if it does not record its call and the model's arguments have yet to be checked.
+    unchecked_fit: object = None
 
     def __len__(self) -> int:
         return self.shape[0] * self.shape[1]
@@ -137,8 +135,13 @@ class Posterior:
 
 
 def model_of(fit: Fit) -> Model | None:
-    """None if it is no fit, which ``read_fit`` will explain."""
+    """Return a fit's model, or None if it is no fit, which ``read_fit`` will explain.
+
+    If the fit remembers its call, the function that is returned fills in the arguments left out.
+    """
     match fit:
+        case MLEFit() if call := call_of(fit):
+            return _with_call(fit.model, call)
         case MCMC():
             return getattr(fit.sampler, "model", None)
         case (SVI() as svi, _):
@@ -146,6 +149,15 @@ def model_of(fit: Fit) -> Model | None:
         case (model, _) | object(model=model) if callable(model):
             return model
     return None
+
+
+def _with_call(model: Model, call: Call) -> Model:
+    def completed(*given: Any, **keywords: Any) -> Any:
+        args, kwargs = call.complete(model, given, keywords)
+        return model(*args, **kwargs)
+
+    completed.__signature__ = signature_of(model)  # type: ignore[attr-defined]
+    return completed
 
 
 def read_fit(
@@ -162,7 +174,8 @@ def read_fit(
 
     Args:
         fit: What the user passed.
-        args, kwargs: The model's arguments.
+        args, kwargs: The model's arguments. A fit that remembers its call supplies those that are
+            left out, and the result's ``model`` has them all.
         num_samples, key: For the draws from an SVI guide. Other fits keep all of their own.
         caller: What messages call the function that the user called.
         options: That function's own keywords, which may have been meant for the model.
@@ -170,29 +183,39 @@ def read_fit(
     if not isinstance(num_samples, Integral) or num_samples < 1:
         raise ValueError(f"num_samples is {num_samples!r}. Pass a positive integer.")
 
-    def keywords(model: Model, given: Mapping[str, Any] = kwargs) -> dict[str, Any]:
-        return model_keywords(model, args, given, caller, options)
+    def bind(model: Model, call: Call | None = None) -> Program:
+        return bind_model(model, args, kwargs, caller, options, call)
 
     match fit:
         case Posterior():
             return fit
         case MCMC():
-            return _read_mcmc(fit, args, keywords(_model_of_finished(fit)))
+            posterior = _read_mcmc(fit, bind(_model_of_finished(fit)))
         case (SVI() as svi, result) if hasattr(result, "losses"):
-            given = keywords(svi.model, {**svi.static_kwargs, **kwargs})
-            return _read_svi(svi, result, args, given, num_samples, key)
+            program = bind_model(svi.model, args, {**svi.static_kwargs, **kwargs}, caller, options)
+            posterior = _read_svi(svi, result, program, num_samples, key)
         case (model, data) if callable(model) and is_arviz(data):
-            return _read_arviz(Program(model, args, keywords(model), {}), data)
+            call = stored_call(model, data)
+            posterior = _read_arviz(bind(model, call), data)
+            posterior = replace(posterior, unchecked_fit=None if call else data)
         case (model, Mapping() as draws) if callable(model):
-            return _read_draws(Program(model, args, keywords(model), {}), draws)
+            posterior = _read_draws(bind(model), draws)
         case object(model=model, params=Mapping() as params) if callable(model):
-            program = Program(model, args, keywords(model), params, in_data_order=True)
+            call = call_of(fit) if isinstance(fit, MLEFit) else None
+            program = replace(bind(model, call), params=params, in_data_order=True)
             point = {name: np.asarray(value)[None] for name, value in params.items()}
-            return Posterior("mle", program, point, (1, 1))
+            return Posterior("mle", program, point, (1, 1), unchecked_fit=None if call else fit)
+        case _:
+            raise TypeError(_why_no_fit(fit))
+    refuse_unreadable(fit, posterior)
+    return posterior
+
+
+def _why_no_fit(fit: Any) -> str:
     found = f"of type {type(fit).__name__}"
     if type(fit) in (tuple, list):
         found = f"({', '.join(type(part).__name__ for part in fit)})"
-    raise TypeError(
+    return (
         f"fit is {found}. Pass an MCMC that has run, the pair (model, draws) with a mapping or "
         "ArviZ data, or the pair (svi, result) with result = svi.run(...); then the model's "
         "arguments. The plots and posterior_joint also take a result of fit_mle."
@@ -211,40 +234,24 @@ def _model_of_finished(mcmc: MCMC) -> Model:
     return mcmc.sampler.model
 
 
-def _read_mcmc(mcmc: MCMC, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Posterior:
+def _read_mcmc(mcmc: MCMC, model: Program) -> Posterior:
     draws = jax.device_get(mcmc.get_samples(group_by_chain=True))
     chains, length = jax.tree.leaves(draws)[0].shape[:2]
-    stats = {
-        _STAT_NAMES.get(name, name): np.asarray(values)
-        for name, values in mcmc.get_extra_fields(group_by_chain=True).items()
-        if getattr(values, "shape", None) == (chains, length)
-    }
-    if "potential_energy" in stats:
-        stats["lp"] = -stats.pop("potential_energy")
-    if "n_steps" in stats:
-        stats["tree_depth"] = np.frexp(stats["n_steps"])[1]  # floor(log2(n)) + 1
     flat = {
         name: values.reshape(chains * length, *values.shape[2:])
         for name, values in draws.items()
         if isinstance(values, np.ndarray)
     }
-    # To get deterministic sites NumPyro ran the model again, and stored the draws from its trace.
-    point = getattr(mcmc.last_state, "z", None)
-    is_rerun = not draws.keys() <= set(point if isinstance(point, dict) else draws)
-    model = Program(mcmc.sampler.model, args, kwargs, {}, has_one_key=True, in_data_order=is_rerun)
-    return Posterior("mcmc", model, flat, (chains, length), stats)
+    model, stats = replace(model, has_one_key=True), sample_stats(mcmc, (chains, length))
+    return Posterior("mcmc", model, flat, (chains, length), stats, unchecked_fit=mcmc)
 
 
 def _read_svi(
-    svi: SVI,
-    result: SVIRunResult,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-    count: int,
-    key: jax.Array,
+    svi: SVI, result: SVIRunResult, model: Program, count: int, key: jax.Array
 ) -> Posterior:
     params = {**result.params, **(getattr(result.state, "mutable_state", None) or {})}
-    guide = Program(svi.guide, args, kwargs, params)
+    model = replace(model, params=params)
+    guide = replace(model, fn=svi.guide)
 
     def draw(key: jax.Array) -> dict[str, jax.Array]:
         sites = guide.trace(lambda site: None, key)
@@ -257,7 +264,7 @@ def _read_svi(
         if isinstance(part, AutoLaplaceApproximation):  # calling it gives only the mode
             part_key = jax.random.fold_in(key, count + index)
             draws |= part.sample_posterior(part_key, result.params, sample_shape=(count,))
-    return Posterior("svi", replace(guide, fn=svi.model), jax.device_get(draws), (1, count))
+    return Posterior("svi", model, jax.device_get(draws), (1, count), unchecked_fit=svi)
 
 
 def _read_draws(model: Program, given: Mapping[str, ArrayLike]) -> Posterior:
@@ -296,8 +303,7 @@ def _read_arviz(model: Program, data: Any) -> Posterior:
         theirs = {axes: stored.labels.get(axes[:-1], ()) for axes in ours}
         refuse_misaligned({"The model's tree": ours, "the ArviZ data": theirs})
     params = {name: params[name] for name in fitted if name in params}
-    is_rerun = is_mcmc and any(map(is_derived, sites.values()))  # as in _read_mcmc
-    model = replace(model, params=params, has_one_key=is_mcmc, in_data_order=is_rerun)
+    model = replace(model, params=params, has_one_key=is_mcmc)
     return Posterior("draws", model, draws, stored.shape, stored.stats)
 
 

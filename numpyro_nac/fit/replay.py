@@ -21,6 +21,7 @@ from numpyro_nac.arrays.containers import masked_cells
 from numpyro_nac.arrays.eager import jit_for
 from numpyro_nac.distribution import NestedArchimedean, parts_of
 from numpyro_nac.fit.any_joint import components_of
+from numpyro_nac.likelihood.censoring import Censoring
 from numpyro_nac.likelihood.copies import by_row
 from numpyro_nac.mixture import Mixture
 
@@ -78,6 +79,15 @@ class OneKey(Messenger):
             msg["value"] = jax.random.key(0)
 
 
+class KeyWatch(Messenger):
+    """Notes whether the model calls ``numpyro.prng_key()``."""
+
+    was_asked = False
+
+    def process_message(self, msg: Site) -> None:
+        self.was_asked |= msg["type"] == "prng_key"
+
+
 class _IntoScan(Messenger):
     """``scan`` hides its plates and its length from the handlers outside, so go into its body."""
 
@@ -98,6 +108,7 @@ class Step(NamedTuple):
 
     position: jax.Array | None
     length: int
+    is_reversed: bool
 
 
 def scan_step(site: Site) -> Step | None:
@@ -105,7 +116,7 @@ def scan_step(site: Site) -> Step | None:
     if _SCAN not in site.get("infer", {}):
         return None
     (length, reverse), index = site["infer"][_SCAN], site["infer"]["_scan_current_index"]
-    return Step(length - 1 - index if reverse and index is not None else index, length)
+    return Step(length - 1 - index if reverse and index is not None else index, length, reverse)
 
 
 def value_shape(site: Site) -> tuple[int, ...]:
@@ -139,6 +150,15 @@ def is_joint(site: Site) -> bool:
     return bool(components_at(site))
 
 
+def wrapped_censoring(fn: dist.Distribution) -> list[Censoring]:
+    """Return the censoring of each copula inside one of NumPyro's mixtures or transforms."""
+    *_, base = layers(fn)
+    if isinstance(base, NestedArchimedean | Mixture):
+        return []
+    parts = jax.tree.leaves(base, is_leaf=lambda part: isinstance(part, NestedArchimedean))
+    return [parts_of(part).censoring for part in parts if isinstance(part, NestedArchimedean)]
+
+
 def unmasked(fn: dist.Distribution, value: Any) -> np.ndarray:
     """True for each member of the innermost distribution's batch that has a term in the likelihood.
 
@@ -156,6 +176,12 @@ def unmasked(fn: dist.Distribution, value: Any) -> np.ndarray:
         if np.ma.is_masked(value):
             missing = missing | value.mask
         return has_term & ~np.atleast_1d(missing).all(axis=-1)
+    if any(np.atleast_1d(c.mask("missing")).all(axis=-1).any() for c in wrapped_censoring(fn)):
+        raise ValueError(
+            f"A copula inside NumPyro's {type(fn).__name__} has a row in which every cell is "
+            "missing, and that row would be counted as an observation. Use nac.Mixture, or drop "
+            "such rows."
+        )
     return has_term
 
 

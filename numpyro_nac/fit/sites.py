@@ -1,7 +1,8 @@
 """Which sites of a model's trace make up its likelihood."""
 
-import warnings
 from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,23 +12,59 @@ import numpyro.distributions as dist
 from numpyro_nac.fit.replay import Site, is_latent, layers, unmasked, value_shape
 
 
-def observed_sites(trace: Mapping[str, Site], warn: bool) -> list[str]:
+def observed_sites(trace: Mapping[str, Site], warn: bool = False) -> list[str]:
     """The sites that make up the likelihood. Factors do only where nothing else does."""
-    sites = {name: site for name, site in trace.items() if is_term(site)}
-    factors = [name for name, site in sites.items() if is_factor(site)]
-    observed = [name for name in sites if name not in factors]
-    if not observed:
-        return [name for name in factors if row_shape(sites[name])]
-    plates = {frame for name in observed for frame in sites[name]["cond_indep_stack"]}
-    for name in factors:
-        if warn and plates.intersection(sites[name]["cond_indep_stack"]):
-            warnings.warn(
-                f"Factor {name!r} has a term for each row of the data, but factors are left out "
-                "of the pointwise log-likelihood. If it is part of the likelihood, move it into "
-                "the observed site's distribution before you trust arviz.loo.",
-                stacklevel=3,
+    terms = {name: site for name, site in trace.items() if is_term(site)}
+    observed = [name for name, site in terms.items() if not is_factor(site)]
+    return observed or [name for name, site in terms.items() if row_shape(site)]
+
+
+def row_factors(trace: Mapping[str, Site], observed: Collection[str]) -> dict[str, str]:
+    """Return the factors that add to the likelihood of each row, each with its observed site.
+
+    A factor that is one number, or that has a term for each entry of a parameter, is part of the
+    prior. Any other factor could be either, and is an error.
+    """
+
+    def plates(site: Site) -> set[str]:
+        return {frame.name for frame in site["cond_indep_stack"]}
+
+    def lines_up(factor: Site, other: Site) -> bool:
+        if plates(factor):
+            return plates(factor) <= plates(other)
+        return row_shape(factor) in (row_shape(other), np.shape(other["value"]))
+
+    found = {}
+    parameters = [site for site in trace.values() if is_latent(site) and not is_imputed(site)]
+    for name, factor in trace.items():
+        if name in observed or not (is_term(factor) and row_shape(factor)):
+            continue
+        data = [trace[other] for other in observed if lines_up(factor, trace[other])]
+        is_of_a_parameter = any(lines_up(factor, site) for site in parameters)
+        if is_of_a_parameter and not data:
+            continue
+        is_clear = len(data) == 1 and plates(factor) and not is_of_a_parameter
+        if not is_clear or row_shape(factor) != row_shape(data[0]):
+            raise ValueError(
+                f"Factor {name!r} has several terms, and the model does not say which rows' "
+                "log-likelihood they belong to. If it is a prior, sum it. If it is likelihood, put "
+                "it in a plate with one observed site and no latent one, or move it into that "
+                "site's distribution. Or pass log_likelihood=False."
             )
-    return observed
+        found[name] = data[0]["name"]
+    return found
+
+
+def differing_sites(first: Mapping[str, Site], second: Mapping[str, Site]) -> list[str]:
+    """Return the sites whose deterministic value or log density differs between two traces."""
+
+    def results(site: Site) -> list[Any]:
+        if site["type"] != "sample":
+            return [site["value"] if is_derived(site) else 0.0]
+        return [site["fn"].log_prob(site["value"]), 1.0 if site["scale"] is None else site["scale"]]
+
+    is_equal = partial(np.array_equal, equal_nan=True)
+    return [n for n in first if not all(map(is_equal, results(first[n]), results(second[n])))]
 
 
 def prior_sites(trace: Mapping[str, Site], observed: Collection[str]) -> list[str]:

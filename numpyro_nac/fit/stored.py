@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import json
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from numpyro_nac.fit.replay import Arrays
+from numpyro_nac.fit.call import Call, Name, arguments_by_name, signature_of
+from numpyro_nac.fit.replay import Arrays, Program
+
+_ARGUMENTS = "model_arguments"  # an attribute of the posterior group
 
 
 class Stored(NamedTuple):
@@ -52,6 +57,41 @@ def read_stored(data: Any) -> Stored:
         {name: x.values for name, x in constants.items()},
         {axis: tuple(x.values.tolist()) for axis, x in posterior.coords.items() if x.ndim == 1},
     )
+
+
+def call_attributes(model: Program, data: Collection[np.ndarray]) -> dict[str, str]:
+    """Describe the model's optional arguments, in a form that netCDF can store.
+
+    Numbers, strings and None are stored whole, and other arguments by name. An argument that is one
+    of the observed arrays in ``data``, and None by default, is not listed: new rows may lack it.
+    """
+    parameters = signature_of(model.fn).parameters
+    names, settings = [], {}
+    for name, value in arguments_by_name(model.fn, model.args, model.kwargs).items():
+        if isinstance(name, int):
+            continue
+        if name in parameters:
+            default = parameters[name].default
+            if default is parameters[name].empty or value is default:
+                continue
+            is_array = isinstance(value, np.ndarray | jax.Array) and value.dtype.kind in "biuf"
+            if default is None and is_array and any(np.array_equal(value, x, True) for x in data):
+                continue
+        names.append(name)
+        if isinstance(value, str | int | float | None):
+            settings[name] = value
+    return {_ARGUMENTS: json.dumps({"names": names, "settings": settings})}
+
+
+def stored_call(model: Callable[..., Any], data: Any) -> Call | None:
+    """Return the stored arguments that this model takes, or None if the data describe none."""
+    text = getattr(getattr(data, "posterior", data), "attrs", {}).get(_ARGUMENTS)
+    if text is None:
+        return None
+    stored, parameters = json.loads(text), signature_of(model).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    names: list[Name] = [name for name in stored["names"] if takes_any or name in parameters]
+    return Call(tuple(names), 0, stored["settings"], {})
 
 
 def variable_names(sites: Collection[str]) -> dict[str, str]:

@@ -1,9 +1,9 @@
-"""Labels that rest on an axis's size are dropped if the model contradicts them, or else told of."""
+"""An axis is labelled only where the model says what it runs over."""
 
-import pickle
 import re
 
 import arviz as az
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -14,8 +14,6 @@ from numpyro.infer import SVI, Trace_ELBO
 from numpyro.infer.svi import SVIRunResult
 
 import numpyro_nac as nac
-
-pytestmark = pytest.mark.filterwarnings("error:These sites' labels", "error:az.summary")
 
 TREE = nac.Tree({"heart": ["mi", "afib"]}, columns=["afib", "htn", "mi"])
 NODES, COLUMNS = list(TREE.node_names), list(TREE.columns)
@@ -49,64 +47,84 @@ def observe(generator, log_rate):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("plates", [(None, None), ("k", "lab")], ids=["no plates", "plates"])
-def test_what_an_entry_moves_decides(plates):
-    def model():
-        beta, rate = vector("beta", 3, plates[0]), vector("rate", 3, plates[1])
-        centred, arm = vector("centred", 3), vector("arm", 2)
-        numpyro.deterministic("ratio", jnp.exp(beta))
-        numpyro.deterministic("mean", 1 / rate)
-        theta = numpyro.sample("theta", nac.nesting_prior(TREE, nac.Clayton))
-        numpyro.deterministic("tau", theta / (theta + 2))
-        numpyro.deterministic("backwards", theta[::-1])
-        theta += jnp.cumsum(vector("steps", 2)) + (X @ vector("shift", 3))[:, None]
-        by_row = X @ beta + arm[np.arange(20) % 2]
-        by_column = rate + centred - centred.mean() + vector("turned", 3)[::-1]
-        observe(nac.Clayton(theta), by_row[:, None] + by_column)
+def test_a_size_or_a_plate_of_another_name_gives_no_labels():
+    plates = {"k": 3, "design_column": 3, "marginal": 3, "lymph_nodes": 2}
+    plates |= {"Outcomes": 3, "tree_node": 2}
 
-    with pytest.warns(UserWarning, match="size alone") as told:
-        data = convert(model)
-    guessed = {"rate": COLUMNS, "mean": COLUMNS, "centred": COLUMNS, "steps": NODES}
-    expected = guessed | {"theta": NODES, "tau": NODES, "arm": [0, 1], "backwards": [0, 1]}
-    expected |= {name: [0, 1, 2] for name in ("beta", "ratio", "shift", "turned")}
+    def model():
+        for plate, size in plates.items():
+            vector(f"in {plate}", size, plate)
+        observe(nac.Clayton(jnp.cumsum(vector("steps", 2))), vector("rate", 3))
+
+    data = convert(model)
+    expected = {f"in {plate}": list(range(size)) for plate, size in plates.items()}
+    expected |= {"in Outcomes": COLUMNS, "in tree_node": NODES, "steps": [0, 1], "rate": [0, 1, 2]}
     assert {name: labels(data, name)[0] for name in data.posterior.data_vars} == expected
-    (message,) = [str(w.message) for w in told if "size alone" in str(w.message)]
-    assert set(re.findall(r"'(\w+)' \(the tree", message)) == set(guessed)
 
 
-def test_effects_of_groups_of_rows_get_no_columns_names_whatever_the_cells_hold():
-    """Each hospital measures mostly one outcome, but its effect is on all three."""
-    hospital = np.arange(20) % 3
-    missing = (hospital[:, None] != np.arange(3)) & (np.arange(20)[:, None] > 2)
+@pytest.mark.quick
+def test_a_deterministic_site_takes_the_labels_of_what_it_follows_entry_by_entry():
+    def model():
+        theta = numpyro.sample("theta", nac.nesting_prior(TREE, nac.Frank))
+        rate, beta = vector("rate", 3, "outcome"), vector("beta", 3, "covariate")
+        given, arm = vector("given", 2), vector("arm", 2)
+        with numpyro.plate("node", 2):
+            total = numpyro.deterministic("total", jnp.cumsum(arm))
+        sites = {
+            "tau": nac.Frank(theta).kendall_tau(),
+            "by_row": X[:, :1] * theta,
+            "turned": (X * rate).T,
+            "ratio": jnp.exp(beta),
+            "of_given": 2 * given,
+            "of_total": 2 * total,
+            "of_arm": arm * theta[0],
+            "backwards": theta[::-1],
+            "cumulative": jnp.cumsum(theta),
+            "partly": jnp.array([theta[0], 1.0]),
+            "of_both": rate * beta,
+        }
+        for name, value in sites.items():
+            numpyro.deterministic(name, value)
+
+    data = convert(model, coords={"covariate": list("abc")}, dims={"given": ["node"]})
+    rows = list(range(20))
+    expected = {name: [NODES] for name in ("tau", "of_given", "of_total")}
+    expected |= {"by_row": [rows, NODES], "turned": [COLUMNS, rows], "ratio": [list("abc")]}
+    expected |= {name: [[0, 1]] for name in ("of_arm", "backwards", "cumulative", "partly")}
+    expected |= {"of_both": [[0, 1, 2]]}
+    assert {name: labels(data, name) for name in expected} == expected
+
+
+def test_a_site_without_a_forward_derivative_is_left_unlabelled():
+    double = jax.custom_vjp(lambda x: 2 * x)
+    double.defvjp(lambda x: (2 * x, None), lambda _, slope: (2 * slope,))
 
     def model():
-        margins = dist.Exponential(jnp.exp(vector("effect", 3, "hospital"))[hospital, None])
-        joint = nac.NestedArchimedean(TREE, nac.Independence(), margins, missing=missing)
-        numpyro.sample("time", joint, obs=np.where(missing, np.nan, TIME))
+        numpyro.deterministic("twice", double(vector("rate", 3, "outcome")))
 
-    assert labels(convert(model), "effect") == [[0, 1, 2]]
+    data = convert(model, tree=TREE)
+    assert labels(data, "rate") + labels(data, "twice") == [COLUMNS, [0, 1, 2]]
 
 
-def test_a_name_decides_where_nothing_moves_and_dims_settle_a_guess():
+def test_fit_mle_labels_by_the_same_rules():
     def model():
-        vector("beta", 3, "covariate_column")
-        vector("other", 2)
-
-    data = convert(model, tree=TREE, dims={"other": ["node"]})
-    assert labels(data, "beta") + labels(data, "other") == [[0, 1, 2], NODES]
-
-
-def test_fit_mle_tells_of_a_guess_but_has_no_problem():
-    def model():
-        beta, rate = vector("beta", 3, "k") - 0.5, 2 * vector("rate", 3)
+        beta, rate = vector("beta", 3) - 0.5, 2 * vector("rate", 3, "outcome")
+        numpyro.deterministic("mean", 1 / rate)
         observe(nac.Independence(), ((X - 1) @ beta)[:, None] + jnp.log(rate))
 
-    with pytest.warns(UserWarning, match=r"may be wrong: 'rate' \(the tree's columns\)\."):
-        fit = nac.fit_mle(model)
-    assert not fit.problems
-    assert all(text in fit.summary() for text in ("beta[0]", "rate[htn]", "size alone"))
-    del vars(fit)["_note"], vars(fit)["model"]  # as it was stored before there were notes
-    assert "rate[htn]" in pickle.loads(pickle.dumps(fit)).summary()
+    expected = [f"beta[{i}]" for i in range(3)]
+    expected += [f"{site}[{column}]" for site in ("rate", "mean") for column in COLUMNS]
+    assert list(nac.fit_mle(model).table().index) == expected
+
+
+def check_summary(data, size):
+    table = az.summary(data, kind="stats", round_to="none")["mean"]
+    assert len(table) == size
+    for row, mean in table.items():
+        name, *index = re.split(r"\[|, ", row[:-1])
+        index = [int(label) if label.isdigit() else label for label in index]
+        draws = data.posterior[name]
+        assert mean == pytest.approx(draws.loc[(slice(None), slice(None), *index)].mean().item())
 
 
 @pytest.mark.quick
@@ -121,20 +139,15 @@ def test_summary_has_each_value_beside_its_own_label():
     data = convert(model)
     assert labels(data, "theta") == [NODES, ["theta", "delta"]]
     assert labels(data, "delta") == [NODES]
-    table = az.summary(data, kind="stats", round_to="none")["mean"]
-    assert len(table) == 14
-    for row, mean in table.items():
-        name, *index = re.split(r"\[|, ", row[:-1])
-        draws = data.posterior[name]
-        assert mean == pytest.approx(draws.loc[(slice(None), slice(None), *index)].mean().item())
+    check_summary(data, 14)
 
 
-@pytest.mark.skipif(az.__version__.startswith("0."), reason="its summary takes any order")
-def test_axes_that_no_order_suits_are_told_of():
+def test_summary_is_right_where_no_order_of_the_sites_suits_their_axes():
     def model():
         for size in 4, 5:
             with numpyro.plate(f"group{size}", size, dim=-2):
                 vector(f"effect{size}", 3, "outcome")
 
-    with pytest.warns(UserWarning, match="values of 'effect5' against the wrong labels"):
-        convert(model, tree=TREE)
+    data = convert(model, tree=TREE)
+    assert labels(data, "effect5") == [list(range(5)), COLUMNS]
+    check_summary(data, 27)

@@ -104,7 +104,7 @@ def test_the_rows_have_their_axis_though_nothing_varies_by_row(tmp_path):
     numpyro.handlers.seed(guide, 0)(TIME, 3)
     params = {"theta_auto_loc": 0.0, "theta_auto_scale": 0.01, "factor": 3.0}
     fit = svi, SVIRunResult(params, None, np.zeros(1))
-    joint = nac.posterior_joint(fit)
+    joint = nac.posterior_joint(fit, rows=4)
     assert joint.batch_shape == (1000, 4)
     assert theta_of(joint).mean() == pytest.approx(3, abs=0.01)
 

@@ -1,3 +1,4 @@
+import contextlib
 import subprocess
 import sys
 
@@ -18,9 +19,7 @@ import numpyro_nac as nac
 from numpyro_nac import to_arviz
 
 # The fits are too short for ArviZ's liking.
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:Estimated shape parameter", "error:These sites' labels", "error:These are not"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:Estimated shape parameter")
 
 KEY = jax.random.key(0)
 TREE = nac.Tree({"heart": ["mi", "afib"]}, columns=["afib", "htn", "mi"])
@@ -170,12 +169,13 @@ def test_mcmc_without_log_likelihood(normal_mcmc):
     assert list(to_arviz(normal_mcmc, log_likelihood=False).posterior.data_vars) == ["mu"]
 
 
-@pytest.mark.filterwarnings("error:These are not the arguments")
 def test_a_forgotten_argument_is_noticed(mcmc, normal_mcmc):
     data = to_arviz(normal_mcmc, Y, spread=2.0)
     np.testing.assert_allclose(data.log_likelihood["y"], normal_log_likelihood(data, spread=2))
-    with pytest.warns(UserWarning, match="not the arguments that the MCMC ran with"):
+    with pytest.raises(ValueError, match=r"not the arguments.*leaves out 'spread'"):
         to_arviz(normal_mcmc, Y)
+    with pytest.raises(ValueError, match=r"not the arguments.*\(model, draws\)"):
+        to_arviz(normal_mcmc, Y + 1, spread=2.0)
     with pytest.raises(ValueError, match="Site 'y' is not observed"):
         to_arviz(normal_mcmc)
     with pytest.raises(TypeError, match=r"missing a required argument: 'time'.*mcmc\.run"):
@@ -199,10 +199,15 @@ def test_guides_and_param_sites(name):
 
     guide = getattr(autoguide, name)(model) if name else hand_guide
     svi, result = run_svi(model, Y, guide=guide, steps=400)
-    data, spread = to_arviz((svi, result), Y), result.params["spread"]
+    if name == "AutoDelta":
+        with pytest.raises(ValueError, match="same point at every draw"):
+            to_arviz((svi, result), Y)
+    data = to_arviz((svi, result), Y, log_likelihood=name != "AutoDelta")
+    spread = result.params["spread"]
     assert list(data.posterior.data_vars) == ["fitted_spread", "mu"]
     np.testing.assert_allclose(data.posterior["fitted_spread"], spread)
-    np.testing.assert_allclose(data.log_likelihood["y"], normal_log_likelihood(data, Y, spread))
+    if name != "AutoDelta":
+        np.testing.assert_allclose(data.log_likelihood["y"], normal_log_likelihood(data, Y, spread))
     mu = data.posterior["mu"].values
     assert mu.shape == (1, 1000)
     assert mu.mean() == pytest.approx(0.46, abs=0.25)
@@ -249,7 +254,7 @@ def test_a_likelihood_with_random_numbers_is_scored_as_the_sampler_saw_it():
     np.testing.assert_allclose(data.log_likelihood["y"], normal_log_likelihood(data, Y - jitter))
 
 
-def test_a_reversed_scan_and_a_scaled_site_are_replayed_as_sampled():
+def test_a_scan_and_a_scaled_site_are_replayed_as_sampled():
     def step(_, y):
         z = numpyro.sample("z", dist.Normal())
         numpyro.deterministic("twice", 2 * z)
@@ -257,9 +262,52 @@ def test_a_reversed_scan_and_a_scaled_site_are_replayed_as_sampled():
             numpyro.sample("y", dist.Normal(z), obs=y)
         return None, None
 
-    data = to_arviz(run_mcmc(lambda: scan(step, None, Y, reverse=True)))
-    np.testing.assert_allclose(data.log_likelihood["y"], norm.logpdf(Y, data.posterior["z"]))
+    data = to_arviz(run_mcmc(lambda: scan(step, None, Y)))
+    np.testing.assert_allclose(data.log_likelihood["y"], 3 * norm.logpdf(Y, data.posterior["z"]))
     assert np.corrcoef(data.posterior["z"].mean(["chain", "draw"]), Y)[0, 1] > 0.9
+
+
+def test_loo_leaves_out_a_weighted_row_with_its_whole_weight():
+    weights = np.array([1.0, 2.0, 0.5] * 4)
+
+    def model():
+        mu = numpyro.sample("mu", dist.Normal())
+        plate = numpyro.plate("row", 12, subsample_size=4)
+        with plate as rows, handlers.scale(scale=jnp.asarray(weights)[rows]):
+            numpyro.sample("y", dist.Normal(mu), obs=jnp.asarray(Y)[rows])
+
+    def posterior(w):  # mean and variance
+        return w @ Y / (1 + w.sum()), 1 / (1 + w.sum())
+
+    mean, variance = posterior(weights)
+    mu = norm.ppf((np.random.default_rng(0).permutation(4000) + 0.5) / 4000, mean, variance**0.5)
+    data = to_arviz((model, {"mu": mu}))
+    exact = []  # log E[p(y | mu)^w], under the posterior without that row
+    for row, w in enumerate(weights):
+        mean, variance = posterior(weights * (np.arange(12) != row))
+        constant = (1 - w) / 2 * np.log(2 * np.pi) - np.log(w) / 2
+        exact.append(constant + norm.logpdf(Y[row], mean, np.sqrt(variance + 1 / w)))
+    loo = az.loo(data, pointwise=True)
+    np.testing.assert_allclose(
+        loo.elpd_i if hasattr(loo, "elpd_i") else loo.loo_i, exact, atol=0.02
+    )
+
+
+def test_latent_values_are_neither_data_nor_scored():
+    def model(has_outcome):
+        x = jnp.asarray(Y).at[0].set(numpyro.sample("first", dist.Normal().mask(False)))
+        numpyro.sample("x", dist.Normal(), obs=x)
+        if has_outcome:
+            numpyro.sample("y", dist.Normal(x), obs=Y)
+
+    fit = model, {"first": np.array([0.1, 0.2])}
+    with pytest.raises(ValueError, match="site 'x' observes change from draw to draw"):
+        to_arviz(fit, False)
+    with pytest.warns(UserWarning, match="only the other sites"):
+        partly = to_arviz(fit, True)
+    assert list(partly.log_likelihood.data_vars) == ["y"]
+    for data in partly, to_arviz(fit, False, log_likelihood=False):
+        np.testing.assert_array_equal(data.observed_data["x"], [np.nan, *Y[1:]])
 
 
 @pytest.mark.filterwarnings("error:subsample_size")
@@ -354,40 +402,28 @@ def test_factors():
         assert data.log_likelihood[name].dims == ("chain", "draw", "row")
         np.testing.assert_allclose(data.log_likelihood[name], normal_log_likelihood(data))
         assert az.loo(data).n_data_points == 12
-    with pytest.warns(UserWarning, match="Factor 'term' has a term for each row"):
-        to_arviz(run_svi(model, "both"), "both", num_samples=2)
 
 
-def test_labels_by_size_unless_in_doubt():
-    def model(tree, rows):
-        numpyro.sample("by_node", dist.Normal().expand([tree.num_nodes]))
-        numpyro.sample("by_column", dist.Normal().expand([5, tree.dim]))
-        with numpyro.plate("k", tree.dim):
-            numpyro.sample("plated", dist.Normal())
-        with numpyro.plate("row", rows):
-            numpyro.deterministic("wide", jnp.ones((rows, tree.num_nodes)))
-            numpyro.sample("y", dist.Normal(), obs=jnp.zeros(rows))
+def test_a_factor_for_the_censored_rows_is_part_of_their_likelihood():
+    is_event = Y < 1
 
-    def convert(tree, rows, **options):
-        return to_arviz(run_svi(model, tree, rows), tree=tree, rows=rows, num_samples=2, **options)
+    def model(plate):
+        normal = dist.Normal(numpyro.sample("mu", dist.Normal()))
+        with numpyro.plate("group", 3):
+            numpyro.factor("penalty", -(numpyro.sample("effect", dist.Normal()) ** 2))
+        with numpyro.plate("row", 12):
+            numpyro.sample("y", normal.mask(is_event), obs=Y)
+        with plate:
+            numpyro.factor("censored", jnp.where(is_event, 0.0, jnp.log1p(-normal.cdf(Y))))
 
-    with pytest.warns(UserWarning, match="size alone.*by_node.*by_column.*plated.*wide"):
-        data = convert(TREE, 4)
-    assert labels(data, "by_node") == {"node": ["root", "heart"]}
-    assert (
-        labels(data, "by_column")["outcome"] == labels(data, "plated")["k"] == ["afib", "htn", "mi"]
-    )
-    assert labels(data, "wide") == {"row": [0, 1, 2, 3], "node": ["root", "heart"]}
-
-    with pytest.warns(UserWarning, match="size alone"):
-        data = convert(TREE, 3)
-    assert labels(data, "wide")["row"] == labels(data, "by_column")["by_column_dim_1"] == [0, 1, 2]
-
-    square = nac.Tree({"pair": ["a", "b"]}, columns=["a", "b"])
-    data = convert(square, 4, dims={"by_column": ["five", "outcome"]})
-    assert labels(data, "by_node") == {"by_node_dim_0": [0, 1]}
-    assert labels(data, "plated") == {"k": [0, 1]}
-    assert labels(data, "by_column")["outcome"] == ["a", "b"]
+    mu = np.array([0.1, 0.7])
+    fit = model, {"mu": mu, "effect": np.ones((2, 3))}
+    expected = np.where(is_event, norm.logpdf(Y, mu[:, None]), norm.logsf(Y, mu[:, None]))
+    data = to_arviz(fit, numpyro.plate("row", 12))
+    np.testing.assert_allclose(data.log_likelihood["y"][0], expected)
+    for elsewhere in numpyro.plate("other", 12), contextlib.nullcontext():
+        with pytest.raises(ValueError, match="Factor 'censored' has several terms"):
+            to_arviz(fit, elsewhere)
 
 
 def test_priors_and_named_plates_are_labelled_when_sizes_tie():
@@ -413,8 +449,8 @@ def test_awkward_site_names(tmp_path):
             scale = numpyro.sample("scale", dist.LogNormal())
         numpyro.sample("outcome", dist.Exponential(scale).to_event(1), obs=TIME)
 
-    with pytest.warns(UserWarning, match="size alone"):
-        to_arviz(run_svi(model), tree=TREE).to_netcdf(str(tmp_path / "fit.nc"))
+    dims = {"node": ["node"], "outcome": ["outcome_dim_0", "outcome"]}
+    to_arviz(run_svi(model), tree=TREE, dims=dims).to_netcdf(str(tmp_path / "fit.nc"))
     data = az.from_netcdf(str(tmp_path / "fit.nc"))
     assert {"node[heart]", "draw_", "a.scale[mi]"} <= set(az.summary(data).index)
     assert data.observed_data["outcome"].dims == ("outcome_dim_0", "outcome_")
