@@ -42,7 +42,7 @@ MIXED = {
     ("Frank", "Gumbel"): ((0.2, 2.0), (2.5, 5.0)),
     ("Frank", "Joe"): ((0.2, 1.5), (3.0, 6.0)),
     ("Gumbel", "Nelsen12"): ((1.0, 1.5), (1.5, 3.0)),
-    ("Nelsen13", "Clayton"): ((1.0, 2.0), (2.0, 4.0)),
+    ("Nelsen13", "Clayton"): ((1.0, 2.0), (6.0, 9.0)),
 }
 KINDS = ("drawn", "uniform", "near-equal", "tails")
 

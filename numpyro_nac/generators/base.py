@@ -62,6 +62,8 @@ class Generator(GeneratorProtocol):
     """Whether the expansions are closed forms in logs, and not taken from the formula."""
     parameter_labels: Mapping[str, Labels] = {}
     """By parameter, its table's labels. They are no part of the pytree."""
+    _validates: bool = False
+    """Whether its constructor validated it. This is no part of the pytree either."""
     is_rough: bool = False
     """Whether whatever may cancel is computed with added noise; see ``rounding``."""
     works_in_shares: ClassVar[bool] = False
@@ -101,7 +103,8 @@ class Generator(GeneratorProtocol):
         self.parameter_labels = {
             f"{family}'s {name}": read_labels(value) for name, value in given.items()
         }
-        if validate_args is not False:
+        self._validates = validate_args is not False
+        if self._validates:
             self._validate()
 
     @property
@@ -122,10 +125,12 @@ class Generator(GeneratorProtocol):
 
     def kendall_tau(self) -> Array:
         """Kendall's tau of two columns that this generator couples."""
+        self._refuse_concave()
         return measures.kendall_tau(self)
 
     def tail_dependence(self) -> tuple[Array, Array]:
         """The coefficients of lower and of upper tail dependence."""
+        self._refuse_concave()
         return measures.tail_dependence(self)
 
     @classmethod
@@ -143,7 +148,9 @@ class Generator(GeneratorProtocol):
                 f"No {cls.__name__} copula has tau = {np.asarray(value)[index]}. Choose a tau "
                 f"{getattr(cls, 'tau_range', None) or 'that it reaches'}, or another family."
             )
-        return cls(parameter)
+        generator = cls(parameter)
+        generator._refuse_concave()
+        return generator
 
     def __repr__(self) -> str:
         with np.printoptions(threshold=12):
@@ -234,6 +241,15 @@ class Generator(GeneratorProtocol):
         if self.has_inverse:
             text = "psi_inverse must be the inverse of psi. Correct it, or leave it out"
             requirements.append(Requirement(now(formula.has_right_inverse, self), text))
+        self._refuse_unless(requirements)
+
+    def _refuse_concave(self) -> None:
+        """Raise before measuring a formula that is no generator, and so has no tau and no tails."""
+        if self._validates and not self.is_exact and is_concrete(self):
+            text = "psi must be convex, or it makes no copula"
+            self._refuse_unless([Requirement(now(formula.is_convex, self), text)])
+
+    def _refuse_unless(self, requirements: list[Requirement]) -> None:
         for holds, text in requirements:
             index = first_index(~np.broadcast_to(holds, self.batch_shape))
             if index is not None:
@@ -263,7 +279,7 @@ class Generator(GeneratorProtocol):
         return self.broadcast_to(self.batch_shape).map_parameters(lambda x, _: x[index])
 
     def tree_flatten(self) -> tuple[list[Any], tuple[tuple[str, object], ...]]:
-        others = {*self.arg_constraints, "parameter_labels"}
+        others = {*self.arg_constraints, "parameter_labels", "_validates"}
         fixed = [item for item in vars(self).items() if item[0] not in others]
         return [getattr(self, name) for name in self.arg_constraints], tuple(fixed)
 

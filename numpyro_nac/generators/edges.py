@@ -9,12 +9,13 @@ from jax import Array
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.family import ExactFamily
 from numpyro_nac.generators.general_edge import expand_general_edge
+from numpyro_nac.generators.geometric import GeometricFamily
 from numpyro_nac.generators.links import ChainFamily, Link, expand_chain
 from numpyro_nac.generators.protocol import Expansion, Requirement
 
 
 def has_closed_form(parent: Generator, child: Generator) -> bool:
-    """Whether the edge is written out, and known to be valid if it meets ``requirements``."""
+    """Whether the edge is written out, so that it need not be found from the two hazards."""
     if not (isinstance(parent, ExactFamily) and isinstance(child, ExactFamily)):
         return False
     if type(parent) is type(child):
@@ -22,6 +23,34 @@ def has_closed_form(parent: Generator, child: Generator) -> bool:
     if parent.is_independence:
         return type(child).expand_hazard is not ExactFamily.expand_hazard
     return isinstance(child, ChainFamily) and any(_has_psi(parent, f) for f in child.nests_under)
+
+
+def is_built_in(generator: Generator) -> bool:
+    """Whether the generator's family is one of this package's, whose valid ranges are known.
+
+    A user's subclass counts as its family only if it replaces nothing that the family defines.
+    """
+    classes = type(generator).__mro__
+    ours = [cls for cls in classes if cls.__module__.startswith("numpyro_nac.")]
+    names = (name for cls in classes if cls not in ours for name in vars(cls))
+    return not any(hasattr(ours[0], name) for name in names if not name.startswith("_"))
+
+
+def is_proven(parent: Generator, child: Generator) -> bool:
+    """Whether the edge is known to be valid for all parameters that meet ``requirements``."""
+    return has_closed_form(parent, child) and is_built_in(parent) and is_built_in(child)
+
+
+def has_whole_frailty(root: Generator, child: Generator) -> bool:
+    """Whether an edge from this root is valid as soon as exp(-h) has alternating derivatives.
+
+    Given the root's frailty V, the child's columns have the generator exp(-V h). Under Frank, Joe,
+    AMH and Independence, V is a whole number, so that is a product of copies of exp(-h). This asks
+    less than that h's own derivatives alternate. An edge with a closed form keeps the stricter
+    rule, on which its sampler depends.
+    """
+    is_whole = isinstance(root, GeometricFamily) or _is_independence(root)
+    return is_whole and is_built_in(root) and not has_closed_form(root, child)
 
 
 def never_valid(parent: Generator, child: Generator) -> str | None:

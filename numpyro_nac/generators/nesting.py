@@ -2,25 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from numpyro_nac.arrays.concrete import first_index, is_concrete, now
-from numpyro_nac.generators import edges
+from numpyro_nac.generators import edges, signs
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.nodes import GeneratorArgument, NodeGenerators
-from numpyro_nac.kernel.composition import compose
-from numpyro_nac.kernel.series import restep
-from numpyro_nac.numerics.logspace import Level
 from numpyro_nac.tree import Tree, require_tree, sizes
-
-# log(-log u) at which derivatives' signs are tested: u from 1e-12 to 1 - 1e-5.
-_GRID = np.linspace(-11.5, 3.3, 75)
 
 
 class NodeCheck(NamedTuple):
@@ -59,9 +51,10 @@ class NestingReport:
 def check_nesting(tree: Tree, generator: GeneratorArgument) -> NestingReport:
     """Say for each edge whether it is valid, or where it fails.
 
-    Known pairs of families are judged by their conditions. For any other, the signs of the edge's
-    derivatives are tested on a grid, up to the order that the tree needs. A batch of parameters,
-    such as posterior draws, is valid only if all its members are.
+    ``NestedArchimedean`` applies the same rules, but stops at the first fault. Known pairs of
+    families are judged by their conditions. For any other, the signs of the edge's derivatives are
+    tested on a grid, up to the order that the tree needs. A batch of parameters, such as posterior
+    draws, is valid only if all its members are.
 
     >>> from numpyro_nac import AMH, Clayton, Tree
     >>> check_nesting(Tree([0, {"pair": [1, 2]}]), [AMH(0.5), Clayton(2.0)])
@@ -73,12 +66,13 @@ def check_nesting(tree: Tree, generator: GeneratorArgument) -> NestingReport:
     if not is_concrete(generators):
         raise TypeError("check_nesting needs the parameters' values. Call it outside jit and grad.")
     faults: dict[int, str] = {}
-    for find in (_structural_faults, _parameter_faults, _root_faults, _edge_faults):
+    for find in (_structural_faults, _parameter_faults):
         faults = dict(find(tree, generators)) | faults
     reasons = ["Its parameters are in range."] + ["It meets the known conditions."] * tree.num_nodes
-    for nodes, parent, child in generators.edges(tree):
-        for node in [] if edges.has_closed_form(parent, child) else nodes:
-            reasons[node] = f"Its derivatives have the right signs up to order {sizes(tree)[node]}."
+    if tree.dim <= min(group.most_valid_columns for group in generators.groups):
+        faults = dict(_sign_faults(tree, generators)) | faults
+    for node in signs.tested_nodes(tree, generators):
+        reasons[node] = f"Its derivatives have the right signs up to order {sizes(tree)[node]}."
     names = [*tree.node_names, None]
     return NestingReport(
         tuple(
@@ -89,20 +83,24 @@ def check_nesting(tree: Tree, generator: GeneratorArgument) -> NestingReport:
 
 
 def is_valid(tree: Tree, generators: NodeGenerators) -> Array:
-    """For each batch element, whether the parameters meet every known condition."""
+    """For each batch element, whether the parameters make a copula."""
     valid = jnp.ones(generators.batch_shape, bool)
     for *_, holds, _ in _requirements(tree, generators):
         valid &= jnp.all(holds, axis=-1)
+    if signs.tested_nodes(tree, generators):
+        valid &= jnp.all(signs.find_wrong_signs(tree, generators) == 0, axis=-1)
     return valid
 
 
 def has_right_signs(tree: Tree, generators: NodeGenerators) -> Array:
-    """For each batch element, whether what no condition covers passes the test on the grid."""
-    valid = jnp.ones(generators.batch_shape, bool)
-    for nodes, parent, child in _unproven(tree, lax.stop_gradient(generators)):
-        is_wrong = _has_wrong_sign(parent, child, tuple(sizes(tree)[nodes].tolist()))
-        valid &= ~is_wrong.any(axis=(0, 1, -1))
-    return valid
+    """For each batch element, whether the edges meet what sampling needs beyond ``is_valid``.
+
+    The samplers take the terms of each edge's series as weights, so none may be negative. Under a
+    root whose frailty is a whole number, a tree can be a copula without that.
+    """
+    if not any(edges.has_whole_frailty(*pair) for pair in generators.pairs(tree)):
+        return jnp.ones(generators.batch_shape, bool)
+    return jnp.all(signs.find_wrong_signs(tree, generators, is_strict=True) == 0, axis=-1)
 
 
 def refuse_invalid_families(tree: Tree, generators: NodeGenerators) -> None:
@@ -114,7 +112,7 @@ def refuse_invalid_families(tree: Tree, generators: NodeGenerators) -> None:
 def refuse_invalid(tree: Tree, generators: NodeGenerators) -> None:
     """Raise for the first fault in parameters that are not being traced."""
     if is_concrete(generators):
-        for find in (_parameter_faults, _root_faults):
+        for find in (_parameter_faults, _sign_faults):
             for _, fault in find(tree, generators):
                 raise ValueError(fault)
 
@@ -169,32 +167,35 @@ def _parameter_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
             yield node, f"{found}. To nest validly, {text}.{hint}"
 
 
-def _root_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
-    for nodes, parent, root in _unproven(tree, generators):
-        for node, where in _wrong_signs(tree, nodes, None, root) if parent is None else ():
+def _sign_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
+    """The nodes at which a derivative of psi, or of the edge above, has the wrong sign."""
+    if not signs.tested_nodes(tree, generators):
+        return
+    codes = np.asarray(signs.find_wrong_signs(tree, generators))
+
+    def describe(node: int, rows: tuple[int, ...]) -> Generator:
+        generator = generators.select(np.array([node]))
+        return generator.broadcast_to((*generators.batch_shape, 1)).member((*rows, 0))
+
+    for node, index, row in _failures(np.arange(tree.num_nodes), codes > 0):
+        is_on_edge, order, u = signs.decode(float(codes[index]))
+        generator, above = describe(node, index[:-1]), tree.parents[node]
+        found = f"Node {tree.node_names[node]!r} has {generator}{row}"
+        sign = f"of order {order} has the wrong sign" + (f" at u = {u:.6g}" if u else "")
+        if is_on_edge:
             fault = (
-                f"{type(root).__name__} is not valid for {tree.dim} columns: the derivative of psi "
-                f"{where}. Use other parameters, another family or fewer columns."
+                f"The derivative of the edge {sign}, so these generators do not nest. {found}, and "
+                f"its parent {tree.node_names[above]!r} has {describe(above, index[:-1])}. Make "
+                "the child's dependence stronger or the parent's weaker, or use other families. "
+                "If a fit starts here, give it starting values that nest."
             )
-            yield node, fault
-
-
-def _edge_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
-    for nodes, parent, child in _unproven(tree, generators):
-        for node, where in () if parent is None else _wrong_signs(tree, nodes, parent, child):
-            yield node, f"The derivative of the edge {where}, so the density can be negative."
-
-
-def _unproven(
-    tree: Tree, generators: NodeGenerators
-) -> Iterator[tuple[np.ndarray, Generator | None, Generator]]:
-    """A root that is a formula, and the edges for which no condition is known."""
-    nodes = np.zeros(1, int)
-    if not generators.groups[generators.group_of[0]].is_exact:
-        yield nodes, None, generators.select(nodes)
-    for nodes, parent, child in generators.edges(tree):
-        if not edges.has_closed_form(parent, child):
-            yield nodes, parent, child
+        else:
+            cause = f"the derivative of psi {sign}" if order else "psi falls below 0"
+            fault = (
+                f"{type(generator).__name__} is not valid for {sizes(tree)[node]} columns: "
+                f"{cause}. {found}. Use other parameters, another family or fewer columns."
+            )
+        yield node, fault
 
 
 def _failures(nodes: np.ndarray, fails: Any) -> Iterator[tuple[int, tuple[int, ...], str]]:
@@ -203,43 +204,3 @@ def _failures(nodes: np.ndarray, fails: Any) -> Iterator[tuple[int, tuple[int, .
         rows = first_index(fails[..., position]) or ()
         words = f" in row {', '.join(map(str, rows))}" if rows else ""
         yield int(nodes[position]), (*rows, int(position)), words
-
-
-def _wrong_signs(
-    tree: Tree, nodes: np.ndarray, parent: Generator | None, child: Generator
-) -> _Faults:
-    is_wrong = np.asarray(now(_has_wrong_sign, parent, child, tuple(sizes(tree)[nodes].tolist())))
-    for node, index, row in _failures(nodes, is_wrong.any(axis=(0, 1))):
-        order, point = first_index(np.moveaxis(is_wrong, (0, 1), (-2, -1))[index]) or (0, 0)
-        u = np.exp(-np.exp(_GRID[point]))
-        yield node, f"of order {order + 1} has the wrong sign at u = {u:.6g}{row}"
-
-
-@partial(jax.jit, static_argnums=2)
-def _has_wrong_sign(
-    parent: Generator | None, child: Generator, degrees: tuple[int, ...]
-) -> Annotated[Array, "order grid *batch nodes"]:
-    """Where a derivative of the edge, or of psi if there is no parent, has the wrong sign.
-
-    Rounding must not count. So a negative term has to pass sqrt(eps) of the same term of psi, and
-    repeat to 1% at three points. Those are eps^0.75 apart: enough to round differently, and too
-    little to move a true value. All three tolerances are empirical.
-    """
-    batch = jnp.broadcast_shapes((len(degrees),), *(g.batch_shape for g in (parent, child) if g))
-    eps, degree = float(jnp.finfo(jnp.result_type(float)).eps), max(degrees)
-    is_needed = np.arange(degree).reshape(-1, *(1,) * len(batch)) < degrees
-
-    def at(loglog_u: Array) -> Array:
-        near = loglog_u + np.arange(3).reshape(-1, *(1,) * len(batch)) * eps**0.75
-        log_t, _ = child.invert_level(Level.from_loglog(jnp.broadcast_to(near, (3, *batch))))
-        terms = compose(child.expand_root(log_t, degree - 1)[1], degree - 1)
-        noise = eps**0.5 * jnp.abs(terms.coefficients[:, 0])
-        if parent is not None:
-            own = terms
-            terms = compose(edges.expand_edge(parent, child, log_t, degree - 1)[1], degree - 1)
-            noise = eps**0.5 * jnp.abs(restep(own, terms.log_step)[:, 0])
-        found = terms.coefficients
-        is_steady = jnp.ptp(found, axis=1) < 1e-2 * jnp.abs(found[:, 0])
-        return is_needed & is_steady & (found[:, 0] < -noise)
-
-    return jnp.moveaxis(lax.map(at, jnp.asarray(_GRID)), 0, 1)

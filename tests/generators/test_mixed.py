@@ -126,7 +126,7 @@ def test_an_unknown_valid_pair_has_the_right_value_and_gradient():
     assert_allclose(slopes, expected, rtol=1e-8, atol=1e-9)
 
 
-def test_an_unknown_invalid_pair_is_found_and_its_negative_rows_are_impossible():
+def test_an_unknown_invalid_pair_is_found_and_all_its_rows_are_impossible():
     parent, child = ("Frank", 8.0), ("Clayton", 0.3)
     report = nac.check_nesting(TREE, build(parent, child))
     assert not report
@@ -139,8 +139,7 @@ def test_an_unknown_invalid_pair_is_found_and_its_negative_rows_are_impossible()
     u = np.random.default_rng(1).uniform(0.02, 0.98, (120, 4))
     density = np.array([float(mp.diff(cdf, row.tolist(), (1, 1, 1, 1))) for row in u])
     assert 5 < np.sum(density < 0) < 25
-    found = log_prob(build(parent, child), u, None)
-    assert_allclose(np.exp(found), np.maximum(density, 0), rtol=1e-9)
+    assert np.isneginf(log_prob(build(parent, child), u, None)).all()
 
 
 def test_check_nesting_has_no_false_alarm_at_parent_equal_to_child():
@@ -160,10 +159,10 @@ def test_check_nesting_needs_values():
         jax.jit(lambda theta: nac.check_nesting(TREE, nac.Clayton(theta)))(np.ones(2))
 
 
-def test_a_row_with_a_negative_density_has_no_conditional_draw():
+def test_an_invalid_pair_that_was_not_validated_has_no_conditional_draw():
     tree, value = nac.Tree([0, [1, 2], 3]), np.array([0.05, 0.6, 0.7, np.nan])
     joint = nac.NestedArchimedean(
-        tree, [nac.Frank(20.0), nac.Clayton(0.3)], missing=np.isnan(value)
+        tree, [nac.Frank(20.0), nac.Clayton(0.3)], missing=np.isnan(value), validate_args=False
     )
     assert joint.log_prob(value) == -np.inf
     with pytest.raises(FloatingPointError):

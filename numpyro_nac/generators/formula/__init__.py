@@ -7,9 +7,16 @@ Whatever is found here is checked against a roughened run, and is NaN rather tha
 from numpyro_nac.generators.formula.checks import (
     has_right_ends,
     has_right_inverse,
+    is_convex,
     refuse_unsupported,
 )
-from numpyro_nac.generators.formula.inverse import invert, invert_twice, least_loglog
+from numpyro_nac.generators.formula.evaluation import psi_terms
+from numpyro_nac.generators.formula.inverse import (
+    invert,
+    invert_twice,
+    invert_unchecked,
+    least_loglog,
+)
 from numpyro_nac.generators.formula.slopes import expand_flow, expand_hazard, expand_root
 
 __all__ = [
@@ -20,6 +27,9 @@ __all__ = [
     "has_right_inverse",
     "invert",
     "invert_twice",
+    "invert_unchecked",
+    "is_convex",
     "least_loglog",
+    "psi_terms",
     "refuse_unsupported",
 ]

@@ -65,3 +65,17 @@ def has_right_inverse(generator: Generator) -> Array:
     t = evaluate(generator, "psi_inverse", u)
     misses = (jnp.abs(evaluate(generator, "psi", t) - u) > MOST_MISS) & (t != 0) & jnp.isfinite(t)
     return ~misses.all(axis=0)
+
+
+@jax.jit
+def is_convex(generator: Generator) -> Array:
+    """False where psi is plainly not convex, so that it makes no copula even for a pair.
+
+    The range and the tolerance are empirical, and keep well clear of rounding. A distribution
+    makes the finer test of ``signs``.
+    """
+    log_t = jnp.linspace(-20.0, 20.0, 81).reshape(-1, *(1,) * len(generator.batch_shape))
+    hazard, linear, quadratic = hazard_near(generator, log_t, 2)
+    # For the hazard L, psi'' / psi = L'^2 - L''.
+    is_concave = linear**2 - 2 * quadratic < -1e-3 * jnp.abs(linear)
+    return ~jnp.any(is_concave & (hazard > 1e-4) & (hazard < 10), axis=0)

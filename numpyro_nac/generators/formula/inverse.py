@@ -59,6 +59,19 @@ def invert_twice(
     return plain, (at + shift, rough_slope)
 
 
+def invert_unchecked(generator: Generator, loglog_u: Array) -> Array:
+    """log t alone, by Newton's method, which compiles to far less than ``invert`` does.
+
+    The result has no derivative, and the caller must check that psi(t) is u.
+    """
+
+    def value_and_slope(log_t: Array) -> tuple[Array, Array]:
+        hazard, linear = hazard_near(generator, log_t, 1)
+        return jnp.log(jnp.where(hazard < 0, 0.0, hazard)) - loglog_u, -linear / hazard
+
+    return find_zero(value_and_slope, loglog_u)
+
+
 @jax.custom_jvp
 def _solve(generator: Generator, target: Array) -> tuple[Array, Array]:
     """The log t at which the hazard's log is ``target``, and log(t * hazard') there."""

@@ -1,0 +1,290 @@
+"""Test numerically that generators make a copula, where no condition on their parameters is known.
+
+The root's psi must have derivatives that alternate in sign, up to the number of columns. So must
+each edge h = parent.psi^-1 o child.psi, up to the number of columns below it. In the series of
+t - x, that means that no coefficient is negative. The coefficients are inspected on a grid of u.
+
+This test is compiled into the likelihood, so it is kept small. Every node is inverted once on the
+same grid, and an edge follows from the series of psi at its two ends.
+"""
+
+import math
+from functools import partial
+from typing import Annotated, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from numpyro_nac.arrays.concrete import is_concrete, now
+from numpyro_nac.arrays.eager import Whole
+from numpyro_nac.generators import edges, formula
+from numpyro_nac.generators.base import Generator
+from numpyro_nac.generators.nodes import NodeGenerators
+from numpyro_nac.kernel import series
+from numpyro_nac.kernel.composition import compose, solve_inner
+from numpyro_nac.kernel.layout import pick
+from numpyro_nac.kernel.polynomial import pad, times
+from numpyro_nac.kernel.rows import map_rows_with_notes
+from numpyro_nac.kernel.series import Series
+from numpyro_nac.numerics.logspace import Level, once
+from numpyro_nac.tree import Tree, sizes
+
+# The grid is in log(-log u). It runs from u = 1 - 1e-6 to 1e-12, and is densest in the middle.
+_LEVELS = np.r_[
+    -13.8, -11, -8.5, -6.5, -5, -4, -3.2, -2.6, np.linspace(-2.1, 2.1, 15), 2.5, 2.9, 3.3
+]
+# No u leads to the t at which a wrong formula rises above 1 or falls below 0. So a few more points
+# take the t of u = 0.98 or of u = 0.002, and multiply it by these factors.
+_FACTORS = np.r_[np.ones(len(_LEVELS)), 1 / 16, 1 / 2, 1.5, 2.5, 4]
+_GRID = np.r_[_LEVELS, -4, -4, 1.8, 1.8, 1.8]
+# A negative coefficient counts only if it is found this many times, with different rounding.
+_REPEATS = 4
+# Series up to this order are so cheap that they are all expanded together.
+_SHORT = 16
+
+_Terms = Annotated[Array, "order grid nodes rows"]
+
+
+class _Test(NamedTuple):
+    """Nodes of one group whose derivatives are inspected together."""
+
+    nodes: np.ndarray
+    parents: np.ndarray | None
+    """The upper ends of the nodes' edges, or None if their own psi is inspected."""
+    order: int
+    """The order to which psi is expanded, which may be more than these nodes need."""
+    exponentiates: bool = False
+    """Whether exp(-h) is inspected in place of h; see ``edges.has_whole_frailty``."""
+
+
+class WrongSign(NamedTuple):
+    """The first derivative that has the wrong sign at one node."""
+
+    is_on_edge: bool
+    order: int
+    u: float | None
+    """None for a t outside the range that the values of u lead to."""
+
+
+def tested_nodes(tree: Tree, generators: NodeGenerators) -> set[int]:
+    """The nodes whose validity does not follow from conditions on the parameters."""
+    return {int(node) for test in _plan(tree, generators, False) for node in test.nodes}
+
+
+def find_wrong_signs(
+    tree: Tree, generators: NodeGenerators, is_strict: bool = False
+) -> Annotated[Array, "*batch nodes"]:
+    """For each node, 0 if all the signs are right, and otherwise a code that ``decode`` reads.
+
+    With ``is_strict``, an edge's own derivatives must alternate even where those of exp(-h) would
+    be enough to make a copula.
+    """
+    cells = math.prod(generators.batch_shape) * len(_GRID) * tree.dim
+    held = generators if is_concrete(generators) else lax.stop_gradient(generators)
+    return now(lambda given: _find_whole(tree, given, is_strict, cells=cells), held)
+
+
+def decode(code: float) -> WrongSign:
+    """Say what a code from ``find_wrong_signs`` stands for."""
+    rest, point = divmod(round(1 / code) - 1, len(_GRID))
+    order, is_on_edge = divmod(rest, 2)
+    u = float(np.exp(-np.exp(_GRID[point]))) if _FACTORS[point] == 1 else None
+    return WrongSign(bool(is_on_edge), order, u)
+
+
+def _codes(num_orders: int, is_on_edge: bool) -> Annotated[np.ndarray, "order grid 1 1"]:
+    """A code for each coefficient. The lowest order has the largest, so a maximum finds it."""
+    orders, points = np.indices((num_orders, len(_GRID), 1, 1))[:2]
+    return 1 / (1 + points + len(_GRID) * (2 * orders + is_on_edge))
+
+
+def _plan(tree: Tree, generators: NodeGenerators, is_strict: bool) -> list[_Test]:
+    """The tests that a tree needs. They depend on its families, and not on their parameters."""
+    kinds: dict[tuple[int, int | None, bool], list[int]] = {}
+    for node, above in enumerate(tree.parents):
+        group = generators.group_of[node]
+        child = generators.groups[group]
+        if not edges.is_built_in(child) and not (node and child.is_exact):
+            kinds.setdefault((group, None, False), []).append(node)
+        parent = generators.groups[generators.group_of[above]]
+        if node and not edges.is_proven(parent, child):
+            exponentiates = above == 0 and not is_strict and edges.has_whole_frailty(parent, child)
+            kinds.setdefault((group, generators.group_of[above], exponentiates), []).append(node)
+
+    # Each order is compiled separately, but a series costs at least the square of its order. So
+    # nodes share an order unless they are far smaller.
+    degrees, orders, shared = sizes(tree), np.zeros(tree.num_nodes, int), None
+    for node in sorted({n for nodes in kinds.values() for n in nodes}, key=lambda n: -degrees[n]):
+        if shared is None or shared > max(_SHORT, 3 * degrees[node]):
+            shared = degrees[node]
+        orders[node] = shared
+
+    tests = []
+    for (_, parent_group, exponentiates), members in kinds.items():
+        for order in np.unique(orders[members]).tolist():
+            nodes = np.array([node for node in members if orders[node] == order])
+            parents = None if parent_group is None else np.take(tree.parents, nodes)
+            tests.append(_Test(nodes, parents, order, exponentiates))
+    return tests
+
+
+@partial(jax.jit, static_argnums=2)
+def _find(tree: Tree, generators: NodeGenerators, is_strict: bool) -> Array:
+    shape, tests = generators.batch_shape, _plan(tree, generators, is_strict)
+    if 0 in shape:
+        return jnp.zeros((*shape, tree.num_nodes))
+    # A block holds about 2^18 numbers, counting the table of powers that each edge needs.
+    entries = len(_GRID) * sum(len(test.nodes) * test.order**2 for test in tests)
+    rows = jax.tree.map(lambda x: x.astype(float), generators.as_rows(shape))
+    block = partial(_find_in_block, tree, tests)
+    # The zero stands in for the rows if the generators have no parameters.
+    _, codes = map_rows_with_notes(block, int(np.clip(2**18 // entries, 1, 64)), rows, jnp.zeros(1))
+    return codes.reshape(*shape, tree.num_nodes)
+
+
+_find_whole = Whole(_find, static=(2,))
+
+
+def _find_in_block(
+    tree: Tree, tests: list[_Test], generators: NodeGenerators, zeros: Array
+) -> tuple[Array, Annotated[Array, "rows nodes"]]:
+    """The codes of a block of rows, as the notes of ``map_rows_with_notes``.
+
+    Rounding must not count as a wrong sign. So a negative coefficient is computed again at points
+    that are far enough away to round differently, and too near to change a true value. Valid
+    parameters seldom have one, and then need a single pass. Both exponents are empirical.
+    """
+    eps, degrees = float(jnp.finfo(zeros.dtype).eps), sizes(tree)
+    # In float32, the first few levels are too near u = 1 for a formula to resolve.
+    grid = np.maximum(_GRID, 0.4 * np.log(eps)).astype(zeros.dtype)[:, None, None]
+
+    def repeat(state: tuple[Array, list[_Terms]]) -> tuple[Array, list[_Terms]]:
+        count, before = state
+        found = _negative_terms(tree, tests, generators.by_node(), grid + count * eps**0.45 + zeros)
+        return count + 1, [
+            jnp.where((count == 0) | (jnp.abs(new - old) < -old * eps**0.2), new, 0.0)
+            for new, old in zip(found, before, strict=True)
+        ]
+
+    def is_undecided(state: tuple[Array, list[_Terms]]) -> Array:
+        count, found = state
+        return (count == 0) | (count < _REPEATS) & (sum(terms.sum() for terms in found) < 0)
+
+    shapes = [(degrees[t.nodes].max() + 1, len(_GRID), len(t.nodes), len(zeros)) for t in tests]
+    start = zeros[0], [jnp.broadcast_to(zeros, shape) for shape in shapes]
+    codes = jnp.broadcast_to(zeros, (tree.num_nodes, len(zeros)))
+    for test, terms in zip(tests, lax.while_loop(is_undecided, repeat, start)[1], strict=True):
+        own = jnp.where(terms < 0, _codes(len(terms), test.parents is not None), 0.0).max((0, 1))
+        positions = np.searchsorted(test.nodes, np.arange(tree.num_nodes)) % len(test.nodes)
+        is_tested = np.isin(np.arange(tree.num_nodes), test.nodes)[:, None]
+        codes = jnp.maximum(codes, jnp.where(is_tested, pick(own, positions), 0.0))
+    return zeros, codes.T
+
+
+class _Psi(NamedTuple):
+    """The series of psi(t - step * x) at each point of the grid, for some nodes."""
+
+    terms: _Terms
+    log_step: Annotated[Array, "grid nodes rows"]
+    is_on_level: Annotated[Array, "grid nodes rows"]
+    """Whether psi(t) is the grid's u. It is not where a formula has run out of digits."""
+
+    def slope(self, order: int) -> Series:
+        """The series of -psi', as far as the derivative of psi of this order."""
+        terms = times(1 / self.terms[1], series.derivative(self.terms[: order + 1]))
+        return Series(jnp.log(self.terms[1]) - self.log_step, self.log_step, terms)
+
+
+def _negative_terms(
+    tree: Tree, tests: list[_Test], generators: NodeGenerators, loglog_u: Array
+) -> list[_Terms]:
+    """For each test, the coefficients that are too negative to be rounding, and 0 for the rest.
+
+    Each is given as a multiple of the size that it must pass, which is set by psi's own terms.
+    """
+    eps, found = float(jnp.finfo(loglog_u.dtype).eps), []
+    expanded = _expand_ends(tests, generators, loglog_u)
+    for test, (own, *above) in zip(tests, expanded, strict=True):
+        degrees = sizes(tree)[test.nodes]
+        order = int(degrees.max())
+        terms = own.terms[: order + 1]
+        size = jnp.maximum(jnp.abs(terms), pad(jnp.abs(terms[:-1]), 1, 0))
+        # A recurrence can carry the rounding of the first term into all the later, smaller ones.
+        size += eps**0.25 * jnp.abs(terms[1])
+        if above:
+            terms = times(terms[1], _edge_terms(above[0], own, order, test.exponentiates))
+            size = jnp.where(own.is_on_level & above[0].is_on_level, size, jnp.inf)
+        else:
+            size = jnp.where(own.is_on_level, size, jnp.maximum(size, 1.0))
+        ratio = terms / (size * eps**0.5)
+        is_needed = np.arange(order + 1).reshape(-1, 1, 1, 1) <= degrees[:, None]
+        found.append(jnp.where(is_needed & (ratio < -1), ratio, 0.0))
+    return found
+
+
+def _edge_terms(parent: _Psi, child: _Psi, order: int, exponentiates: bool) -> _Terms:
+    """The series of h(t) - h(t - step * x), or of its exponential, scaled to start 0 + x."""
+    log_slope, log_step, terms = solve_inner(parent.slope(order), child.slope(order))
+    if not exponentiates:
+        return series.integral(terms)
+    rate = jnp.exp(log_slope + log_step)
+    return pad(times(1 / rate, series.exp_of_integral(times(rate, terms))[1:]), 1, 0)
+
+
+def _expand_ends(
+    tests: list[_Test], generators: NodeGenerators, loglog_u: Array
+) -> list[list[_Psi]]:
+    """For each test, psi at its nodes and then at their parents, if it has any.
+
+    A group is inverted once, and expanded once for each order, however many tests read it.
+    """
+    ends = [[nodes for nodes in (t.nodes, t.parents) if nodes is not None] for t in tests]
+    needed: dict[int, dict[int, set[int]]] = {}
+    for test, both in zip(tests, ends, strict=True):
+        for nodes in both:
+            by_order = needed.setdefault(generators.group_of[nodes[0]], {})
+            by_order.setdefault(test.order, set()).update(nodes.tolist())
+
+    expanded = {}
+    for group, by_order in needed.items():
+        members = np.array(sorted(set().union(*by_order.values())))
+        levels = jnp.broadcast_to(loglog_u, (len(_GRID), len(members), loglog_u.shape[-1]))
+        log_t = _invert(generators.pick(members), levels)
+        for order, chosen in by_order.items():
+            nodes = np.array(sorted(chosen))
+            at = _take(log_t, members, nodes)
+            expanded[group, order] = nodes, _expand(generators.pick(nodes), at, loglog_u, order)
+
+    def read(nodes: np.ndarray, order: int) -> _Psi:
+        members, psi = expanded[generators.group_of[nodes[0]], order]
+        return _Psi(*(_take(array, members, nodes) for array in psi))
+
+    return [[read(nodes, t.order) for nodes in both] for t, both in zip(tests, ends, strict=True)]
+
+
+def _take(array: Array, members: np.ndarray, nodes: np.ndarray) -> Array:
+    """The entries for ``nodes``, from an array whose last axes are ``members`` and the rows."""
+    return jnp.moveaxis(pick(jnp.moveaxis(array, -2, 0), np.searchsorted(members, nodes)), 0, -2)
+
+
+def _invert(generator: Generator, loglog_u: Array) -> Array:
+    """log t at each point of the grid."""
+    if generator.is_exact:
+        return once(generator.invert_level(Level.from_loglog(loglog_u))[0])
+    log_factors = np.log(_FACTORS).astype(loglog_u.dtype)[:, None, None]
+    return formula.invert_unchecked(generator, loglog_u) + log_factors
+
+
+def _expand(generator: Generator, log_t: Array, loglog_u: Array, order: int) -> _Psi:
+    is_level = jnp.broadcast_to((_FACTORS == 1)[:, None, None], log_t.shape)
+    if generator.is_exact:
+        _, slopes = generator.expand_root(log_t, order - 1)
+        log_slope, log_step, terms = compose(slopes, order - 1)
+        terms = times(jnp.exp(log_slope + log_step), series.integral(terms))
+        return _Psi(once(terms), jnp.broadcast_to(log_step, log_t.shape), is_level)
+    # On a step of t the terms of a valid psi add up to psi(0) = 1, so that none can overflow.
+    terms = once(formula.psi_terms(generator, log_t, log_t, order))
+    miss = jnp.abs(jnp.log(terms[0]) + jnp.exp(loglog_u))
+    return _Psi(terms, log_t, is_level & (miss < jnp.finfo(miss.dtype).eps ** 0.7))
