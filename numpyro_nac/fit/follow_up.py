@@ -60,9 +60,15 @@ class FollowUp:
             self.observed = self.observed._replace(left_censored=left)
             self._refuse_other_window(fitted, *self._window)
 
-    def censor(self, complete: np.ndarray) -> Table:
-        """Complete rows, as they would have been recorded."""
-        start, end = self._window or (-np.inf, self._draw_ends())
+    def draw_limits(self) -> tuple[np.ndarray | float, np.ndarray]:
+        """Return the start and the end of follow-up, drawing each end that an event hides."""
+        return self._window or (-np.inf, self._draw_ends())
+
+    def censor(
+        self, complete: np.ndarray, limits: tuple[np.ndarray | float, np.ndarray] | None = None
+    ) -> Table:
+        """Return complete rows as they would have been recorded, under new or given limits."""
+        start, end = limits or self.draw_limits()
         missing = self.missing
         if self._limits is not None:
             end = self._limits(np.where(missing, np.inf, complete), end)

@@ -125,8 +125,11 @@ def _add_joint(result: Predictive, name: str, fitted: FittedJoint, window: Windo
     result.data[name], events = record(data)
     values = np.empty((fitted.num_draws, *events.shape))
     all_events = np.empty(values.shape, np.int8)
+    # ArviZ compares each cell with its own replicates. A hidden end of follow-up is drawn given the
+    # data, so averaging over new ends would make the PIT values of gap times too central.
+    limits = follow_up.draw_limits()
     for index, complete in enumerate(fitted.tables(fitted.num_draws)):
-        values[index], all_events[index] = record(coarsen(follow_up.censor(complete)))
+        values[index], all_events[index] = record(coarsen(follow_up.censor(complete, limits)))
     if np.all(parts_of(fitted.components[0]).margins.are_discrete):
         result.data[name], values = as_counts(result.data[name], values)
     result.replicates[name] = values

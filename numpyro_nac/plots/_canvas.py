@@ -58,7 +58,7 @@ def legend(ax: Axes, title: str | None = None) -> Legend:
 def weights_note(kinds: Collection[str]) -> str:
     """Return a line for an axis's label, which says what the bands take the weights to be."""
     if len(kinds) > 1:
-        return "\n(solid: if the weights are counts; dashed: if sampling weights)"
+        return "\n(solid for counts, dashed for sampling weights)"
     return "\n(for sampling weights)" if "sampling" in kinds else ""
 
 

@@ -316,6 +316,16 @@ def test_arviz_gets_the_prior_and_replicates_that_are_censored_as_the_data():
     plt.close("all")
 
 
+def test_later_gap_times_have_uniform_pit_values_when_the_ends_are_drawn():
+    rng = np.random.default_rng(0)
+    value, masks = gaps(clayton_times(2.0, (3000, 2)), rng.uniform(0, 3, (3000, 1)))
+    options = {"posterior_predictive": True, "log_likelihood": False, "window": nac.GapTimes()}
+    data = nac.to_arviz((model, {"rate": np.ones(200)}), value, **options, **masks)
+    new, observed = data.posterior_predictive["time"].values[0], data.observed_data["time"].values
+    pit = rng.uniform((new < observed).mean(axis=0), (new <= observed).mean(axis=0))
+    assert stats.kstest(pit[:, 1], "uniform").statistic < 0.03
+
+
 def test_replicates_are_rounded_where_the_datas_intervals_lie_on_a_grid():
     complete = clayton_times(2.0, (300, 2))
     value = np.column_stack([np.floor(complete[:, 0]), complete[:, 1].clip(0.5)])

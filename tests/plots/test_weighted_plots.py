@@ -68,7 +68,7 @@ def test_whole_weights_give_one_curve_and_a_band_for_each_meaning():
     np.testing.assert_allclose(
         curve, stats.ecdf(np.repeat(data[0][:, 0], counts)).sf.evaluate(grid)
     )
-    assert "solid: if the weights are counts" in ax.get_ylabel()
+    assert "solid for counts" in ax.get_ylabel()
     at = grid[grid <= 0.5].max()
     survival = np.exp(-at * rate[:, 0])
     mean = np.average(survival, weights=counts)
@@ -168,7 +168,7 @@ def test_counts_too_large_to_simulate_get_no_band_of_their_own():
     time, counts = simulate(50)
     ax = draw(plots.kaplan_meier, FIT, time, counts * 10**6, columns="a", num_samples=40)
     assert len(ax.collections) == 1
-    assert "for sampling weights" in ax.get_ylabel()
+    assert "(for sampling weights)" in ax.get_ylabel()
     with pytest.raises(ValueError, match="random sample of the counted rows"):
         draw(plots.kaplan_meier, FIT, time, counts * 10**6, weights="counts")
 
