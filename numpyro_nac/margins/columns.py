@@ -17,7 +17,7 @@ from numpyro_nac.arrays.concrete import array_module, hold_unless, is_concrete
 from numpyro_nac.kernel.layout import map_groups
 from numpyro_nac.margins import atoms, inspection, parameters
 from numpyro_nac.margins.classes import is_stock
-from numpyro_nac.margins.discrete.reading import check_discrete, is_discrete
+from numpyro_nac.margins.discrete.reading import check_discrete, is_discrete, rebuildable
 from numpyro_nac.margins.inherited import refuse_stale_tails
 from numpyro_nac.margins.inspection import End
 from numpyro_nac.margins.protocol import HazardMargin
@@ -53,7 +53,7 @@ class Margins:
             each = one_each(marginal_dist, tree.columns, "marginal_dist", "column")
             for column, margin in zip(tree.columns, each, strict=True):
                 _check(margin, f"the margin of column {column!r}")
-            return cls(None, tuple(each))
+            return cls(None, tuple(map(rebuildable, each)))
         _check(marginal_dist, "marginal_dist")
         shape = marginal_dist.batch_shape
         if shape and shape[-1] not in (1, tree.dim):
@@ -62,7 +62,7 @@ class Margins:
                 f"tree's {tree.dim} columns. Give a parameter for each column; for one value a "
                 "row, add that axis, as in scale[:, None]."
             )
-        return cls(marginal_dist, ())
+        return cls(rebuildable(marginal_dist), ())
 
     @property
     def can_flatten(self) -> bool:

@@ -30,6 +30,7 @@ CENSORED = (
     dist.RightCensoredDistribution,
     dist.IntervalCensoredDistribution,
 )
+_WITH_BOUNDS = (dist.DoublyTruncatedPowerLaw, *TRUNCATIONS)
 _WITH_ATOMS = (dist.Delta, dist.ZeroInflatedProbs, dist.HurdleProbs)
 _STEP_NUMBERS = ("loc", "scale", "exponent")
 _Bounds = tuple[Any, Any]
@@ -249,6 +250,9 @@ def support_bounds(margin: dist.Distribution) -> tuple[End, End]:
         for step in elementary_steps(margin.transforms):
             bounds = _image(step, bounds)
         return bounds
+    if isinstance(margin, TRUNCATIONS):  # a Gamma's bound may lie below 0, where it cuts nothing
+        (low, high), floor = _declared_bounds(margin), support_bounds(margin.base_dist)[0]
+        return low if floor == -math.inf else _where(low < floor, floor, low), high
     return _declared_bounds(margin)
 
 
@@ -259,6 +263,8 @@ def has_valid_parameters(margin: dist.Distribution) -> Array:
         checks = [jnp.atleast_1d(checks[0]).all(-1)]
     if isinstance(margin, MIXTURES):
         checks.append(has_valid_parameters(margin.mixing_distribution))
+    if isinstance(margin, dist.CategoricalLogits):  # -inf rules a category out
+        return jnp.less(margin.logits, jnp.inf).all(-1) & jnp.isfinite(margin.logits).any(-1)
     if isinstance(margin, dist.TransformedDistribution) and all(map(_has_sign, margin.transforms)):
         bounds = support_bounds(margin.base_dist)
         for step in elementary_steps(margin.transforms):
@@ -273,13 +279,18 @@ def has_valid_parameters(margin: dist.Distribution) -> Array:
         if vars(margin).get(name) is None:
             continue
         value = jnp.asarray(vars(margin)[name])
+        if isinstance(margin, _WITH_BOUNDS) and name in ("low", "high"):
+            continue  # a bound may be infinite, so the two are checked together below
         if not constraints.is_dependent(constraint):
             event_axes = tuple(range(-constraint.event_dim, 0))
             checks.append(constraint(value) & jnp.isfinite(value).all(event_axes))
-        elif not isinstance(margin, TRUNCATIONS):  # whose ends may be infinite
+        else:
             checks.append(jnp.isfinite(value))
-    if isinstance(margin, (dist.Uniform, dist.DoublyTruncatedPowerLaw, *TRUNCATIONS)):
+    if isinstance(margin, (dist.Uniform, *_WITH_BOUNDS)):
         checks.append(jnp.less(*support_bounds(margin)))
+    if isinstance(margin, dist.DoublyTruncatedPowerLaw):  # x^alpha must have a finite integral
+        checks.append(jnp.greater(margin.low, 0) | (margin.low == 0) & (margin.alpha > -1))
+        checks.append(jnp.isfinite(margin.high) | (margin.alpha < -1))
     is_valid = jnp.asarray(True)
     for check in checks:
         is_valid &= _per_member(jnp.asarray(check), margin.batch_shape)

@@ -14,6 +14,10 @@ from numpyro_nac.arrays.concrete import first_index, is_concrete
 from numpyro_nac.arrays.labels import read_labels
 from numpyro_nac.margins.classes import is_numpyros, parts
 
+# Among NumPyro's parameters, these have a meaning at infinity. A negative binomial's rate is
+# infinite where its mean is 0.
+_MAY_BE_INFINITE = ("low", "high", "cutpoints", "logits", "gate_logits", "rate")
+
 
 def refuse_containers(margin: Distribution, label: str) -> None:
     """NumPyro keeps a parameter as it was given, so a mask or labels would reach JAX."""
@@ -35,20 +39,25 @@ def refuse_containers(margin: Distribution, label: str) -> None:
 def refuse_nan(
     margin: Distribution, label: str, has_failed: bool, has_columns: bool = False
 ) -> None:
-    """A user's class may hold NaN on purpose, so its undeclared numbers count only on failure."""
+    """Report a concrete parameter that is NaN, or is infinite where that has no meaning.
+
+    A user's class may hold NaN on purpose, so its undeclared numbers count only on failure.
+    """
     for part, name, value in _attributes(margin):
         is_numbers = isinstance(value, float | np.floating | np.ndarray | jax.Array)
         if not (is_numbers and is_concrete(value) and (has_failed or _is_parameter(part, name))):
             continue
         if jax.dtypes.issubdtype(getattr(value, "dtype", float), np.floating):
-            is_nan = np.isnan(np.asarray(value))
-            if not is_nan.any():
+            is_bad, fault = np.isnan(np.asarray(value)), "NaN"
+            fix = "Every cell needs its parameters, even a missing one, so look for a blank "
+            fix += "covariate."
+            if not is_bad.any() and _must_be_finite(part, name):
+                is_bad, fault = np.isinf(np.asarray(value)), "infinite"
+                fix = "Give a finite value, or use a list of margins with another family there."
+            if not is_bad.any():
                 continue
-            message = (
-                f"{_place(part, name, label)} is NaN{_at(is_nan)}. Every cell needs its "
-                "parameters, even a missing one, so look for a blank covariate."
-            )
-            if has_failed or (np.atleast_1d(is_nan).any(-1) if has_columns else is_nan).all():
+            message = f"{_place(part, name, label)} is {fault}{_at(is_bad)}. {fix}"
+            if has_failed or (np.atleast_1d(is_bad).any(-1) if has_columns else is_bad).all():
                 raise ValueError(message)
             # The other rows are sound, and the caller may have masked these.
             warnings.warn(
@@ -65,6 +74,11 @@ def _attributes(margin: Distribution) -> Iterator[tuple[Any, str, Any]]:
 def _is_parameter(part: object, name: str) -> bool:
     is_public = is_numpyros(type(part)) and not name.startswith("_")
     return is_public or name in getattr(part, "arg_constraints", ())
+
+
+def _must_be_finite(part: object, name: str) -> bool:
+    is_declared = is_numpyros(type(part)) and name in getattr(part, "arg_constraints", ())
+    return is_declared and name not in _MAY_BE_INFINITE
 
 
 def _place(part: object, name: str, label: str) -> str:

@@ -194,11 +194,14 @@ def _kumaraswamy_base(m: dist.Kumaraswamy, x: Array) -> Level:
 
 def _log_power_mass(m: dist.DoublyTruncatedPowerLaw, start: Array, stop: Array) -> Array:
     """The log of the integral of x^alpha. NumPyro's own has wrong derivatives in its ends."""
-    power, has_start = 1.0 + m.alpha, start > 0
-    span = jnp.log1p((stop - start) / jnp.where(has_start, start, 1.0))
+    power, has_start, has_stop = 1.0 + m.alpha, start > 0, stop < jnp.inf
+    start = jnp.where(has_start, start, 1.0)
+    stop = jnp.where(has_stop, stop, 2 * start)
+    span = jnp.where(has_start, jnp.log1p((stop - start) / start), 1.0)
+    to_infinity = power * jnp.log(start) - jnp.log(jnp.where(has_stop, 1.0, -power))
     from_zero = -jnp.log(jnp.where(has_start, 1.0, power))
     rest = jnp.where(has_start, jnp.log(span) + log_exprel(-power * span), from_zero)
-    return power * jnp.log(stop) + rest
+    return jnp.where(has_stop, power * jnp.log(stop) + rest, to_infinity)
 
 
 def _half_normal_level(z: Array, survival: bool) -> Level:
@@ -270,7 +273,13 @@ def _density_anywhere(m: dist.Distribution, x: Array) -> Array:
 
 
 def _log_weights(mixture: dist.Distribution) -> Array:
-    return nn.log_softmax(mixture.mixing_distribution.logits)
+    """A component may have no weight, as when it pads a column that has fewer components."""
+    mixing = mixture.mixing_distribution
+    if isinstance(mixing, dist.CategoricalProbs):
+        is_used = mixing.probs > 0
+        logits = jnp.where(is_used, jnp.log(jnp.where(is_used, mixing.probs, 1.0)), -jnp.inf)
+        return nn.log_softmax(logits)
+    return nn.log_softmax(mixing.logits)
 
 
 def _each_component(function: _OfMargin, mixture: dist.Distribution, x: Array) -> Array:
@@ -308,6 +317,7 @@ def _log_mass(m: dist.Distribution, start: _Point, stop: _Point) -> Array:
     is_close &= jnp.abs(first - last) < 0.01
     mean = (jnp.exp(first - middle) + 4 + jnp.exp(last - middle)) / 6
     simpson = middle + jnp.log(mean * jnp.where(is_close, right - left, 1.0))
-    return jnp.where(
-        is_close, simpson, outer + log1mexp(jnp.where(is_close, -1.0, odds_a - odds_b))
-    )
+    # At an end of the support the odds are infinite, and their ratio is 0 with no derivative.
+    is_open = jnp.isinf(odds_a - odds_b)
+    rest = log1mexp(jnp.where(is_close | is_open, -1.0, odds_a - odds_b))
+    return jnp.where(is_close, simpson, outer + jnp.where(is_open, 0.0, rest))

@@ -177,7 +177,10 @@ class Table(Categories):
 
 @dataclass
 class OrderedLogistic(Categories):
-    """P(X <= k) = logistic(cutpoints[k] - predictor)."""
+    """P(X <= k) = logistic(cutpoints[k] - predictor).
+
+    A cutpoint of inf rules out the categories above it, and one of -inf those below it.
+    """
 
     predictor: Array
     cutpoints: Array
@@ -189,11 +192,14 @@ class OrderedLogistic(Categories):
     def log_between(self, start: Array, stop: Array) -> Array:
         k = jnp.arange(self.cutpoints.shape[-1])
         a, b = (jnp.where(k == x[..., None], self.cutpoints, 0.0).sum(-1) for x in (start, stop))
-        has_a, has_b = start >= 0, stop < len(k)
+        is_empty = (a == jnp.inf) | (b == -jnp.inf)
+        has_a, has_b = (start >= 0) & jnp.isfinite(a), (stop < len(k)) & jnp.isfinite(b)
+        a, b = jnp.where(has_a, a, 0.0), jnp.where(has_b, b, 0.0)
         # logistic(b) - logistic(a) = logistic(b) logistic(-a) (1 - e^(a - b))
         gap = jnp.where(has_a & has_b, log1mexp(jnp.where(a < b, a - b, -1.0)), 0.0)
         above = jnp.where(has_a, -softplus(a - self.predictor), 0.0)
-        return gap + above + jnp.where(has_b, -softplus(self.predictor - b), 0.0)
+        below = jnp.where(has_b, -softplus(self.predictor - b), 0.0)
+        return jnp.where(is_empty, -jnp.inf, gap + above + below)
 
 
 @dataclass

@@ -1,5 +1,7 @@
 """NumPyro's discrete distributions as laws, read from the parameters that hold the digits."""
 
+import copy
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -10,7 +12,7 @@ from numpyro.distributions.discrete import ZeroInflatedProbs as ZeroInflated
 
 from numpyro_nac.arrays.concrete import is_concrete, keep_concrete
 from numpyro_nac.margins import inspection
-from numpyro_nac.margins.classes import inherited_tails, is_custom, own_tails
+from numpyro_nac.margins.classes import inherited_tails, is_custom, is_numpyros, own_tails
 from numpyro_nac.margins.discrete import laws
 from numpyro_nac.margins.discrete.laws import Law, Pair, log_of, log_total, positive
 from numpyro_nac.margins.inspection import End
@@ -65,6 +67,20 @@ def check_discrete(margin: dist.Distribution, label: str) -> None:
             )
 
 
+def rebuildable(m: dist.Distribution) -> dist.Distribution:
+    """The same distribution, in a form that JAX can take apart and put together again.
+
+    The base of NumPyro's ``HurdleNegativeBinomial2`` lists its read-only ``mean`` as a field, so it
+    cannot be an argument of a compiled program. It is replaced by the ``GammaPoisson`` that it is.
+    """
+    if isinstance(m, _WRAPPERS) and (base := rebuildable(m.base_dist)) is not m.base_dist:
+        m = copy.copy(m)
+        m.base_dist = base
+    elif type(m) in dist.NegativeBinomial2.__subclasses__() and is_numpyros(type(m)):
+        return dist.GammaPoisson(m.concentration, m.rate, validate_args=False)
+    return m
+
+
 def ends(m: dist.Distribution) -> tuple[End, End]:
     """The least and the greatest value. They are concrete unless their parameters are traced."""
     if isinstance(m, _WRAPPERS) and not own_tails(m):
@@ -81,19 +97,26 @@ def is_valid(m: dist.Distribution) -> Array:
     match m:
         case dist.ExpandedDistribution():
             return is_valid(m.base_dist)
+        case ZeroInflatedLogits() | HurdleLogits():  # an infinite logit is a chance of 0 or 1
+            return ~jnp.isnan(m.gate_logits) & is_valid(m.base_dist)
         case ZeroInflated() | HurdleProbs():
             return inspection.has_valid_parameters(m) & is_valid(m.base_dist)
+        case dist.BernoulliLogits():
+            return ~jnp.isnan(m.logits)
+        case dist.BinomialLogits():
+            return ~jnp.isnan(m.logits) & dist.constraints.nonnegative_integer(m.total_count)
         case dist.NegativeBinomialLogits():  # whose rate may overflow
             return _is_positive(m.total_count) & jnp.isfinite(m.logits)
         case dist.GammaPoisson():  # an infinite rate is a mean of 0
             return _is_positive(m.concentration) & jnp.greater(m.rate, 0)
-        case dist.CategoricalLogits():  # -inf rules a category out
-            return jnp.less(m.logits, jnp.inf).all(-1) & jnp.isfinite(m.logits).any(-1)
         case dist.GeometricProbs():
             return jnp.greater(m.probs, 0) & jnp.less_equal(m.probs, 1)
         case dist.OrderedLogistic():
-            is_ordered = dist.constraints.ordered_vector(jnp.asarray(m.cutpoints))
-            return is_ordered & jnp.isfinite(m.cutpoints).all(-1) & jnp.isfinite(m.predictor)
+            cutpoints = jnp.asarray(m.cutpoints, float)
+            first, second = cutpoints[..., :-1], cutpoints[..., 1:]
+            is_padding = (first == second) & jnp.isinf(first)
+            is_ordered = ((first < second) | is_padding).all(-1) & ~jnp.isnan(cutpoints).any(-1)
+            return is_ordered & jnp.isfinite(m.predictor)
         case dist.DiscreteUniform():
             return jnp.less_equal(m.low, m.high) & (m.low % 1 == 0) & (m.high % 1 == 0)
     return inspection.has_valid_parameters(m)
@@ -128,7 +151,7 @@ def law_of(m: dist.Distribution) -> Law:
             chance = jnp.where(is_zero, -jnp.inf, log_p), jnp.where(is_zero, 0.0, log_q)
             return laws.NegativeBinomial(positive(_finite(m.concentration)), chance)
         case dist.OrderedLogistic():
-            return laws.OrderedLogistic(_finite(m.predictor), _finite(m.cutpoints))
+            return laws.OrderedLogistic(_finite(m.predictor), _unless_nan(m.cutpoints))
         case dist.CategoricalProbs():
             return _table(log_of(_finite(m.probs)))
         case dist.CategoricalLogits():
@@ -144,6 +167,10 @@ def _finite(x: ArrayLike) -> Array:
     return jnp.where(jnp.isfinite(x), jnp.asarray(x, float), 1.0)
 
 
+def _unless_nan(x: ArrayLike) -> Array:
+    return jnp.where(jnp.isnan(x), 1.0, jnp.asarray(x, float))
+
+
 def _table(log_weights: Array) -> laws.Table:
     return laws.Table(log_weights - _finite(log_total(log_weights))[..., None])
 
@@ -153,7 +180,9 @@ def _chance(m: dist.Distribution) -> Pair:
 
 
 def _from_logits(logits: ArrayLike) -> Pair:
-    return -softplus(-_finite(logits)), -softplus(_finite(logits))
+    x, is_infinite = _finite(logits), jnp.isinf(logits)
+    log_p = jnp.where(is_infinite, log_of(jnp.greater(logits, 0)), -softplus(-x))
+    return log_p, jnp.where(is_infinite, log_of(jnp.less(logits, 0)), -softplus(x))
 
 
 def _from_probs(probs: ArrayLike) -> Pair:
