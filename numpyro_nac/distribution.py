@@ -25,8 +25,8 @@ from numpyro_nac.arrays.labels import Labels, read_labels, refuse_misaligned
 from numpyro_nac.generators import nesting
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.nodes import NodeGenerators, row_labels
-from numpyro_nac.likelihood import copies, counts, limits, prognosis
-from numpyro_nac.likelihood.censored_joint import CensoredJoint
+from numpyro_nac.likelihood import copies, counts, limits, prognosis, recurrent
+from numpyro_nac.likelihood.censored_joint import CensoredJoint, unless
 from numpyro_nac.likelihood.censoring import Cells, Censoring, refuse_blank
 from numpyro_nac.likelihood.joint import Joint
 from numpyro_nac.likelihood.support import row_support
@@ -66,7 +66,8 @@ class NestedArchimedean(copies.Stackable):
         interval_censored: value < X <= upper.
         upper: The upper ends of the intervals.
         missing: Nothing is known of the cell, whatever it holds.
-        entry: The row was only seen because every X > entry.
+        entry: The row was only seen because every X > entry. Recurrent events in the (start, stop)
+            layout are not such rows, so they are refused unless their columns are independent.
         max_two_sided: The most cells in a row that are interval-censored, or censored against the
             copula's natural side (which is right if ``survival``, and left if not). Discrete cells
             count too, and so do those with an entry and no ``survival``. It is needed only if the
@@ -178,7 +179,7 @@ class NestedArchimedean(copies.Stackable):
     def log_prob(self, value: ArrayLike) -> Array:
         """The censored log-likelihood of each row."""
         joint, value = read_value(self, value)
-        return copies.for_each(joint, lambda d, x: d._censored.log_prob(x), value)
+        return copies.for_each(joint, NestedArchimedean._log_prob, value)
 
     def log_prob_error(self, value: ArrayLike) -> Array:
         """For each row, an estimate of ``log_prob``'s absolute error; 0 with no two-sided cell."""
@@ -279,6 +280,14 @@ class NestedArchimedean(copies.Stackable):
         most, shape = (self._most_two_sided, self._most_in_orthant), copies.full_shape(self)
         return CensoredJoint(self._joint, self._censoring, shape, *most, self._validate_args)
 
+    def _log_prob(self, value: Array) -> Array:
+        return self._unless_recurrent(value, self._censored.log_prob(value))
+
+    def _unless_recurrent(self, value: Array, log_likelihood: Array) -> Array:
+        """The likelihood, or -inf for (start, stop) data that ``read_value`` could not refuse."""
+        is_recurrent = recurrent.are_successive_periods(self._joint, self._censoring, value)
+        return unless(is_recurrent, -jnp.inf, log_likelihood)
+
     def _read_corner(self, value: ArrayLike, left_out: float) -> Array:
         """An orthant's corner, with ``left_out`` in its masked cells."""
         array = as_rows_of(value, self.tree, copies.full_shape(self))
@@ -358,6 +367,8 @@ def read_value(joint: NestedArchimedean, value: ArrayLike) -> tuple[NestedArchim
     joint._refuse_nan_margins()
     for name, is_blank in joint._blanks.items():
         refuse_blank(joint.tree, name, is_blank & ~is_masked)
+    if joint._validate_args and not copies.is_stacked(joint):
+        recurrent.refuse_successive_periods(joint._joint, joint._censoring, array)
     if not is_masked.any():
         return joint, array
     if copies.is_stacked(joint):
@@ -396,7 +407,8 @@ def cells_of(one: NestedArchimedean, value: Array) -> Cells:
 
 def log_likelihood_and_seen(one: NestedArchimedean, value: Array) -> tuple[Array, Array | None]:
     """The likelihood before its division by P(all X > entry), and that, if there is an entry."""
-    return one._censored.log_likelihood_and_seen(value)
+    log_likelihood, log_seen = one._censored.log_likelihood_and_seen(value)
+    return one._unless_recurrent(value, log_likelihood), log_seen
 
 
 def survival_at(one: NestedArchimedean, value: Array, column: int, times: AnyArray) -> Array:
