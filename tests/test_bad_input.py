@@ -59,6 +59,9 @@ WRONG_VALUES = {
     "'heart'.*1.0.*parent 'root'.*5.0.*nesting_prior": lambda: build(nac.Clayton([5.0, 1.0])),
     "'heart'.*1.5.* in row 1.*'root'.*2.0": lambda: build(nac.Gumbel([[1.0, 2.0], [2.0, 1.5]])),
     f"right_censored is 2 in {PLACE}.*status == 1": lambda: build(right_censored=1 + CELL),
+    "right_censored is -[12] in .*event == 0": lambda: build(right_censored=~CELL.astype(int)),
+    "right_censored is 25.*event == 0": lambda: build(right_censored=~CELL.astype(np.uint8)),
+    "right_censored is 2.*Pass a comparison": lambda: build(right_censored=2 * CELL),
     f"missing is 0.5 in {PLACE}": lambda: build(missing=CELL / 2),
     f"missing is nan in {PLACE}": lambda: build(missing=np.where(CELL, np.nan, 0)),
     f"right_censored and missing are set in {PLACE}.*clear": lambda: build(

@@ -141,7 +141,7 @@ class Censoring:
             if cell := find_cell(tree, _is_not_binary(np.asarray(array)), array):
                 raise ValueError(
                     f"{name} is {cell.values[0]} in {cell}, but a mask holds booleans or 0 and 1. "
-                    "If this is a status coded as in R (1 censored, 2 event), pass status == 1."
+                    + _advice_on_codes(np.asarray(array), name)
                 )
         for first, second in combinations(given, 2):
             if cell := find_cell(tree, self.mask(first) & self.mask(second)):
@@ -244,6 +244,20 @@ def _broadcasts(tree: Tree, shapes: list[tuple[int, ...]]) -> bool:
 
 def _is_not_binary(array: AnyArray) -> Mask:
     return (array != 0) & (array != 1)
+
+
+def _advice_on_codes(mask: np.ndarray, name: str) -> str:
+    """How to turn the codes that were given as a mask into booleans with the right meaning."""
+    codes = set(np.unique(mask[~np.isnan(mask)]).tolist())
+    flipped = ~np.array([0, 1], mask.dtype if mask.dtype.kind == "u" else int)
+    if codes <= set(flipped.tolist()):
+        return (
+            f"On whole numbers, ~ turns 0 into {flipped[0]} and 1 into {flipped[1]}. If you passed "
+            "~event for a column of 0 and 1, pass event == 0."
+        )
+    if 2 in codes and codes <= {1, 2} and name == "right_censored":
+        return "If this is a status coded as in R (1 censored, 2 event), pass status == 1."
+    return f"Pass a comparison that is true where the cell is {name.replace('_', '-')}."
 
 
 def _as_mask(given: object, name: str) -> AnyArray:

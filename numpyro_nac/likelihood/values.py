@@ -60,7 +60,8 @@ def find_bad_cells(
             cells.observed & (value == 0) & (low == 0) & (high == np.inf),
             (low,),
             "There is an event at time 0 in {cell}, where a continuous time has no density. Mark "
-            "the cell left_censored at a small positive time, or missing, or drop the row.",
+            "the cell left_censored at a small positive time, or missing, or drop the row. If the "
+            "column holds counts or categories, give it a discrete margin.",
         ),
     ]
     if (is_discrete := margins.are_discrete).any():
@@ -104,10 +105,12 @@ def find_bad_cells(
         lower, upper, start, stop, is_whole = cell.values
         found = upper if upper == lower + is_whole else f"censored to ({lower}, {upper}]"
         fault = f"is not strictly between {start} and {stop}"
+        fix = "For ranks, divide by n + 1." if margins.are_uniform else "Check it and the margin."
         if is_whole:
+            if start == -1 and upper == stop + 1:
+                fix = "Categories are numbered from 0, so subtract 1 from items that start at 1."
             found = "censored to no whole number" if lower == upper < np.inf else found
             fault = f"takes the whole numbers from {start + 1:g} to {stop:g}"
-        fix = "For ranks, divide by n + 1." if margins.are_uniform else "Check it and the margin."
         warnings.warn(
             f"Out-of-support values provided to log prob method: value is {found} in {cell}, "
             f"which {fault}, so its row gets -inf. {fix}",
