@@ -66,14 +66,15 @@ def hold_unless(is_free: ArrayLike, array: Any) -> Any:
     return jnp.where(is_free, array, jax.lax.stop_gradient(array))
 
 
-def as_array(value: Any) -> Any:
+def as_array(value: Any, *, numbers_for_ordered: bool = False) -> Any:
     """An array that is traced only if ``value`` is, so that it can be checked under ``jit``.
 
-    Masked cells become NaN.
+    Masked cells become NaN. With ``numbers_for_ordered``, so do blanks in ordered categorical
+    columns, whose other cells become numbers that rise in the categories' order.
     """
     if isinstance(value, jax.Array):
         return value
-    containers.refuse_time_columns(value)
+    value = containers.unwrap_tables(value, numbers_for_ordered=numbers_for_ordered)
     value = containers.masked_as_nan(value)
     return np.asarray(value) if is_concrete(value) else jnp.asarray(value)
 
@@ -81,7 +82,7 @@ def as_array(value: Any) -> Any:
 def as_float_array(value: Any, argument: str) -> Any:
     """``as_array`` for numbers. Nulls become NaN, and dates and durations are refused."""
     try:
-        array = as_array(value)
+        array = as_array(value, numbers_for_ordered=True)
         if array.dtype.kind in "OUSmM" and value is not None:
             array = containers.objects_as_floats(array)
     except (TypeError, ValueError) as error:

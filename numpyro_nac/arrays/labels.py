@@ -30,16 +30,18 @@ def _axes(table: Any) -> dict[str, Any]:
         found = dict(zip(names, axes, strict=False)) | {"dimensions": table.dims}
     elif hasattr(table, "iloc") and table.ndim == 1:  # one row of a frame
         found = {"columns": table.index}
+    elif hasattr(table, "column_names"):  # pyarrow, whose ``columns`` are the data
+        found = {"columns": table.column_names}
     else:
         found = {"columns": getattr(table, "columns", None), "rows": getattr(table, "index", None)}
     return {axis: x for axis, x in found.items() if x is not None and not callable(x)}
 
 
 def refuse_reordered_table(table: object, columns: tuple[int | str, ...], argument: str) -> None:
-    """A table that has the tree's columns needs their order too, as does each in a list."""
+    """Raise if a table, or any in a list, has columns of the tree at other positions."""
     for part in jax.tree.leaves(table) if isinstance(table, list | tuple) else [table]:
         names = () if isinstance(part, int | float) else tuple(_axes(part).get("columns", ()))
-        if _is_reordered(names, columns):
+        if _is_reordered(names, columns) or _has_moved_name(names, columns):
             raise ValueError(
                 f"{argument} has the columns {list(names)}, but the tree expects "
                 f"{list(columns)}. Reorder the table and its masks, as in "
@@ -59,6 +61,18 @@ def refuse_misaligned(tables: Mapping[str, Labels]) -> None:
                     "Cells are paired by position, so give both one order, as with reindex_like "
                     "or transpose. If the labels mean nothing, pass plain arrays."
                 )
+
+
+def _has_moved_name(names: tuple[Hashable, ...], columns: tuple[int | str, ...]) -> bool:
+    """Whether any name, whatever its case, is that of a column at another position."""
+    if len(names) != len(columns) or names == columns:
+        return False
+    given, wanted = (
+        [label.strip().casefold() if isinstance(label, str) else None for label in labels]
+        for labels in (names, columns)
+    )
+    known = set(wanted) - {None}
+    return any(name in known and name != own for name, own in zip(given, wanted, strict=True))
 
 
 def _is_reordered(labels: tuple[Hashable, ...], others: tuple[Hashable, ...]) -> bool:

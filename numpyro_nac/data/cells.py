@@ -21,7 +21,7 @@ def read_array(
     if value.ndim != 2 or value.size == 0:
         raise ValueError(f"value has the shape {value.shape}. Pass an array of (rows, columns).")
     if columns is None:
-        columns = getattr(table, "columns", None)
+        columns = getattr(table, "column_names", getattr(table, "columns", None))  # pyarrow first
     tree = Tree([], range(value.shape[1]) if columns is None else columns)
     if tree.dim != value.shape[1]:
         raise ValueError(

@@ -397,7 +397,7 @@ def test_heavy_ties_warn_at_the_callers_line(library):
         nac.from_frame(same_visit)
     assert [warning.filename for warning in caught] == [__file__]
     with pytest.warns(UserWarning, match="Ties are heavy in 'b':"):
-        nac.from_frame(library.DataFrame({"a": x[:, 0], "b": x[:, 1].round()}))
+        nac.from_frame(library.DataFrame({"a": x[:, 0], "b": x[:, 1].round()}), time="{}")
     one_follow_up = library.DataFrame({"a": x[:, 0], "b": x[:, 0], "event": [0] * 100})
     assert nac.from_frame(one_follow_up, event="event").masks["right_censored"].all()
 
@@ -405,7 +405,7 @@ def test_heavy_ties_warn_at_the_callers_line(library):
 @pytest.mark.parametrize(
     ("change", "arguments", "message"),
     [
-        ({"time": [4.0, 1.5, None, None, 6.0]}, LONG, r"only one of .* row 2 \(id=2, .*row 3"),
+        ({"time": [4.0, 1.5, None, 3.0, None]}, LONG, r"only one of .* row 2 \(id=2, .*row 4"),
         ({"event": [None, 1, 0, 0, 1]}, LONG, r"row 0 \(.*time=4.0, event=blank\)"),
         ({}, LONG | {"columns": ["mi", "stroke", "afib"]}, "no data for 'afib'"),
         ({"to": [None] * 5}, KEYS | {"time": "time", "upper": "to"}, "Every upper bound"),

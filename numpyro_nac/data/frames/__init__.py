@@ -2,7 +2,8 @@
 
 ``_read`` runs the steps. ``_table`` finds a column by name, and ``_columns`` reads it as numbers
 or as a factor. ``_layout`` arranges columns as ``(n, d)`` cells, from which ``_events`` and
-``_censoring`` make the masks. ``_covariates`` and ``_ties`` come last; ``_data`` is the result.
+``_censoring`` make the masks, which ``_blanks`` checks. ``_covariates`` and ``_ties`` come last.
+``_data`` is the result, and ``_ordered`` is the array for an ordered covariate.
 """
 
 from numpyro_nac.data.frames._data import FrameData

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from numpyro_nac.data.frames._columns import numbers
+from numpyro_nac.data.frames._blanks import refuse_meaningful_blanks
+from numpyro_nac.data.frames._columns import measurements, numbers
 from numpyro_nac.data.frames._events import read_events
 from numpyro_nac.data.frames._layout import Layout, Source
 from numpyro_nac.data.frames._table import listed, warn
@@ -11,7 +12,8 @@ Masks = dict[str, np.ndarray]
 
 
 def read_numbers(layout: Layout, source: Source, unit: str | None, is_time: bool) -> np.ndarray:
-    found = layout.gather(source, lambda name: numbers(layout.table, name, unit))
+    read = numbers if is_time else measurements
+    found = layout.gather(source, lambda name: read(layout.table, name, unit))
     layout.refuse(
         is_time & (found < 0) & np.isfinite(found),
         [source],
@@ -30,12 +32,13 @@ def masks_from_events(
     layout.refuse(np.isinf(value), [main], "A value is infinite", fix)
     if event is None:
         return {"missing": np.isnan(value)}
-    events = read_events(layout, event, event_label)
+    events, is_event_blank = read_events(layout, event, event_label)
+    refuse_meaningful_blanks(layout, value, events, is_event_blank, [main, event])
     if (is_half_blank := np.isnan(value) != np.isnan(events)).any():
         warn(
             "Some cells have only one of a time and an event, and are treated as missing: "
-            f"{layout.describe(is_half_blank, main, event)}. That biases a fit if the blanks "
-            "depend on the outcome, as when a time is only filled in for events."
+            f"{layout.describe(is_half_blank, main, event)}. That is right only if the blanks "
+            "have nothing to do with the outcome."
         )
     missing = np.isnan(value) | np.isnan(events)
     return {"right_censored": (events == 0) & ~missing, "missing": missing}

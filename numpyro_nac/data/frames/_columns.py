@@ -11,6 +11,7 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
+from numpyro_nac.arrays.categories import is_categorical, ordered_categories, ordinal_numbers
 from numpyro_nac.arrays.containers import is_null
 from numpyro_nac.data.frames._table import Table, fold, listed
 from numpyro_nac.tree import is_hashable
@@ -27,6 +28,9 @@ SECONDS = {
 }
 # pandas reads these as blank, and Polars as text.
 _NO_VALUE = {"na", "n/a", "#n/a", "<na>", "nan", "null"}
+# People and other programs write these for a blank, and both libraries read them as text.
+_MARKS_FOR_BLANK = {"", "-", "--", "?", "\N{EN DASH}", "\N{EM DASH}"}
+TRUTH = {"true": 1.0, "false": 0.0}
 _NUMBER_WITH_COMMA = re.compile(r"[-+]?[\d.]*,\d[\d.,]*(e[-+]?\d+)?")
 _SUMMARIES = {"total", "total:", "totals", "grandtotal", "subtotal", "average"}
 _SPREADSHEET_ERRORS = {"#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#SPILL!", "#VALUE!"}
@@ -34,7 +38,10 @@ _DURATION = datetime.timedelta | np.timedelta64
 
 
 class Factor:
-    """A column as in R: its sorted distinct ``levels``, and ``codes`` into them, -1 where blank."""
+    """A column as in R: its distinct ``levels``, and ``codes`` into them, -1 where blank.
+
+    The levels are sorted, in the order of the column's own categories if it has one.
+    """
 
     def __init__(self, table: Table, name: str) -> None:
         self.table, self.name = table, name
@@ -43,6 +50,8 @@ class Factor:
         if dtype.is_float() or (dtype.is_integer() and dtype not in (nw.Int128, nw.UInt128)):
             distinct, inverse = np.unique(filled.to_numpy(), return_inverse=True)  # for speed
             items = distinct.tolist()
+        elif _has_nanoseconds(filled):
+            items, inverse = list(filled.to_numpy()), np.arange(len(filled))
         else:
             items, inverse = filled.to_list(), np.arange(len(filled))
         if not set(map(type, items)) <= {str, bool, int, float}:
@@ -53,6 +62,8 @@ class Factor:
             table.refuse(rows, [name], cause, "Give each cell one value.")
         level_of = {item: None if is_null(item) else _plain(item) for item in dict.fromkeys(items)}
         self.levels = _sorted(set(level_of.values()) - {None})
+        if (order := label_order(table, name)) is not None:
+            self.levels.sort(key={label: index for index, label in enumerate(order)}.__getitem__)
         position = {level: code for code, level in enumerate(self.levels)}
         code_of = {item: position.get(level, -1) for item, level in level_of.items()}
         self.codes = np.full(table.num_rows, -1)
@@ -75,6 +86,12 @@ class Factor:
         """Raise if any level is bad, saying that the column holds ``contents``."""
         rows = self.by_row(map(bool, map(is_bad, self.levels)), False)
         self.table.refuse(rows, [self.name], f"Column {self.name!r} holds {contents}", fix)
+
+
+def label_order(table: Table, name: str) -> tuple[Hashable, ...] | None:
+    """An ordered column's categories, spelled as its ``Factor`` spells them; None if unordered."""
+    declared = ordered_categories(table[name])
+    return None if declared is None else tuple(x for x in map(_plain, declared) if x is not None)
 
 
 def categories(table: Table, name: str) -> Factor:
@@ -114,6 +131,17 @@ def identifiers(table: Table, name: str) -> Factor:
     return column
 
 
+def measurements(table: Table, name: str, unit: str | None) -> np.ndarray:
+    """An outcome that is no time as floats. It may also hold booleans or ordered categories."""
+    if unit is None and not table[name].dtype.is_numeric():
+        if (ordinal := ordinal_numbers(table[name])) is not None:
+            return ordinal
+        column = Factor(table, name)
+        if all(fold(level) in TRUTH or fold(level) in _NO_VALUE for level in column.levels):
+            return column.by_row((TRUTH.get(fold(x), np.nan) for x in column.levels), np.nan)
+    return numbers(table, name, unit)
+
+
 def numbers(table: Table, name: str, unit: str | None) -> np.ndarray:
     """A column as floats, with NaN where it is blank."""
     series = table[name]
@@ -145,13 +173,42 @@ def numbers(table: Table, name: str, unit: str | None) -> np.ndarray:
 
 
 def covariate(table: Table, name: str) -> np.ndarray:
-    """Floats with NaN where blank, or else the column's labels with None where blank."""
-    if table[name].dtype.is_numeric():
+    """A column's labels with None where blank, or its numbers as floats with NaN.
+
+    The column's type decides which, so that a subset of the rows is read as the whole table is.
+    """
+    series = table[name]
+    if series.dtype.is_numeric():
         return numbers(table, name, None)
     column = categories(table, name)
+    if is_categorical(series):
+        return column.by_row(column.levels, None)
     _refuse_ambiguous(column)
     parsed = [float(x) if isinstance(x, bool) else as_number(x) for x in column.levels]
-    return column.by_row(column.levels, None) if None in parsed else column.by_row(parsed, np.nan)
+    if series.dtype == nw.String or any(isinstance(level, str) for level in column.levels):
+        _refuse_spoiled_numbers(column, parsed)
+    elif None not in parsed:
+        return column.by_row(parsed, np.nan)
+    return column.by_row(column.levels, None)
+
+
+def _refuse_spoiled_numbers(column: Factor, parsed: list[float | None]) -> None:
+    """Raise for a covariate that may be numbers which a few cells have turned into text."""
+    fix = "If it holds labels, make it a categorical column."
+    if not all(isinstance(level, str) for level in column.levels):
+        column.refuse(
+            lambda level: isinstance(level, str),
+            "text beside entries of another type",
+            f"If it holds numbers, convert it, as with pandas.to_numeric. {fix}",
+        )
+    blanks = {level for level in column.levels if fold(level) in _NO_VALUE | _MARKS_FOR_BLANK}
+    others = [x for level, x in zip(column.levels, parsed, strict=True) if level not in blanks]
+    if others and None not in others:
+        column.refuse(
+            blanks.__contains__,
+            "text that may stand for a blank among numbers",
+            f"If so, read the file with na_values in pandas, or null_values in Polars. {fix}",
+        )
 
 
 def as_number(item: object) -> float | None:
@@ -185,11 +242,21 @@ def _plain(item: Hashable) -> Hashable:
         return item.astype("m8[us]").item() if is_exact else item
     if isinstance(item, np.number | np.bool_ | np.str_):
         item = float(item) if isinstance(item, np.floating) else item.item()
+    if type(item) is datetime.datetime and (offset := item.utcoffset()) is not None:
+        # Python compares times of one zone by the clock, which shows an hour twice every autumn.
+        return item.replace(tzinfo=datetime.timezone(offset), fold=0)
     if isinstance(item, float):
         return int(item) if item.is_integer() else item
     if isinstance(item, str):
         return composed(item) if item.strip() else None
     return item
+
+
+def _has_nanoseconds(series: nw.Series[Any]) -> bool:
+    """Whether a Polars column has digits that Python's ``datetime`` and ``timedelta`` drop."""
+    if not series.implementation.is_polars() or getattr(series.dtype, "time_unit", "") != "ns":
+        return False
+    return bool((series.to_numpy().astype(np.int64) % 1000).any())
 
 
 def _sorted(levels: set[Hashable]) -> list[Hashable]:
@@ -222,7 +289,8 @@ def _parse(column: Factor) -> np.ndarray:
         [column.name],
         f"Column {column.name!r} should hold numbers, but some entries are not",
         "Correct them, or leave them blank if they are unknown. For a bound such as '<5', pass "
-        "the columns of an interval, with upper.",
+        "the columns of an interval, with upper. For an ordinal outcome, pass an ordered "
+        "Categorical, or an Enum in Polars, as value.",
     )
     return column.by_row(parsed, np.nan)
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from numpyro_nac.data.frames._columns import covariate
+from numpyro_nac.data.frames._columns import covariate, label_order
 from numpyro_nac.data.frames._layout import Layout
+from numpyro_nac.data.frames._ordered import in_order
 from numpyro_nac.data.frames._table import listed, warn
 
 
@@ -13,11 +14,12 @@ def read_covariates(
     layout: Layout, by_id: Sequence[str], by_outcome: Sequence[str]
 ) -> dict[str, np.ndarray]:
     found = {name: _by_id(layout, name) for name in by_id}
+    sources = {name: name for name in by_id}
     for source in by_outcome:
         name = source.replace("{}", "").strip("_.- ") if "{}" in source else source
         if name in found:
             raise ValueError(f"Two covariates would be named {name!r}. Drop or rename one.")
-        found[name] = _cells(layout, source)
+        found[name], sources[name] = _cells(layout, source), source
     is_padding = layout.rows < 0
     for name, values in found.items():
         is_blank = _is_blank(values) if values.ndim == 1 else _is_blank(values) & ~is_padding
@@ -36,7 +38,19 @@ def read_covariates(
             f"cells are missing, and padded with NaN or None in {listed(padded)}. Replace the "
             "padding before it enters a parameter, as with np.nan_to_num; any valid value will do."
         )
-    return found
+    return {name: _with_order(layout, sources[name], values) for name, values in found.items()}
+
+
+def _with_order(layout: Layout, source: str, values: np.ndarray) -> np.ndarray:
+    """A covariate that remembers the order of its categories, if its columns have one."""
+    names = list(dict.fromkeys(layout.names(source)))
+    order, *others = {label_order(layout.table, name) for name in names}
+    if others:
+        raise ValueError(
+            f"The columns {listed(names)} make one covariate, but they do not have the same "
+            "ordered categories. Give them all one type."
+        )
+    return values if order is None else in_order(values, order)
 
 
 def _some_ids(layout: Layout, is_marked: np.ndarray) -> str:

@@ -24,8 +24,9 @@ class FrameData:
             are there depends on ``from_frame``'s arguments, and never on the data.
         columns: The ``d`` outcomes' names.
         id: The ``n`` ids or clusters; the rows' positions if no id was named.
-        covariates: ``(n,)`` or ``(n, d)`` arrays by name: floats with NaN where blank, or labels
-            with None.
+        covariates: ``(n,)`` or ``(n, d)`` arrays by name: floats with NaN where blank, or, for a
+            text or categorical column, labels with None. The labels of an ordered column also
+            have ``categories`` and ``codes``, and they compare and sort in its order.
     """
 
     value: np.ndarray

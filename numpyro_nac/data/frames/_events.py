@@ -7,17 +7,21 @@ from numbers import Real
 
 import numpy as np
 
-from numpyro_nac.data.frames._columns import Factor, as_number, composed
+from numpyro_nac.data.frames._columns import TRUTH, Factor, as_number, composed
 from numpyro_nac.data.frames._layout import Layout, Source
 from numpyro_nac.data.frames._table import fold, listed
 
-_TRUTH = {"true": 1.0, "false": 0.0}
-_UNKNOWN_CODE = -1
+_UNKNOWN_CODE, _BLANK = -1, -2
 _NAMED_FOR_CENSORING = re.compile(r"(?<![a-z])(cens|cnsr)")
 
 
-def read_events(layout: Layout, event: Source, event_label: object) -> np.ndarray:
-    """1 for an event, 0 for a censored time, and NaN where the table does not say."""
+def read_events(
+    layout: Layout, event: Source, event_label: object
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell's event, and a mask of those that are blank.
+
+    An event is 1, a censored time is 0, and a blank or a code that means missing is NaN.
+    """
     names = layout.names(event)
     factors = {name: Factor(layout.table, name) for name in dict.fromkeys(names)}
     if event_label is None:
@@ -26,12 +30,12 @@ def read_events(layout: Layout, event: Source, event_label: object) -> np.ndarra
 
     def decode(name: str) -> np.ndarray:
         keys = map(_key, factors[name].levels)
-        events = (np.nan if key is None else meanings.get(key, _UNKNOWN_CODE) for key in keys)
-        return factors[name].by_row(events, np.nan)
+        events = (_BLANK if key is None else meanings.get(key, _UNKNOWN_CODE) for key in keys)
+        return factors[name].by_row(events, _BLANK)
 
     events = layout.gather(event, decode)
     layout.refuse(events == _UNKNOWN_CODE, [event], cause, fix)
-    return events
+    return np.where(events == _BLANK, np.nan, events), events == _BLANK
 
 
 def _coding(factors: list[Factor], event_label: object) -> tuple[dict[Hashable, float], str, str]:
@@ -76,7 +80,7 @@ def _coding(factors: list[Factor], event_label: object) -> tuple[dict[Hashable, 
 
 def _key(level: object) -> Hashable:
     """One key for 1, 1.0, "1", True and "TRUE"; None for a word such as NA."""
-    number = _TRUTH.get(fold(level), as_number(level))
+    number = TRUTH.get(fold(level), as_number(level))
     return composed(level) if number is None else None if np.isnan(number) else number
 
 

@@ -40,7 +40,7 @@ def from_frame(
     covariates: Sequence[str] = (),
     outcome_covariates: Sequence[str] = (),
 ) -> FrameData:
-    """A pandas or Polars table as the values and masks that ``NestedArchimedean`` takes.
+    """A pandas, Polars or pyarrow table as the values and masks for ``NestedArchimedean``.
 
     A long table has one row for each ``id`` and ``outcome``, and the other arguments name its
     columns. A wide table has one row an id. There they are patterns such as ``"{}_time"``, or
@@ -61,7 +61,8 @@ def from_frame(
         time: Times, which cannot be negative; with ``upper``, their lower bounds. In a wide
             table it defaults to the outcomes' own columns.
         value: Measurements of either sign, in place of ``time``. It is the default if none of
-            ``time``, ``event``, ``upper``, ``entry`` and ``unit`` is given.
+            ``time``, ``event``, ``upper``, ``entry`` and ``unit`` is given. Booleans become 0 and
+            1, and ordered categories their positions from 0, unless they are increasing numbers.
         event: True or 1 for an event, and False or 0 for a right-censored time.
         event_label: The code for an event, if there is one other code, which means censored. Or
             a mapping from every code to True (an event), False (censored) or None (missing).
@@ -134,14 +135,15 @@ def from_frame(
         is_time & (exact == 0),
         [main],
         "An event is at time 0, where a continuous time has no density",
-        "Give it an interval from 0, with upper, or leave it blank, or drop the row.",
+        "Give it an interval from 0, with upper, or leave it blank, or drop the row. For counts or "
+        "categories, pass value in place of time.",
     )
     if entry is not None:
         starts = _censoring.read_numbers(layout, entry, unit, is_time)
         masks["entry"] = _censoring.checked_entry(layout, starts, values, masks, sources)
     found = read_covariates(layout, by_id, by_outcome)
     _censoring.warn_of_empty_outcomes(layout, masks["missing"])
-    warn_of_ties(layout, exact)
+    warn_of_ties(layout, main, exact, is_time)
     return FrameData(
         value=named(values, layout.outcomes),
         masks={name: named(mask, layout.outcomes) for name, mask in masks.items()},

@@ -16,15 +16,15 @@ _ROWS_SHOWN, _NAMES_SHOWN = 3, 8
 
 
 class Table:
-    """A pandas or Polars frame, whose columns go by their names as text."""
+    """A pandas, Polars or pyarrow table, whose columns go by their names as text."""
 
     def __init__(self, frame: IntoDataFrame) -> None:
         try:
             self._frame = nw.from_native(frame, eager_only=True)
         except TypeError:
             raise TypeError(
-                f"frame is a {type(frame).__name__}. Pass a pandas or Polars DataFrame: read a "
-                "file first, and collect() a lazy frame."
+                f"frame is a {type(frame).__name__}. Pass a pandas or Polars DataFrame, or a "
+                "pyarrow Table: read a file first, and collect() a lazy frame."
             ) from None
         except nw.exceptions.DuplicateError as error:
             raise ValueError(
