@@ -152,6 +152,22 @@ def test_a_csv_from_r_with_empty_rows(library):
     assert data.id.dtype.kind == "i"
 
 
+def test_letter_case_and_outer_spaces_play_no_part(library):
+    long = (
+        b"ID, Outcome, TIME, Event \n10, MI,4,1\n2,Stroke ,1.5,1\n2,MI,2,0\n10,Stroke,3,0\n7,MI,6,1"
+    )
+    check(nac.from_frame(library.read_csv(io.BytesIO(long)), TREE, **LONG))
+    wide = b"Id, stroke_T, STROKE_E, mi_t ,mi_E\n2,1.5,1,2,0\n7,,,6,1\n10,3,0,4,1"
+    check(nac.from_frame(library.read_csv(io.BytesIO(wide)), id="id", time="{}_t", event="{}_e"))
+    assert nac.from_frame(library.read_csv(io.BytesIO(b"a, b\n1,2"))).columns == ("a", "b")
+
+
+def test_dates_in_one_spelling_are_ids(library):
+    days = ["1/11/2024", "11/1/2024", "10/1/2024", "1/1/2024"]
+    frame = library.DataFrame({"day": days, "x": [1.5, 2.5, 3.5, 4.5]})
+    assert nac.from_frame(frame, id="day").id.tolist() == days
+
+
 def test_a_trailing_separator_adds_no_outcome(library):
     assert nac.from_frame(library.read_csv(io.BytesIO(b"a,b,\n1,2,\n"))).columns == ("a", "b")
 

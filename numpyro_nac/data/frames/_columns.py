@@ -3,6 +3,7 @@
 import datetime
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from decimal import Decimal
 from numbers import Real
@@ -32,6 +33,11 @@ _NO_VALUE = {"na", "n/a", "#n/a", "<na>", "nan", "null"}
 _MARKS_FOR_BLANK = {"", "-", "--", "?", "\N{EN DASH}", "\N{EM DASH}"}
 TRUTH = {"true": 1.0, "false": 0.0}
 _NUMBER_WITH_COMMA = re.compile(r"[-+]?[\d.]*,\d[\d.,]*(e[-+]?\d+)?")
+# The named group that matches says how a date is written.
+_DATE = re.compile(
+    r"(?P<year_first>\d{4}[-/.]\d\d?[-/.]\d\d?)|(?P<year_last>\d\d?[-/.]\d\d?[-/.]\d{4})"
+    r"|(?P<month_name>\d\d?[- ]?[A-Za-z]{3,9}[- ]?\d{4}|[A-Za-z]{3,9} \d\d?,? \d{4})"
+)
 _SUMMARIES = {"total", "total:", "totals", "grandtotal", "subtotal", "average"}
 _SPREADSHEET_ERRORS = {"#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#SPILL!", "#VALUE!"}
 _DURATION = datetime.timedelta | np.timedelta64
@@ -121,6 +127,7 @@ def identifiers(table: Table, name: str) -> Factor:
         "a row that seems to sum up the others",
         "Drop it, or rename it if it is real.",
     )
+    _refuse_mixed_dates(column)
     if dtype.is_float():
         significand_bits = 24 if dtype == nw.Float32 else 53
         column.refuse(
@@ -129,6 +136,24 @@ def identifiers(table: Table, name: str) -> Factor:
             "Different ids may have merged. Read the column as text.",
         )
     return column
+
+
+def _refuse_mixed_dates(column: Factor) -> None:
+    """Raise for dates as text in several spellings, since one day could then count as two ids."""
+    if not all(isinstance(level, str) and _DATE.fullmatch(level) for level in column.levels):
+        return
+    dates = [_DATE.fullmatch(str(level)) for level in column.levels]
+    styles = [date and date.lastgroup for date in dates]
+    # Dates of one style are the same if they differ only in separators and leading zeros.
+    parts = [re.findall(r"[1-9]\d*|[a-z]{3}", str(level).lower()) for level in column.levels]
+    counts = Counter(map(tuple, parts))
+    is_odd = [s != styles[0] or counts[tuple(p)] > 1 for s, p in zip(styles, parts, strict=True)]
+    column.table.refuse(
+        column.by_row(is_odd, False),
+        [column.name],
+        f"Column {column.name!r} holds dates that are spelled in more than one way",
+        "Parse them as dates, as with pandas.to_datetime, and say whether the day comes first.",
+    )
 
 
 def measurements(table: Table, name: str, unit: str | None) -> np.ndarray:
@@ -229,8 +254,8 @@ def as_number(item: object) -> float | None:
 
 
 def composed(label: object) -> str:
-    """A label as text, with one encoding for each accented letter."""
-    return unicodedata.normalize("NFC", str(label))
+    """A label as text, with no spaces around it, and one encoding for each accented letter."""
+    return unicodedata.normalize("NFC", str(label)).strip()
 
 
 def _plain(item: Hashable) -> Hashable:
@@ -279,7 +304,9 @@ def _parse(column: Factor) -> np.ndarray:
     """A column of text or objects as numbers, with durations in seconds."""
     _refuse_ambiguous(column)
     column.refuse(
-        lambda level: isinstance(level, datetime.date | np.datetime64),
+        lambda level: (
+            isinstance(level, datetime.date | np.datetime64) or _DATE.fullmatch(str(level))
+        ),
         "dates, not times since an origin",
         "Subtract the date on which each row's clock starts, and pass unit.",
     )

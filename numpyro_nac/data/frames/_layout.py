@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_nac.data.frames._columns import Factor, composed, identifiers
+from numpyro_nac.data.frames._columns import Factor, identifiers
 from numpyro_nac.data.frames._table import Table, fold, is_unnamed, listed, warn
 
 # A column's name; or, in a wide table, a pattern such as "{}_time" or a mapping by outcome.
@@ -159,18 +159,21 @@ def _wide_outcomes(
         return tuple(main)
     if not _is_by_outcome(main := str(main)):
         return (main,)
-    pattern = re.compile("(.*)".join(map(re.escape, main.split("{}"))))
-    found = {name: match[1] for name in table.names if (match := pattern.fullmatch(name))}
-    taken = {id}  # the columns that have another use
+    pattern = re.compile("(.*)".join(map(re.escape, main.split("{}"))), re.IGNORECASE)
+    matches = {name: pattern.fullmatch(name.strip()) for name in table.names}
+    found = {name: match[1] for name, match in matches.items() if match}
+    used = [] if id is None else [id]
     for source in others:
         outcomes = list(source if isinstance(source, Mapping) else found.values())
-        taken.update(column_names(source, outcomes))
+        used += column_names(source, outcomes)
+    spellings = set(map(fold, used))
+    taken = {name for name in table.names if fold(name) in spellings}  # these have another use
     # A near miss of the pattern would otherwise drop an outcome in silence.
     loose = re.compile("(.+)".join(re.escape(fold(part)) for part in main.split("{}")))
     for name in table.names:
         if name not in found and name not in taken and loose.fullmatch(fold(name)):
             raise ValueError(
-                f"Column {name!r} would fit the pattern {main!r} but for its case or spaces. "
+                f"Column {name!r} would fit the pattern {main!r} but for stray spaces or marks. "
                 "Rename it, or name the outcomes in columns."
             )
     # A separator at the end of each line gives an empty column with no header.
@@ -180,7 +183,10 @@ def _wide_outcomes(
         raise ValueError(f"No column of the table fits {main!r}. {table.contents()}")
     for name in found:
         _refuse_unlikely_outcome(table, name)
-    return tuple(table.names[name] if main == "{}" else found[name] for name in found)
+    # A header that is a number stays one, so that it can match a tree's numbered columns.
+    return tuple(
+        table.names[name] if outcome == name else outcome for name, outcome in found.items()
+    )
 
 
 def _refuse_unlikely_outcome(table: Table, name: str) -> None:
@@ -189,12 +195,7 @@ def _refuse_unlikely_outcome(table: Table, name: str) -> None:
             f"Column {name!r} had no header, so it may not be an outcome. Drop it, or name the "
             f"outcomes in columns. {table.contents()}"
         )
-    if name != name.strip():
-        raise ValueError(
-            f"The name of column {name!r} has spaces around it. Rename it, or read the file with "
-            "skipinitialspace=True in pandas."
-        )
-    if re.fullmatch(r"(.*[_. ])?id", name.lower()):
+    if re.fullmatch(r"(.*[_. ])?id", name.strip().lower()):
         raise ValueError(
             f"Column {name!r} would be read as an outcome. Pass id={name!r}, or name the outcomes "
             "in columns."
@@ -207,16 +208,14 @@ def _is_by_outcome(source: Source) -> bool:
 
 def _positions(labels: Factor, outcomes: Outcomes) -> np.ndarray:
     """Each row's position among the outcomes."""
-    position = {composed(outcome): index for index, outcome in enumerate(outcomes)}
-    unknown = [level for level in labels.levels if str(level) not in position]
+    position = {fold(outcome): index for index, outcome in enumerate(outcomes)}
+    unknown = [level for level in labels.levels if fold(level) not in position]
     labels.refuse(
-        lambda level: str(level) not in position,
+        lambda level: fold(level) not in position,
         f"{listed(unknown)}, but the columns are {listed(outcomes)}",
-        "Some differ only in case or spaces. Use one spelling."
-        if set(map(fold, unknown)) & set(map(fold, outcomes))
-        else "Correct those rows or filter them out, or add them to columns.",
+        "Correct those rows or filter them out, or add them to columns.",
     )
-    return labels.by_row([position[str(level)] for level in labels.levels], -1)
+    return labels.by_row([position[fold(level)] for level in labels.levels], -1)
 
 
 def _refuse_unlabelled(

@@ -40,15 +40,16 @@ class Table:
             self._spellings.setdefault(fold(name), []).append(name)
 
     def __getitem__(self, name: str) -> nw.Series[IntoSeries]:
-        """The column of this name, if no other could be meant."""
+        """The column of this name, whatever its case and spaces, if no other could be meant."""
         alike = self._spellings.get(fold(name), [])
-        if name not in self.names:
-            raise ValueError(f"The table has no column {name!r}. {self._hint(name, alike)}")
+        if not alike:
+            raise ValueError(f"The table has no column {name!r}. {self._hint(name)}")
         if len(alike) > 1:
             raise ValueError(
                 f"The table's columns {listed(alike)} differ only in case or spaces, or read the "
                 "same, so either could be meant. Drop or rename one."
             )
+        name = str(alike[0])
         # These are the names that pandas and Polars give to a header's second appearance.
         for copy in f"{name}.1", f"{name}_duplicated_0":
             if copy in self.names:
@@ -56,7 +57,7 @@ class Table:
                     f"The table has the columns {name!r} and {copy!r}, as when a file repeats a "
                     "header, so either could be meant. Drop or rename one."
                 )
-        return self._frame.get_column(self.names[name])
+        return self._frame.get_column(alike[0])
 
     def describe(self, rows: np.ndarray, names: Iterable[str]) -> str:
         """The first of some rows, by position, with what they hold in the named columns."""
@@ -76,7 +77,10 @@ class Table:
         """The columns, and what they suggest went wrong in reading the file."""
         found = f"It has {listed([*self.names])}."
         if len(self.names) == 1 and set(*self.names) & set(";\t|,"):
-            return f"{found} The file seems to have been read with the wrong separator."
+            return (
+                f"{found} The file seems to have been read with the wrong separator. Name the "
+                "right one, with sep in pandas or separator in Polars."
+            )
         if len(self.names) == 1 or any(map(is_unnamed, self.names)):
             return f"{found} If the file has lines above its header, skip them when reading it."
         return found
@@ -88,9 +92,7 @@ class Table:
         (item,) = cell.to_list()
         return f"{item!r:.40}" if isinstance(item, str) else f"{item!s:.40}"
 
-    def _hint(self, name: str, alike: list[str]) -> str:
-        if alike:
-            return f"It has {alike[0]!r}, which differs only in case or spaces. Use one spelling."
+    def _hint(self, name: str) -> str:
         if name in getattr(nw.maybe_get_index(self._frame), "names", ()):
             return "That is its index, so pass frame.reset_index()."
         close = difflib.get_close_matches(name, self.names, n=1)
