@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -32,8 +33,14 @@ def settle(
     if posterior.unchecked_fit is not None:
         # One row is a patient to predict for. Several are there to be compared with the fit.
         is_a_check = needs_value and math.prod(row_shape(trace[name])) > 1
+        is_a_prediction = not is_a_check and (needs_value or can_redraw)
+        reaches = partial(_reaches, replace(posterior, unused=frozenset(faults)), [name, *faults])
         refuse_forgotten_arguments(
-            posterior.unchecked_fit, posterior.model, trace, expects_fitted_data=is_a_check
+            posterior.unchecked_fit,
+            posterior.model,
+            trace,
+            expects_fitted_data=is_a_check,
+            matters=lambda argument, default: not is_a_prediction or reaches(argument, default),
         )
     lacking = [other for other in faults if other != name or needs_value]
     needed: set[str] = set()
@@ -84,6 +91,26 @@ def later_traces(posterior: Posterior) -> list[Trace]:
 def differs(first: Any, second: Any) -> np.ndarray:
     first, second = np.asarray(first, float), np.asarray(second, float)
     return (first != second) & ~(np.isnan(first) & np.isnan(second))
+
+
+def _reaches(posterior: Posterior, names: list[str], argument: str, default: Any) -> bool:
+    """Say whether one of the model's arguments may affect these sites, at a given draw.
+
+    It is possible to rule that out only for a plain number, such as a weight or a prior's scale.
+    """
+    if not isinstance(default, float):
+        return True
+
+    def parts(value: jax.Array) -> list[jax.Array]:
+        model = replace(posterior.model, kwargs={**posterior.model.kwargs, argument: value})
+        sites = replace(posterior, model=model).trace(posterior.draw(0))
+        leaves = jax.tree.leaves([(sites[name]["fn"], sites[name]["value"]) for name in names])
+        return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+
+    try:
+        return any(eval_provenance(parts, value=default))
+    except TypeError:  # The model branches on the number, or hands it to NumPy.
+        return True
 
 
 def _sources(

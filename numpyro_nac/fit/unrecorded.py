@@ -8,7 +8,7 @@ density from the fit, and arguments that reproduce it are the fit's own.
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -38,6 +38,7 @@ def refuse_forgotten_arguments(
     *,
     expects_fitted_data: bool,
     scored: tuple[Collection[str], float] | None = None,
+    matters: Callable[[str, Any], bool] = lambda name, default: True,
 ) -> None:
     """Raise an error if the model may have been fitted with an argument that is now left out.
 
@@ -52,6 +53,7 @@ def refuse_forgotten_arguments(
             to, as opposed to predicting for new rows.
         scored: Some observed sites, and their log-likelihood at the first chain's last draw. This
             saves compiling it again, so an MCMC is then checked even if nothing is left out.
+        matters: Says whether an argument, given with its default, can affect the caller's result.
     """
     defaults = _defaults_in_use(model)
     if defaults and (lost := [name for name in _latent_sites(fit) if name not in trace]):
@@ -59,7 +61,7 @@ def refuse_forgotten_arguments(
             f"The fit has the site {lost[0]!r}, but with these arguments the model does not. Pass "
             f"{_listed(defaults)} as at the fit, even where that is the default."
         )
-    settings = [name for name, default in defaults.items() if default is not None]
+    settings = [name for name, x in defaults.items() if x is not None and matters(name, x)]
     parameters = signature_of(model.fn).parameters.values()
     can_forget = bool(defaults) or any(p.kind is p.VAR_KEYWORD for p in parameters)
     must_agree = expects_fitted_data and (can_forget or scored is not None)

@@ -143,6 +143,23 @@ def test_a_bound_setting_is_not_forgotten_but_a_lost_site_is():
         score(mcmc, TIME[:1])
 
 
+def test_a_number_that_does_not_reach_the_joint_may_be_left_out():
+    def weighted(time, weights=1.0, prior_scale=1.0, cut=0.0):
+        rate = numpyro.sample("rate", dist.LogNormal(0, prior_scale))
+        margin = dist.HalfNormal(rate) if cut > 0 else dist.Exponential(rate)
+        with numpyro.plate("row", len(time)), numpyro.handlers.scale(scale=weights):
+            numpyro.sample(
+                "time", nac.NestedArchimedean(PAIR, nac.Independence(), margin), obs=time
+            )
+
+    mcmc = run_sampler(weighted, TIME, 2.0, 0.5, 1.0)
+    np.testing.assert_allclose(
+        score(mcmc, TIME[:1], cut=1), half_normal(mcmc.get_samples()["rate"])
+    )
+    with pytest.raises(ValueError, match="leaves out the model's 'cut', and"):
+        score(mcmc, TIME[:1])
+
+
 def test_saved_arviz_data_remember_the_call(tmp_path):
     rate = np.array([0.5, 2.0])
     data = nac.to_arviz((model, {"rate": rate}), TIME, dist.HalfNormal, 2.0, missing=CENSORED[:1])

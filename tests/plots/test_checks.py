@@ -256,7 +256,7 @@ def latent_model(lower, upper):
         numpyro.sample("time", joint, obs=time)
 
 
-def test_latent_times_are_drawn_as_imputed_cells_and_their_loo_warns():
+def test_latent_times_are_drawn_as_imputed_cells_and_their_loo_is_refused():
     rng = np.random.default_rng(0)
     lower = np.floor(rng.exponential(size=(600, 2)))
     latent = lower + stats.truncexpon(1).rvs((10, 600, 2), rng)  # their exact posterior
@@ -271,8 +271,9 @@ def test_latent_times_are_drawn_as_imputed_cells_and_their_loo_warns():
     with pytest.raises(ValueError, match="needs the rows that it was fitted with"):
         draw(plots.tau, fit, lower[::-1], lower[::-1] + 1)
     assert nac.posterior_joint(fit, lower[:3], lower[:3] + 1).batch_shape == (10, 3)
-    with pytest.warns(UserWarning, match="latent times.*LOO"):
-        result = nac.to_arviz(fit, *data, log_prior=True, dims={"latent": ["row", "outcome"]})
+    with pytest.raises(ValueError, match=r"latent times.*LOO"):
+        nac.to_arviz(fit, *data)
+    result = nac.to_arviz(fit, *data, log_prior=True, log_likelihood=False)
     assert list(result.log_prior.data_vars) == ["rate"]
 
 

@@ -160,17 +160,17 @@ def test_every_kind_of_fit_is_read():
     mcmc = MCMC(NUTS(toy_model), num_warmup=20, num_samples=30, progress_bar=False)
     mcmc.run(jax.random.key(0), value, keep=False)
     theta = np.asarray(mcmc.get_samples()["theta"])
-    ax = draw(plots.tree, mcmc, value)
+    ax = draw(plots.tree, mcmc, value, keep=True)
     np.testing.assert_allclose(line(ax, "tau")[0], np.mean(theta / (theta + 2)))
 
     svi = SVI(toy_model, autoguide.AutoNormal(toy_model), numpyro.optim.Adam(0.1), Trace_ELBO())
     state = svi.init(jax.random.key(0), value, keep=False)
     result = SVIRunResult({"theta_auto_loc": 1.0, "theta_auto_scale": 0.1}, state, np.zeros(1))
     ends = np.exp(1 + 0.1 * stats.norm.ppf([[0.025], [0.975]]))
-    ax = draw(plots.tree, (svi, result), value=value)
+    ax = draw(plots.tree, (svi, result), value=value, keep=True)
     np.testing.assert_allclose(bars(ax.collections[0]), ends / (ends + 2), atol=0.007)
 
-    ax = draw(plots.tree, nac.fit_mle(toy_model, value, keep=False), value)
+    ax = draw(plots.tree, nac.fit_mle(toy_model, value, keep=False), value, keep=True)
     np.testing.assert_allclose(line(ax, "tau")[0], 3 / 5, rtol=1e-6)
     assert not ax.collections
 
@@ -395,7 +395,7 @@ def test_rows_that_obs_mask_leaves_out_may_hold_anything():
     data = np.where(seen[:, None], value, np.nan), seen
     fit = nac.fit_mle(model, *data)
     assert fit.params["rate"] == pytest.approx(1 / value[seen].mean())
-    found, expected = (line(draw(plots.residuals, fit, *x), "b") for x in (data, [value[seen]]))
+    found, expected = (line(draw(plots.residuals, fit, *x), "b") for x in ((), (value[seen], None)))
     np.testing.assert_allclose(found, expected)
 
 
