@@ -223,11 +223,15 @@ class Mixture(copies.Stackable):
     def _weights(self) -> Array:
         return usable(self.weights, self._each(_is_valid, np.zeros(self.tree.dim)))
 
-    def _log_masses(self, value: Array) -> tuple[Array, Array | None]:
-        """By component, the likelihood before selection; and P(all X > entry), if there is one."""
-        both = self._each(_log_likelihood_and_seen, value)
-        has_entry = both.shape[-2] == 2
-        return both[..., 0, :], both[..., 1, :] if has_entry else None
+    def _log_masses(self, value: Array) -> tuple[Array, Array, Array | None]:
+        """By component: the weight, the likelihood before selection, and P(all X > entry), if any.
+
+        The components' validity is found in the same pass as their likelihoods, which test it too,
+        so that XLA compiles and runs that test once.
+        """
+        found = self._each(_validity_and_masses, value)
+        log_seen = found[..., 2, :] if found.shape[-2] == 3 else None
+        return usable(self.weights, found[..., 0, :] == 1), found[..., 1, :], log_seen
 
     def _shares(self, value: Array) -> Array:
         """The probability of each component, given the row."""
@@ -237,14 +241,14 @@ class Mixture(copies.Stackable):
         return jnp.broadcast_to(result, np.broadcast_shapes(result.shape, copies.full_shape(self)))
 
     def _log_prob(self, value: Array) -> Array:
-        weights, (log_masses, log_seen) = self._weights(), self._log_masses(value)
+        weights, log_masses, log_seen = self._log_masses(value)
         result = log_total(weights, log_masses)
         if log_seen is not None:
             result = log_ratio(result, log_total(weights, log_seen))
         return self._by_row(result)
 
     def _log_prob_error(self, value: Array) -> Array:
-        weights, (log_masses, log_seen) = self._weights(), self._log_masses(value)
+        weights, log_masses, log_seen = self._log_masses(value)
         parts = shares(weights, log_masses)
         if log_seen is not None:  # a component's error may lie in either sum
             parts = jnp.maximum(parts, shares(weights, log_seen))
@@ -356,11 +360,12 @@ def _read_components(components: Sequence[NestedArchimedean]) -> tuple[NestedArc
     return tuple(components)
 
 
-_nests = whole()(nesting.is_valid)
+_meets_conditions = whole()(nesting.meets_conditions)
 
 
 def _is_valid(one: NestedArchimedean, value: Array) -> Array:
-    is_valid = _nests(one.tree, parts_of(one).generators)
+    tree, generators = one.tree, parts_of(one).generators
+    is_valid = _meets_conditions(tree, generators, nesting.passes_sign_test(tree, generators))
     return jnp.broadcast_to(is_valid, np.broadcast_shapes(is_valid.shape, value.shape[:-1]))
 
 
@@ -368,8 +373,8 @@ def _log_likelihood(one: NestedArchimedean, value: Array) -> Array:
     return distribution.log_likelihood_and_seen(one, value)[0]
 
 
-def _log_likelihood_and_seen(one: NestedArchimedean, value: Array) -> Array:
-    return _stack([x for x in distribution.log_likelihood_and_seen(one, value) if x is not None])
+def _validity_and_masses(one: NestedArchimedean, value: Array) -> Array:
+    return _stack([_is_valid(one, value), *distribution.log_likelihood_and_seen(one, value)])
 
 
 def _log_seen(one: NestedArchimedean, zeros: Array) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_nac.arrays.concrete import first_index, is_concrete, now
+from numpyro_nac.arrays.concrete import Mask, first_index, is_concrete, keep_concrete, now
 from numpyro_nac.generators import edges, signs
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.nodes import GeneratorArgument, NodeGenerators
@@ -84,12 +84,26 @@ def check_nesting(tree: Tree, generator: GeneratorArgument) -> NestingReport:
 
 def is_valid(tree: Tree, generators: NodeGenerators) -> Array:
     """For each batch element, whether the parameters make a copula."""
-    valid = jnp.ones(generators.batch_shape, bool)
+    return meets_conditions(tree, generators, passes_sign_test(tree, generators))
+
+
+def meets_conditions(tree: Tree, generators: NodeGenerators, passes: Mask) -> Array:
+    """``is_valid``, for a caller that already has the result of ``passes_sign_test``.
+
+    Outside ``jit``, a caller that compiles this as one program should run that test first. The
+    test then reuses the program that validated the distribution, and is not compiled again.
+    """
+    valid = jnp.broadcast_to(passes, generators.batch_shape)
     for *_, holds, _ in _requirements(tree, generators):
         valid &= jnp.all(holds, axis=-1)
-    if signs.tested_nodes(tree, generators):
-        valid &= jnp.all(signs.find_wrong_signs(tree, generators) == 0, axis=-1)
     return valid
+
+
+def passes_sign_test(tree: Tree, generators: NodeGenerators) -> Mask:
+    """For each batch element, whether all that no known condition covers has the right signs."""
+    if not signs.tested_nodes(tree, generators):
+        return np.True_
+    return (keep_concrete(signs.find_wrong_signs(tree, generators)) == 0).all(axis=-1)
 
 
 def has_right_signs(tree: Tree, generators: NodeGenerators) -> Array:

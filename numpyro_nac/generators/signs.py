@@ -9,6 +9,7 @@ same grid, and an edge follows from the series of psi at its two ends.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Annotated, NamedTuple
 
@@ -18,7 +19,7 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_nac.arrays.concrete import is_concrete, now
-from numpyro_nac.arrays.eager import Whole
+from numpyro_nac.arrays.eager import whole
 from numpyro_nac.generators import edges, formula
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.nodes import NodeGenerators
@@ -29,6 +30,7 @@ from numpyro_nac.kernel.polynomial import pad, times
 from numpyro_nac.kernel.rows import map_rows_with_notes
 from numpyro_nac.kernel.series import Series
 from numpyro_nac.numerics.logspace import Level, once
+from numpyro_nac.numerics.rounding import ROUGHNESS
 from numpyro_nac.tree import Tree, sizes
 
 # The grid is in log(-log u). It runs from u = 1 - 1e-6 to 1e-12, and is densest in the middle.
@@ -45,6 +47,7 @@ _REPEATS = 4
 _SHORT = 16
 
 _Terms = Annotated[Array, "order grid nodes rows"]
+_Points = Annotated[Array, "grid nodes rows"]
 
 
 class _Test(NamedTuple):
@@ -83,7 +86,7 @@ def find_wrong_signs(
     """
     cells = math.prod(generators.batch_shape) * len(_GRID) * tree.dim
     held = generators if is_concrete(generators) else lax.stop_gradient(generators)
-    return now(lambda given: _find_whole(tree, given, is_strict, cells=cells), held)
+    return now(lambda given: _find(tree, given, is_strict, cells=cells), held)
 
 
 def decode(code: float) -> WrongSign:
@@ -130,7 +133,8 @@ def _plan(tree: Tree, generators: NodeGenerators, is_strict: bool) -> list[_Test
     return tests
 
 
-@partial(jax.jit, static_argnums=2)
+@whole(2)
+@partial(jax.jit, static_argnums=2)  # under jit, this has it traced once for all its callers
 def _find(tree: Tree, generators: NodeGenerators, is_strict: bool) -> Array:
     shape, tests = generators.batch_shape, _plan(tree, generators, is_strict)
     if 0 in shape:
@@ -144,38 +148,19 @@ def _find(tree: Tree, generators: NodeGenerators, is_strict: bool) -> Array:
     return codes.reshape(*shape, tree.num_nodes)
 
 
-_find_whole = Whole(_find, static=(2,))
-
-
 def _find_in_block(
     tree: Tree, tests: list[_Test], generators: NodeGenerators, zeros: Array
 ) -> tuple[Array, Annotated[Array, "rows nodes"]]:
-    """The codes of a block of rows, as the notes of ``map_rows_with_notes``.
-
-    Rounding must not count as a wrong sign. So a negative coefficient is computed again at points
-    that are far enough away to round differently, and too near to change a true value. Valid
-    parameters seldom have one, and then need a single pass. Both exponents are empirical.
-    """
-    eps, degrees = float(jnp.finfo(zeros.dtype).eps), sizes(tree)
+    """The codes of a block of rows, as the notes of ``map_rows_with_notes``."""
+    eps = float(jnp.finfo(zeros.dtype).eps)
     # In float32, the first few levels are too near u = 1 for a formula to resolve.
     grid = np.maximum(_GRID, 0.4 * np.log(eps)).astype(zeros.dtype)[:, None, None]
+    find = partial(_negative_terms, tree, tests, generators.by_node())
+    is_precise = generators.are_exact and _keeps_digits(max(t.order for t in tests), zeros)
+    found = find(grid + zeros) if is_precise else _confirmed(find, grid + zeros)
 
-    def repeat(state: tuple[Array, list[_Terms]]) -> tuple[Array, list[_Terms]]:
-        count, before = state
-        found = _negative_terms(tree, tests, generators.by_node(), grid + count * eps**0.45 + zeros)
-        return count + 1, [
-            jnp.where((count == 0) | (jnp.abs(new - old) < -old * eps**0.2), new, 0.0)
-            for new, old in zip(found, before, strict=True)
-        ]
-
-    def is_undecided(state: tuple[Array, list[_Terms]]) -> Array:
-        count, found = state
-        return (count == 0) | (count < _REPEATS) & (sum(terms.sum() for terms in found) < 0)
-
-    shapes = [(degrees[t.nodes].max() + 1, len(_GRID), len(t.nodes), len(zeros)) for t in tests]
-    start = zeros[0], [jnp.broadcast_to(zeros, shape) for shape in shapes]
     codes = jnp.broadcast_to(zeros, (tree.num_nodes, len(zeros)))
-    for test, terms in zip(tests, lax.while_loop(is_undecided, repeat, start)[1], strict=True):
+    for test, terms in zip(tests, found, strict=True):
         own = jnp.where(terms < 0, _codes(len(terms), test.parents is not None), 0.0).max((0, 1))
         positions = np.searchsorted(test.nodes, np.arange(tree.num_nodes)) % len(test.nodes)
         is_tested = np.isin(np.arange(tree.num_nodes), test.nodes)[:, None]
@@ -183,18 +168,45 @@ def _find_in_block(
     return zeros, codes.T
 
 
+def _confirmed(find: Callable[[Array], list[_Terms]], loglog_u: Array) -> list[_Terms]:
+    """The negative coefficients from ``find`` that come out the same at several nearby grids.
+
+    Those grids are far enough apart to round differently, and too near to change a true value;
+    both exponents are empirical. Valid parameters seldom have a negative coefficient to confirm,
+    and then take a single pass.
+    """
+    eps, find = float(jnp.finfo(loglog_u.dtype).eps), jax.jit(find)  # so that it is traced once
+
+    def repeat(state: tuple[Array, list[_Terms]]) -> tuple[Array, list[_Terms]]:
+        count, before = state
+        return count + 1, [
+            jnp.where((count == 0) | (jnp.abs(new - old) < -old * eps**0.2), new, 0.0)
+            for new, old in zip(find(loglog_u + count * eps**0.45), before, strict=True)
+        ]
+
+    def is_undecided(state: tuple[Array, list[_Terms]]) -> Array:
+        count, found = state
+        return (count == 0) | (count < _REPEATS) & (sum(terms.sum() for terms in found) < 0)
+
+    zero = jnp.zeros_like(loglog_u[0, 0, 0])
+    start = [jnp.broadcast_to(zero, terms.shape) for terms in jax.eval_shape(find, loglog_u)]
+    return lax.while_loop(is_undecided, repeat, (zero, start))[1]
+
+
 class _Psi(NamedTuple):
     """The series of psi(t - step * x) at each point of the grid, for some nodes."""
 
     terms: _Terms
-    log_step: Annotated[Array, "grid nodes rows"]
-    is_on_level: Annotated[Array, "grid nodes rows"]
+    """The coefficients, divided by the size of that of x, which is step * abs(psi')."""
+    log_slope: _Points
+    """The log of abs(psi')."""
+    log_step: _Points
+    is_on_level: _Points
     """Whether psi(t) is the grid's u. It is not where a formula has run out of digits."""
 
     def slope(self, order: int) -> Series:
         """The series of -psi', as far as the derivative of psi of this order."""
-        terms = times(1 / self.terms[1], series.derivative(self.terms[: order + 1]))
-        return Series(jnp.log(self.terms[1]) - self.log_step, self.log_step, terms)
+        return Series(self.log_slope, self.log_step, series.derivative(self.terms[: order + 1]))
 
 
 def _negative_terms(
@@ -210,27 +222,49 @@ def _negative_terms(
         degrees = sizes(tree)[test.nodes]
         order = int(degrees.max())
         terms = own.terms[: order + 1]
-        size = jnp.maximum(jnp.abs(terms), pad(jnp.abs(terms[:-1]), 1, 0))
-        # A recurrence can carry the rounding of the first term into all the later, smaller ones.
-        size += eps**0.25 * jnp.abs(terms[1])
+        # A recurrence can carry the rounding of the first terms into all the later, smaller ones,
+        # so the size has a floor.
+        size = jnp.maximum(jnp.abs(terms), pad(jnp.abs(terms[:-1]), 1, 0)) + eps**0.25
         if above:
-            terms = times(terms[1], _edge_terms(above[0], own, order, test.exponentiates))
-            size = jnp.where(own.is_on_level & above[0].is_on_level, size, jnp.inf)
-        else:
-            size = jnp.where(own.is_on_level, size, jnp.maximum(size, 1.0))
+            terms, error, is_sound = _edge_terms(above[0], own, order, test.exponentiates)
+            is_known = own.is_on_level & above[0].is_on_level & is_sound
+            size = jnp.where(is_known, size + error / eps**0.5, jnp.inf)
+        else:  # where the digits are in doubt, a term must be large even beside psi(0) = 1
+            size += jnp.where(own.is_on_level, 0.0, jnp.exp(-own.log_slope - own.log_step))
         ratio = terms / (size * eps**0.5)
         is_needed = np.arange(order + 1).reshape(-1, 1, 1, 1) <= degrees[:, None]
         found.append(jnp.where(is_needed & (ratio < -1), ratio, 0.0))
     return found
 
 
-def _edge_terms(parent: _Psi, child: _Psi, order: int, exponentiates: bool) -> _Terms:
-    """The series of h(t) - h(t - step * x), or of its exponential, scaled to start 0 + x."""
-    log_slope, log_step, terms = solve_inner(parent.slope(order), child.slope(order))
-    if not exponentiates:
-        return series.integral(terms)
-    rate = jnp.exp(log_slope + log_step)
-    return pad(times(1 / rate, series.exp_of_integral(times(rate, terms))[1:]), 1, 0)
+def _edge_terms(
+    parent: _Psi, child: _Psi, order: int, exponentiates: bool
+) -> tuple[_Terms, _Terms | float, _Terms | bool]:
+    """The series of h(t) - h(t - step * x), or of its exponential, scaled to start 0 + x.
+
+    The other results are a bound on each term's rounding, and whether that bound can be trusted.
+    """
+    slope = child.slope(order)
+    log_slope, log_step, terms = solve_inner(parent.slope(order), slope)
+    # Solving for h divides by psi's slope, which spreads each term's rounding over the later ones.
+    sizes = jnp.abs(slope.coefficients)
+    spread = series.multiply(sizes, sizes)
+    if exponentiates:  # the slope of e^g is g' e^g
+        growth = series.exp_of_integral(times(jnp.exp(log_slope + log_step), terms[:-1]))
+        terms, spread = series.multiply(terms, growth), series.multiply(spread, jnp.abs(growth))
+    if _keeps_digits(order, terms):
+        return series.integral(terms), 0.0, True
+    error = ROUGHNESS * jnp.finfo(terms.dtype).eps * spread
+    # An error that nears psi's own term no longer grows linearly, and so passes its bound.
+    return series.integral(terms), series.integral(error), pad(error < sizes / 100, 1, 0)
+
+
+def _keeps_digits(order: int, like: Array) -> bool:
+    """Whether the rounding of an edge of this order stays under the tolerance of sqrt(eps).
+
+    It grows by at most a factor of 3 with each order, as it does if psi is an exponential.
+    """
+    return 3.0**order * ROUGHNESS < float(jnp.finfo(like.dtype).eps) ** -0.5
 
 
 def _expand_ends(
@@ -282,9 +316,9 @@ def _expand(generator: Generator, log_t: Array, loglog_u: Array, order: int) -> 
     if generator.is_exact:
         _, slopes = generator.expand_root(log_t, order - 1)
         log_slope, log_step, terms = compose(slopes, order - 1)
-        terms = times(jnp.exp(log_slope + log_step), series.integral(terms))
-        return _Psi(once(terms), jnp.broadcast_to(log_step, log_t.shape), is_level)
+        return _Psi(series.integral(terms), *jnp.broadcast_arrays(log_slope, log_step, is_level))
     # On a step of t the terms of a valid psi add up to psi(0) = 1, so that none can overflow.
-    terms = once(formula.psi_terms(generator, log_t, log_t, order))
-    miss = jnp.abs(jnp.log(terms[0]) + jnp.exp(loglog_u))
-    return _Psi(terms, log_t, is_level & (miss < jnp.finfo(miss.dtype).eps ** 0.7))
+    terms = formula.psi_terms(generator, log_t, log_t, order)
+    miss, unit = jnp.abs(jnp.log(terms[0]) + jnp.exp(loglog_u)), jnp.abs(terms[1])
+    is_level &= miss < jnp.finfo(miss.dtype).eps ** 0.7
+    return _Psi(terms / unit, jnp.log(unit) - log_t, log_t, is_level)

@@ -1,6 +1,8 @@
 """Compose series, and undo a composition. Each function is given by the series of its slope."""
 
 import math
+from functools import reduce
+from operator import add
 from typing import Annotated
 
 import jax
@@ -12,8 +14,12 @@ from numpyro_nac.kernel.bell import child_log_rate
 from numpyro_nac.kernel.polynomial import convolve, correlate, degrees, pad
 from numpyro_nac.kernel.series import Series, Slopes, as_series, factorial_scale, log_growth, restep
 from numpyro_nac.kernel.shapes import Coefficients
+from numpyro_nac.numerics.logspace import once
 
 _Pair = tuple[Array, Array]
+
+# Up to this many terms, a reversion compiles faster when it is written out than as a loop.
+_MOST_UNROLLED = 6
 
 
 def compose(slopes: Slopes, order: int) -> Series:
@@ -35,7 +41,11 @@ def solve_inner(outer: Series, whole: Series) -> Series:
     if len(whole.coefficients) == 1:
         return whole._replace(log_value=log_slope)
     outer_terms = series.integral(restep(outer, whole.log_step + log_slope))
-    inner, _ = _revert(outer_terms, series.integral(whole.coefficients))
+    whole_terms = series.integral(whole.coefficients)
+    if len(whole_terms) <= _MOST_UNROLLED:
+        inner = _revert_short(outer_terms, whole_terms)
+    else:
+        inner, _ = _revert(outer_terms, whole_terms)
     return Series(log_slope, whole.log_step, series.derivative(inner))
 
 
@@ -46,6 +56,21 @@ def _substitute(outer: Coefficients, inner: Coefficients) -> Coefficients:
         return jnp.concatenate([term[None], convolve(total, inner)[1 : len(outer)]]), None
 
     return lax.scan(advance, jnp.zeros_like(outer), outer, reverse=True)[0]
+
+
+def _revert_short(outer: Coefficients, whole: Coefficients) -> Coefficients:
+    """The H of ``_revert``, by the same recurrence without a loop."""
+    outer, whole = once((outer, whole))
+    inner = [jnp.zeros_like(whole[0]), whole[1]]
+    powers = {(1, 1): whole[1]}  # [x^m] H^k, by (m, k)
+    for m in range(2, len(whole)):
+        for k in range(2, m + 1):
+            powers[m, k] = reduce(
+                add, (inner[j] * powers[m - j, k - 1] for j in range(1, m - k + 2))
+            )
+        powers[m, 1] = whole[m] - reduce(add, (outer[k] * powers[m, k] for k in range(2, m + 1)))
+        inner.append(powers[m, 1])
+    return once(jnp.stack(inner))
 
 
 @jax.custom_jvp

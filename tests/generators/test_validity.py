@@ -176,3 +176,24 @@ def test_maximum_likelihood_stays_among_the_copulas():
         fit = nac.fit_mle(model, init_values={"theta": 1.0}, max_steps=10)
     assert not fit.converged
     assert fit.params["theta"] < 2.3
+
+
+@pytest.mark.parametrize(
+    ("parent", "child"),
+    [
+        (nac.Gumbel(1.0), nac.Frank(np.array([0, 1e-12, 1e-3, 5, 500]))),
+        (nac.AMH(0.0), nac.Joe(np.array([1, 1 + 1e-15, 1 + 1e-9, 2, 1e4]))),
+        (nac.Joe(np.array([1, 2, 1e3])), type("Renamed", (nac.Joe,), {})(np.array([1, 2, 1e3]))),
+    ],
+    ids=["Gumbel over Frank", "AMH over Joe", "Joe over itself"],
+)
+@pytest.mark.parametrize("size", [11, 80])
+def test_unlike_families_are_accepted_where_their_edge_is_linear(parent, child, size):
+    assert np.all(is_valid(nac.Tree([0, list(range(1, size + 1))]), [parent, child]))
+
+
+def test_a_fault_that_only_a_large_group_reaches():
+    """h = (1 + log(1 + t) / 4)^2 - 1 fails once 1 + 1/2 + ... + 1/(order - 1) passes 4."""
+    generators = [nac.Nelsen13(2.0), nac.Clayton(4.0)]
+    trees = [nac.Tree([0, list(range(1, size + 1))]) for size in (31, 32)]
+    assert [bool(is_valid(tree, generators)) for tree in trees] == [True, False]
