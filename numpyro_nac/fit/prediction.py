@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,10 +15,12 @@ from numpyro_nac.arrays.eager import jit_for
 from numpyro_nac.distribution import parts_of
 from numpyro_nac.fit.any_joint import AnyJoint, components_of
 from numpyro_nac.fit.intervals import Interval, central_interval
-from numpyro_nac.fit.joints import FittedJoint, joint_and_value, refuse_nan
+from numpyro_nac.fit.joints import FittedJoint, generators_by_row, joint_and_value, refuse_nan
 from numpyro_nac.fit.latents import settle
-from numpyro_nac.fit.reader import Fit, read_fit
+from numpyro_nac.fit.mle import MLEFit, normal_draws
+from numpyro_nac.fit.reader import Fit, Posterior, read_fit
 from numpyro_nac.fit.replay import Arrays, count_cells, is_latent
+from numpyro_nac.generators import nesting
 from numpyro_nac.likelihood import copies
 from numpyro_nac.margins.classes import is_numpyros, parts
 from numpyro_nac.mixture import Mixture
@@ -43,7 +46,9 @@ def posterior_joint(
         *model_args: The model's arguments. The site's ``obs`` may be None.
         site: The name of the joint's site, if the model has several.
         num_samples: The most draws to use, evenly spaced over the chains. By default that is all
-            of them, or 1,000 from an SVI guide. A result of ``fit_mle`` is one draw.
+            of them, or 1,000 from an SVI guide. A result of ``fit_mle`` is one draw by default,
+            its estimates. With ``num_samples`` it gives that many draws from the estimates'
+            sampling distribution, whose quantiles are confidence limits.
         rng_key: The key for whatever is random; a fixed one by default.
         **model_kwargs: The model's keyword arguments.
     """
@@ -53,7 +58,11 @@ def posterior_joint(
     posterior = read_fit(
         fit, model_args, model_kwargs, count, key, caller="posterior_joint", options=options
     )
-    posterior = posterior if num_samples is None else posterior.thinned(num_samples)
+    is_resampled = isinstance(fit, MLEFit) and num_samples is not None
+    if isinstance(fit, MLEFit) and num_samples is not None:
+        posterior = _around_estimates(fit, posterior, num_samples, key)
+    elif num_samples is not None:
+        posterior = posterior.thinned(num_samples)
     posterior, trace, name = settle(posterior, site, needs_value=False, can_redraw=True)
     first, value = joint_and_value(trace[name])
     _refuse_margins_that_cannot_be_stacked(first)
@@ -70,7 +79,26 @@ def posterior_joint(
     joint = copies.with_rows(run(draws, np.arange(len(posterior))), shape)
     if isinstance(joint, Mixture):
         joint.components = tuple(copies.with_rows(one, shape) for one in joint.components)
+    if is_resampled:
+        _refuse_draws_that_do_not_nest(joint)
     return joint
+
+
+def _around_estimates(fit: MLEFit, point: Posterior, count: int, key: Array) -> Posterior:
+    """Replace a maximum-likelihood fit's one point by draws from its sampling distribution."""
+    model = point.model
+    draws = normal_draws(fit, model.args, model.kwargs, count, key)
+    # Without its fitted params, the model takes each ``param`` site from the draws as well.
+    return replace(point, model=replace(model, params={}), draws=draws, shape=(1, count))
+
+
+def _refuse_draws_that_do_not_nest(joint: AnyJoint) -> None:
+    for one in components_of(joint):
+        if not nesting.is_valid(one.tree, generators_by_row(one)).all():
+            raise ValueError(
+                "At some draws around the estimates, the generators are out of range or do not "
+                "nest, so they are not a copula. Give their parameters a nesting_prior."
+            )
 
 
 def patient_bands(

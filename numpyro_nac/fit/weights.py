@@ -1,13 +1,16 @@
 """The weights that ``handlers.scale`` gives to the rows of a model's data."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
+import jax
+import narwhals as nw
 import numpy as np
 
 from numpyro_nac.arrays.concrete import AnyArray, as_float_array, is_concrete, keep_concrete
-from numpyro_nac.fit.replay import Site, layers
-from numpyro_nac.fit.sites import has_data, observed_sites, row_shape
+from numpyro_nac.fit.replay import Program, Site, layers
+from numpyro_nac.fit.sites import has_data, observed_sites, row_shape, stand_in
 
 
 def weight(site: Site) -> AnyArray | float:
@@ -41,20 +44,41 @@ def weight(site: Site) -> AnyArray | float:
     return weights.reshape(weights.shape[extra_axes:])
 
 
+def with_readable_weights(
+    model: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return a model's arguments, with arrays for its Polars Series if it cannot run on those.
+
+    ``handlers.scale`` raises a TypeError when it is given a Polars Series. A model that does run
+    keeps its Series, since it may call their methods.
+    """
+    is_series = nw.dependencies.is_polars_series
+    if any(map(is_series, [*args, *kwargs.values()])):
+        try:
+            jax.eval_shape(lambda: len(Program(model, args, kwargs, {}).trace(stand_in)))
+        except TypeError:
+            args = tuple(x.to_numpy() if is_series(x) else x for x in args)
+            kwargs = {name: x.to_numpy() if is_series(x) else x for name, x in kwargs.items()}
+    return args, dict(kwargs)
+
+
 def count_rows(trace: Mapping[str, Site]) -> float:
     """The unmasked rows, each by its weight. Sites in the same plates share their rows."""
     weights: dict[Hashable, np.ndarray] = {}
-    for name in observed_sites(trace, warn=False):
+    for name in observed_sites(trace):
         site = trace[name]
-        own = _row_weights(site)
+        own = row_weights(site)
         plates = frozenset(frame.name for frame in site["cond_indep_stack"])
         rows = (plates or name, own.shape)
         weights[rows] = np.maximum(weights.get(rows, 0.0), own)
     return float(sum(map(np.sum, weights.values()))) if weights else math.nan
 
 
-def _row_weights(site: Site) -> np.ndarray:
-    """``to_event`` sums rows, but they stay rows. Only scalars that it groups become one."""
+def row_weights(site: Site) -> np.ndarray:
+    """Return the weight of each of an observed site's rows, or 0 where the row is masked.
+
+    Rows that ``to_event`` sums are still rows. Only the scalars that it groups become one row.
+    """
     *_, base = layers(site["fn"])
     hidden = site["fn"].event_dim - base.event_dim
     scale = np.asarray(weight(site))

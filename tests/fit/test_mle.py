@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 from numpyro import handlers
 from numpyro.contrib.control_flow import scan
 from numpyro.distributions import constraints, transforms
+from numpyro.infer import reparam
 from scipy import stats
 
 import numpyro_nac as nac
@@ -195,7 +196,7 @@ def test_what_a_masked_array_hides_is_left_out():
         nac.fit_mle(lambda: numpyro.sample("y", FLAT.expand([N]).to_event(1), obs=hidden))
 
 
-def test_filled_in_values_that_are_used_count_and_are_reported():
+def test_filled_in_values_that_are_used_are_refused():
     seen = np.arange(N) > 1
 
     def model(of_x, x):
@@ -203,13 +204,9 @@ def test_filled_in_values_that_are_used_count_and_are_reported():
         x = numpyro.sample("x", of_x.expand([N]), obs=x, obs_mask=seen)
         numpyro.sample("y", dist.Normal(slope * x), obs=Y)
 
-    with pytest.warns(UserWarning, match="obs_mask fills in at site 'x_unobserved'"):
-        fit = nac.fit_mle(model, dist.Normal(), X + 3)
-    slope = np.linalg.lstsq(X[seen, None] + 3, Y[seen])[0]
-    assert fit.num_params == 3
-    assert_allclose(fit.derived["x"][:2], Y[:2] / slope, rtol=1e-5)
-    with pytest.raises(ValueError, match="They are discrete"):
-        nac.fit_mle(model, dist.Bernoulli(0.5), (X > 0).astype(int))
+    for of_x, x in (dist.Normal(), X + 3), (dist.Bernoulli(0.5), (X > 0).astype(int)):
+        with pytest.raises(ValueError, match=r"'x_unobserved'.*would bias"):
+            nac.fit_mle(model, of_x, x)
 
 
 GRID, COPULA = np.full((5, 4, 2), 0.5), nac.NestedArchimedean(nac.Tree([0, 1]), nac.Independence())
@@ -252,6 +249,49 @@ def test_nearly_collinear_covariates_are_not_called_singular():
     fit, inverse = nac.fit_mle(model), np.linalg.pinv(design)
     assert_allclose(fit.params["slopes"], inverse @ Y, rtol=1e-4)
     assert_allclose(fit.std_errors["slopes"], np.linalg.norm(inverse, axis=1), rtol=1e-4)
+
+
+def test_a_covariate_far_from_zero_gives_the_centred_fit():
+    counts = np.round(np.exp(1 + X / 2 + Y / 10))
+
+    def model(x):  # the slope's prior guesses a value that overflows the rate
+        rate = jnp.exp(numpyro.sample("base", FLAT) + numpyro.sample("slope", dist.Normal(-1)) * x)
+        numpyro.sample("y", dist.Gamma(2.0, rate), obs=counts)
+
+    centred, shifted = (nac.fit_mle(model, X + shift) for shift in (0, 1e8))
+    assert shifted.converged
+    for robust in False, True:
+        lines = (fit.table(robust=robust).loc["slope"] for fit in (shifted, centred))
+        assert_allclose(*lines, rtol=1e-4)
+
+
+class ObservedPrior(reparam.Reparam):
+    """Keeps the site and its prior, and observes it at the value of a new, flat site."""
+
+    def __call__(self, name, fn, obs):
+        return fn, numpyro.sample(f"{name}_free", FLAT)
+
+
+def angle_model(y):
+    numpyro.sample("y", dist.Normal(numpyro.sample("angle", dist.VonMises(1.0, 20.0))), obs=y)
+
+
+@pytest.mark.parametrize("how", [reparam.CircularReparam(), ObservedPrior()])
+@pytest.mark.parametrize("in_scan", [False, True])
+def test_a_prior_that_a_reparameteriser_makes_a_term_is_refused(how, in_scan):
+    turned = handlers.reparam(angle_model, {"angle": how})
+
+    def scanned(y):
+        scan(lambda _, row: (None, turned(row)), None, y)
+
+    with pytest.raises(ValueError, match="reparameteriser of site 'angle' turns its prior"):
+        nac.fit_mle(scanned if in_scan else turned, X)
+
+
+def test_a_reparameteriser_that_keeps_the_prior_a_prior_changes_nothing():
+    model = handlers.reparam(normal, {"mean": reparam.LocScaleReparam(0.0)})
+    fit = nac.fit_mle(model, Y, dist.Normal(-9, 0.5))
+    assert fit.derived["mean"] == pytest.approx(Y.mean())
 
 
 def positive_mean(y):

@@ -108,6 +108,7 @@ def test_a_fit_does_not_keep_the_search_alive():
         return x
 
     fit, reference = nac.fit_mle(regression, Y, link), weakref.ref(link)
+    fit = dataclasses.replace(fit, _call=None)  # which keeps the link, to predict with it
     del link
     gc.collect()
     assert reference() is None
@@ -132,6 +133,10 @@ def test_bad_arguments(fit):
             fit.table(level)
     with pytest.raises(TypeError, match="robust is 'HC1'"):
         fit.covariance("HC1")
+    with pytest.raises(ValueError, match="'counts' or 'sampling'"):
+        fit.table(weights=np.ones(N))
+    with pytest.raises(ValueError, match="no line 'slope'"):
+        fit.profile("slope")
     with pytest.warns(UserWarning, match="ratio, share: the draws do not reach"):
         assert fit.table(1 - 1e-9)["upper"].notna().tolist() == [True] * 3 + [False] * 2
 
@@ -139,7 +144,7 @@ def test_bad_arguments(fit):
 def test_each_interval_is_on_the_scale_of_its_bounds():
     tree, shares = nac.Tree([0, [1, 2, 3]]), np.array([0.1, 0.3, 0.6])
     below = dist.TransformedDistribution(dist.HalfNormal(), transforms.AffineTransform(3.0, -2.0))
-    noise = X - X.mean()
+    noise = np.tile(X - X.mean(), 4)  # so that every bound is over six standard errors away
 
     def observe(name, prior, truth):
         value = numpyro.sample(name, prior)
@@ -158,7 +163,7 @@ def test_each_interval_is_on_the_scale_of_its_bounds():
 
     with pytest.warns(UserWarning, match="boundary of the support for edge"):
         fit = nac.fit_mle(model)
-    step = np.array([-Z, Z]) / np.sqrt(N)
+    step = np.array([-Z, Z]) / np.sqrt(len(noise))
     logits = special.logit(shares) + np.outer([-Z, Z], (50 * shares * (1 - shares)) ** -0.5)
     expected = [
         1 + 2 * special.expit(special.logit(0.25) + step / (2 * 0.25 * 0.75)),
@@ -166,14 +171,14 @@ def test_each_interval_is_on_the_scale_of_its_bounds():
         2 * np.exp(step / 2),
         1 + 0.5 * np.exp(step / 0.5),
         1 + 1.5 * np.exp(step / 1.5),
-        [np.nan, np.nan],
+        [0, np.sqrt(1 + step[1] ** 2) - 1],  # where the likelihood has fallen enough from its edge
         *special.expit(logits).T,
     ]
     table = fit.table()
     assert_allclose(table[["lower", "upper"]][:9], expected, rtol=1e-4)
-    assert_allclose(table.loc["beyond"][2:], table.loc["below"][2:], rtol=2e-3)
+    assert_allclose(table.loc["beyond"][2:], 2.5 + step, rtol=1e-4)
     for robust, variance in (False, 1.0), (True, noise.var()):
-        covariance = np.diag(np.full(9, variance / N))
+        covariance = np.diag(np.full(9, variance / len(noise)))
         covariance[6:, 6:] = (np.diag(shares) - np.outer(shares, shares)) / 50
         covariance[5], covariance[:, 5] = np.nan, np.nan
         assert_allclose(fit.covariance(robust), covariance, rtol=1e-4, atol=1e-7)
@@ -220,17 +225,27 @@ def test_the_sandwich_knows_which_terms_share_a_row():
     def of_mean(y):
         return y.var() / len(y)
 
+    def of_weighted_mean(y, w):
+        return np.sum((w * (y - np.average(y, weights=w))) ** 2) / w.sum() ** 2
+
     by_patient, centred = pairs.mean(axis=1), Y - np.average(Y, weights=weights)
     expected = [
         of_mean(by_patient),
         of_mean(by_patient),
         of_mean(Y),
         of_mean(np.repeat(Y, (counts + 1) * (X > 0))),
-        np.sum((weights * centred) ** 2) / weights.sum() ** 2,
+        np.sum(weights * centred**2) / weights.sum() ** 2,
         of_mean(np.repeat(by_patient, counts + 1)),
         of_mean(by_patient),
     ]
-    assert_allclose(nac.fit_mle(model).covariance(True), np.diag(expected), rtol=1e-6, atol=1e-10)
+    fit = nac.fit_mle(model)
+    assert_allclose(fit.covariance(True, "counts"), np.diag(expected), rtol=1e-6, atol=1e-10)
+    expected[3:6] = [
+        of_weighted_mean(Y, (counts + 1) * (X > 0)),
+        of_weighted_mean(Y, weights),
+        of_weighted_mean(by_patient, counts + 1),
+    ]
+    assert_allclose(fit.covariance(True), np.diag(expected), rtol=1e-6, atol=1e-10)
 
 
 @pytest.mark.parametrize(

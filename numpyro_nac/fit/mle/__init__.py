@@ -13,20 +13,20 @@ import numpy as np
 from numpyro_nac.arrays.concrete import is_double
 from numpyro_nac.fit.call import remember_call
 from numpyro_nac.fit.integration_error import integrated_sites, integration_problem
-from numpyro_nac.fit.mle._errors import standard_errors
+from numpyro_nac.fit.mle._errors import sandwich_errors, standard_errors
 from numpyro_nac.fit.mle._labels import entry_labels
 from numpyro_nac.fit.mle._likelihood import Likelihood
 from numpyro_nac.fit.mle._result import MLEFit, call_of, normal_draws, shown_sites
 from numpyro_nac.fit.mle._search import curvature_mismatch, find_start, maximise
 from numpyro_nac.fit.mle._uncertainty import measure_uncertainty
-from numpyro_nac.fit.sites import is_derived, is_imputed
-from numpyro_nac.fit.weights import count_rows
+from numpyro_nac.fit.sites import is_derived
+from numpyro_nac.fit.weights import count_rows, with_readable_weights
 
 __all__ = ["MLEFit", "call_of", "fit_mle", "normal_draws"]
 
-_IMPUTED = (
-    "The likelihood uses the values that obs_mask fills in at site {!r}. They are fitted and "
-    "counted as parameters, not integrated out, which biases the other estimates. Use NUTS."
+_NO_SANDWICH = (
+    "There are no standard errors, because fractional weights are read as sampling weights, which "
+    "need the sandwich. {} If the weights count repeated rows, use fit.table(weights='counts')."
 )
 # The derivatives of an integral are less accurate than its value. This moves an error by 5%.
 _MOST_MISMATCH = 0.1
@@ -51,6 +51,10 @@ def fit_mle(
     factors, with their masks and scales, on all rows even if a plate subsamples. There is a
     warning if no maximum is reached, if it is on a boundary, if the Hessian is singular, or if
     ``num_points`` leaves an error that matters.
+
+    Weights go in ``handlers.scale``. Fractional ones are read as sampling weights, and the standard
+    errors are then the sandwich's. Whole ones are read as counts of repeated rows, unless you ask
+    for ``fit.table(weights="sampling")``.
 
     Args:
         model: The model, as it would be given to NUTS.
@@ -78,6 +82,7 @@ def fit_mle(
             "JAX is computing in float32, which has too few digits to confirm a maximum. Call "
             "numpyro.enable_x64() at the start of your program."
         )
+    args, kwargs = with_readable_weights(model, args, kwargs)
     likelihood = Likelihood(model, args, kwargs, init_values or {})
     start = find_start(likelihood, init_values or {})
     if likelihood.loss_and_gradient(start)[0] == math.inf:
@@ -103,12 +108,16 @@ def fit_mle(
         not converged or curvature_mismatch(likelihood, maximum) > _MOST_MISMATCH
     ):
         problems.append(_ROUGH)
-    problems += [_IMPUTED.format(n) for n in likelihood.slices if is_imputed(likelihood.sites[n])]
     for name, is_filler in likelihood.find_fillers(maximum.x).items():
-        if name in values:  # a parameter keeps its filler, so that it can start NUTS
-            errors[name][is_filler] = np.nan
         if name in derived:
-            values[name][is_filler] = np.nan
+            errors[name][is_filler] = values[name][is_filler] = np.nan
+    uncertainty = measure_uncertainty(likelihood, maximum, slopes, errors)
+    if uncertainty.weighting == "fractional":
+        if isinstance(uncertainty.sandwich, str):
+            problems.append(_NO_SANDWICH.format(uncertainty.sandwich))
+            errors = {name: np.full_like(error, np.nan) for name, error in errors.items()}
+        else:
+            errors = sandwich_errors(likelihood, maximum, errors, uncertainty.sandwich)
     for message in problems:
         warnings.warn(message, stacklevel=2)
     return MLEFit(
@@ -124,7 +133,7 @@ def fit_mle(
         model=model,
         _labels=labels,
         _call=remember_call(model, args, kwargs, likelihood.sites),
-        _uncertainty=measure_uncertainty(likelihood, maximum, slopes),
+        _uncertainty=uncertainty,
     )
 
 

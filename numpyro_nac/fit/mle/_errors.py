@@ -108,6 +108,17 @@ def standard_errors(
     return Verdict(errors, kept, list(problems.values()), problems.keys() <= {"boundary"})
 
 
+def sandwich_errors(
+    likelihood: Likelihood, maximum: Maximum, errors: Arrays, sandwich: np.ndarray
+) -> Arrays:
+    """Return the sandwich's standard error for every entry that has one in ``errors``."""
+    found = {name: 0 * error for name, error in errors.items()}  # which keeps each NaN
+    for direction in sandwich.T @ maximum.curved[: len(sandwich)]:
+        slopes = likelihood.values_and_slopes(maximum.x, direction)[1]
+        found = {name: total + slopes[name] ** 2 for name, total in found.items()}
+    return {name: np.asarray(np.sqrt(total)) for name, total in found.items()}
+
+
 def _listed(names: list[str]) -> str:
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + more or "some parameters"

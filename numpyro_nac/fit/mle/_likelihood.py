@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_nac.arrays.eager import jit_for
+from numpyro_nac.fit.mle._compiled import CompiledLikelihood, StoredProgram, finite_or_inf
 from numpyro_nac.fit.mle._parameters import Bounds, first_guess, trace_free, trace_parameters
 from numpyro_nac.fit.mle._rows import terms_by_row
 from numpyro_nac.fit.replay import (
@@ -67,7 +68,14 @@ class Likelihood:
         self.slices, self._is_used = dict(self._places), np.ones(len(self.guess), bool)
         self._moves = jax.jit(lambda x, step: jax.jvp(self._values, (x,), (step,), has_aux=True))
         # Outside jit, so that the model's distributions check their data.
-        self.sites = self.trace_with(self.values(self.guess))
+        try:
+            self.sites = self.trace_with(self.values(self.guess))
+        except ValueError:
+            # Any coefficient but 0 may overflow a margin's parameter if its covariate is large.
+            # A fault of the data is raised again here.
+            for name in self._places.keys() - init_values.keys():
+                self.guess[self._places[name]] = 0.0
+            self.sites = self.trace_with(self.values(self.guess))
         if unknown := [name for name in init_values if name not in self._guesses]:
             derived = [name for name, site in self.sites.items() if site["type"] == "deterministic"]
             if unknown := [name for name in unknown if name not in derived]:
@@ -91,7 +99,7 @@ class Likelihood:
 
         self._gradient = jax.jit(jax.value_and_grad(lambda x: loss(x)[0]))
         work = count_cells(self.sites) * (_RUNS + _RUNS_A_PARAMETER * len(self.guess))
-        self._curvature = jit_for(work, curvature)
+        self._curvature: Any = jit_for(work, curvature)
         self._scored_at: np.ndarray | None = None
         self._scores: Arrays = {}
         cells = sum(np.size(site["value"]) for site in self.sites.values() if is_term(site))
@@ -108,10 +116,26 @@ class Likelihood:
         loss, gradient = (
             self._curvature(full, 0 * full)[0] if self._is_small else self._gradient(full)
         )
-        gradient = np.asarray(gradient)[self._is_used]
-        if math.isfinite(loss) and np.isfinite(gradient).all():
-            return float(loss), gradient
-        return math.inf, np.zeros_like(x)
+        return finite_or_inf(float(loss), np.asarray(gradient)[self._is_used])
+
+    def compiled(self) -> CompiledLikelihood:
+        """Return the programs that the search has used, from JAX's cache."""
+        full = self._all(self.guess)
+        loss, inputs = (
+            (self._curvature, (full, full)) if self._is_small else (self._gradient, (full,))
+        )
+        return CompiledLikelihood(
+            loss_program=StoredProgram(loss.lower(*inputs).compile(), *inputs),
+            loss_takes_step=self._is_small,
+            values_program=StoredProgram(self._moves.lower(full, full).compile(), full, full),
+            is_used=self._is_used,
+        )
+
+    def hessian_along(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        """Return D H D' for the directions D. Unlike H, it keeps the digits of a weak direction."""
+        products = [self._curvature(self._all(x), self._all(step)).product for step in directions]
+        found = np.array(products)[:, self._is_used] @ directions.T
+        return (found + found.T) / 2
 
     def hessian(self, x: np.ndarray) -> np.ndarray:
         """The loss's exact Hessian, a column at a time, to save memory."""
@@ -176,9 +200,9 @@ class Likelihood:
         return trace_parameters(self._program, value)
 
     def drop_idle_fillers(self, x: np.ndarray) -> np.ndarray:
-        """Take out of the vector what ``obs_mask`` adds and no term uses, and return ``x`` so.
+        """Take out of the vector what ``obs_mask`` adds, and return ``x`` without it.
 
-        It adds a latent value for every cell, observed or not.
+        It adds a latent value for every cell, observed or not. No term may use those values.
         """
         imputed = [name for name in self.slices if is_imputed(self.sites[name])]
         if not imputed:
@@ -191,21 +215,22 @@ class Likelihood:
         is_used = self._is_used.copy()
         for name in imputed:
             place, moved = self._places[name], point.copy()
-            is_used[place], moved[place] = gradient[place] != 0, 1.0
-            if (
+            is_used[place], moved[place] = False, 1.0
+            if gradient[place].any() or (
                 self.sites[name]["fn"].support.is_discrete
                 and self.loss_and_gradient(moved)[0] != loss
             ):
                 raise ValueError(
                     f"The likelihood uses the values of site {name!r}, which obs_mask adds for the "
-                    "cells without data. They are discrete, so sum them out, or drop those rows."
+                    "cells without data. Maximising over them would bias the other estimates. "
+                    "Integrate or sum them out, drop those rows, or use NUTS."
                 )
         self._is_used, self.guess = is_used, self.guess[is_used]
         starts = np.append(0, np.cumsum(is_used))
         self.slices = {
             name: slice(starts[place.start], starts[place.stop])
             for name, place in self._places.items()
-            if name not in imputed or is_used[place].any()
+            if name not in imputed
         }
         return x[is_used]
 

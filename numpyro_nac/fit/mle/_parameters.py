@@ -14,6 +14,7 @@ from numpyro.infer import init_to_feasible, init_to_median
 
 from numpyro_nac.arrays.concrete import as_float_array
 from numpyro_nac.arrays.eager import jit_for
+from numpyro_nac.fit.mle._reparam import HiddenPriors
 from numpyro_nac.fit.mle._supports import entry_bounds, onto_support
 from numpyro_nac.fit.replay import Arrays, Program, Site, is_latent, layers, scan_step, value_shape
 from numpyro_nac.fit.sites import is_imputed, stand_in
@@ -76,7 +77,11 @@ def first_guess(program: Program, init_values: Mapping[str, Any]) -> Arrays:
         return value
 
     def run() -> list[_Start]:
-        sites = trace_parameters(program, first_value)
+        priors = HiddenPriors()
+        # Unlike other handlers, substitute also sees the sites inside scan as they are made.
+        watched = handlers.substitute(program.fn, substitute_fn=priors.watch)
+        sites = trace_parameters(replace(program, fn=watched), first_value)
+        priors.refuse()
         _refuse_params_in_scan(sites)
         names.extend(n for n, site in sites.items() if _is_free(site))
         return [sites[name]["intermediates"] for name in names]

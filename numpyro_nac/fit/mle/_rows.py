@@ -12,8 +12,8 @@ import numpyro.distributions as dist
 
 from numpyro_nac.arrays.concrete import AnyArray
 from numpyro_nac.fit.replay import Arrays, Site
-from numpyro_nac.fit.sites import is_factor, observed_sites, row_shape
-from numpyro_nac.fit.weights import weight
+from numpyro_nac.fit.sites import is_factor, is_term, observed_sites, row_shape
+from numpyro_nac.fit.weights import row_weights, weight
 
 _ROWS_A_BLOCK = 4096  # so that the scores are never copied whole
 
@@ -34,10 +34,23 @@ def terms_by_row(site: Site) -> jax.Array:
     return terms if inner.event_dim else terms.sum(range(max(terms.ndim - hidden, 1), terms.ndim))
 
 
-def score_products(sites: Mapping[str, Site], scores: Arrays, directions: np.ndarray) -> np.ndarray:
-    """The sum over rows of s s' along ``directions``. A site's scores are (parameters, *rows)."""
+def weights_in_use(sites: Mapping[str, Site]) -> np.ndarray:
+    """Return the weight of every term of the likelihood that is not masked, as one vector."""
+    each = (row_weights(site).ravel() for site in sites.values() if is_term(site))
+    weights = np.concatenate(list(each))
+    return weights[weights > 0]
+
+
+def score_products(
+    sites: Mapping[str, Site], scores: Arrays, directions: np.ndarray, are_counts: bool
+) -> np.ndarray:
+    """Return the middle of the sandwich along ``directions``, from each row's weighted score w s.
+
+    If the weights count repeated rows, that is the sum of w s s'. If they are sampling weights, it
+    is the sum of (w s)(w s)'. A site's scores have the shape (parameters, *rows).
+    """
     rows: dict[tuple[Hashable, tuple[int, ...]], list[str]] = {}
-    observed = observed_sites(sites, warn=False)
+    observed = observed_sites(sites)
     for name in [*observed, *(name for name in scores if name not in observed)]:
         plates = frozenset(frame.name for frame in sites[name]["cond_indep_stack"])
         key = (plates or name, scores[name].shape[1:])
@@ -61,7 +74,7 @@ def score_products(sites: Mapping[str, Site], scores: Arrays, directions: np.nda
         )
     products, is_moved = np.zeros((len(directions),) * 2), directions.any(axis=0)
     for (_, shape), names in rows.items():
-        repeats = _repeats([sites[name] for name in names], shape).ravel()
+        repeats = _repeats([sites[name] for name in names] if are_counts else [], shape).ravel()
         for start in range(0, len(repeats), _ROWS_A_BLOCK):
             block = slice(start, start + _ROWS_A_BLOCK)
             parts = [scores[name].reshape(is_moved.size, -1)[is_moved, block] for name in names]
@@ -72,18 +85,12 @@ def score_products(sites: Mapping[str, Site], scores: Arrays, directions: np.nda
 
 
 def _repeats(sites: list[Site], shape: tuple[int, ...]) -> np.ndarray:
-    """How many rows each row of these sites stands for.
-
-    Whole scales count repeats, which give w s s'. Others are sampling weights: (w s)(w s)'.
-    """
-    repeats = np.ones(shape)
+    """Return how many rows each row of these sites stands for, or 1 if there are no sites."""
+    repeats = np.zeros(shape)
     for site in sites:
         inner, hidden = _unsummed(site["fn"])
-        scale = np.asarray(_scale(site, hidden if inner.event_dim else 0), float)
-        if (scale != np.round(scale)).any():
-            return np.ones(shape)
-        repeats = np.maximum(repeats, scale)
-    return repeats
+        repeats = np.maximum(repeats, _scale(site, hidden if inner.event_dim else 0))
+    return np.where(repeats > 0, repeats, 1.0)
 
 
 def _unsummed(fn: dist.Distribution) -> tuple[dist.Distribution, int]:

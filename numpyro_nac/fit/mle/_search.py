@@ -21,6 +21,8 @@ _RANDOM_STARTS = 20
 _SETTLED, _CLOSE = 1e-10, 1e-7
 # A smaller eigenvalue, of a Hessian with a unit diagonal, is rounding.
 _SINGULAR = 1e-12
+# Below this an eigenvalue has lost half of its digits, so its direction is measured again.
+_ILL_CONDITIONED = 1e-8
 # The step, in standard errors, over which the Hessian must predict the gradient.
 _PROBE = 1e-3
 # The most that the log-likelihood may change from an estimate to the boundary it is said to be on.
@@ -156,6 +158,10 @@ def _examine(
     """The verdict on ``x``, the log-likelihood still to be had, and where to go on from."""
     loss, gradient = likelihood.loss_and_gradient(x)
     curvatures, directions = _principal_directions(hessian, _axis_scales(hessian), held)
+    is_ill_conditioned = bool((np.abs(curvatures) < _ILL_CONDITIONED).any())
+    lengths = np.ones(len(directions))
+    if is_ill_conditioned:
+        curvatures, directions, lengths = _measure_again(likelihood, x, curvatures, directions)
     sizes = np.maximum(np.abs(curvatures), _SINGULAR)
     units = directions / np.sqrt(sizes)[:, None]
     is_curved = np.array(
@@ -177,10 +183,32 @@ def _examine(
         new_loss, new_gradient = likelihood.loss_and_gradient(x - slopes @ curved)
         if new_loss < loss + 1e-4 and np.sum((curved @ new_gradient) ** 2) < np.sum(slopes**2) / 2:
             onward = x - slopes @ curved
+    elif is_ill_conditioned:  # BFGS's units are too short to travel along the weakest direction
+        newton = (curved @ gradient) @ curved
+        points = [x - step * newton for step in (0, 1, 0.5, 0.1, 0.01)]
+        onward = min(points, key=lambda point: likelihood.loss_and_gradient(point)[0])
     unused = [index for index in np.flatnonzero(held) if index not in at_edge]
-    flat = np.concatenate([directions[~is_curved], np.eye(len(x))[unused]])
+    flat = np.concatenate([(directions / lengths[:, None])[~is_curved], np.eye(len(x))[unused]])
     is_reached = gain < _CLOSE and bool(np.isfinite(hessian[np.ix_(~held, ~held)]).all())
     return Maximum(x, loss, is_reached, at_edge, curved, flat), gain, onward
+
+
+def _measure_again(
+    likelihood: Likelihood, x: np.ndarray, curvatures: np.ndarray, directions: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the eigenvalues and directions of the Hessian in units that its first ones suggest.
+
+    A covariate far from zero makes its coefficient nearly collinear with the intercept. Rounding
+    then hides their difference in the Hessian's entries, but not in a derivative along it. The
+    third result is the length of each new direction in the old units.
+    """
+    stretches = np.maximum(np.abs(curvatures), _SINGULAR) ** -0.5
+    units = directions * stretches[:, None]
+    hessian = likelihood.hessian_along(x, units)
+    if not np.isfinite(hessian).all():
+        return curvatures, directions, np.ones(len(units))
+    curvatures, vectors = np.linalg.eigh(hessian)
+    return curvatures, vectors.T @ units, np.linalg.norm(vectors.T * stretches, axis=1)
 
 
 def curvature_mismatch(likelihood: Likelihood, maximum: Maximum) -> float:

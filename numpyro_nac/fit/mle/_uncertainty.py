@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +17,22 @@ import numpy as np
 import scipy
 
 from numpyro_nac.arrays.eager import jit_for
+from numpyro_nac.fit.mle._corrections import Departures, Profiles
+from numpyro_nac.fit.mle._draws import skewed_draws
 from numpyro_nac.fit.mle._likelihood import Likelihood
 from numpyro_nac.fit.mle._parameters import trace_free
-from numpyro_nac.fit.mle._rows import NoRowsError, score_products
+from numpyro_nac.fit.mle._profile import Variance
+from numpyro_nac.fit.mle._rows import NoRowsError, score_products, weights_in_use
 from numpyro_nac.fit.mle._search import Maximum
 from numpyro_nac.fit.replay import Arrays, Program
 
-_LOG2_DRAWS = 14
-HIGHEST_DRAWN_LEVEL = 0.9999  # which leaves about one draw in each tail
+Weights: TypeAlias = Literal["counts", "sampling"]
+
+# A fit has up to three covariances, which are known by these indices. The sandwich reads fractional
+# weights as sampling weights and whole ones as counts. The other sandwich reads them the other way.
+INFORMATION, SANDWICH, OTHER_SANDWICH = range(3)
+
+_LOG2_DRAWS = 14  # which leaves about one draw in each tail at the table's highest level
 # The draws are kept as their quantiles at these normal scores, so that a pickle stays small.
 _GRID = np.linspace(-4, 4, 321)
 
@@ -42,9 +51,9 @@ class DrawnQuantiles:
         self._x, self._roots = x, roots
         self._quantiles: list[np.ndarray] = []
 
-    def at(self, score: float, robust: bool) -> np.ndarray:
+    def at(self, score: float, variance: int) -> np.ndarray:
         """Each entry's quantile at the probability of this normal score."""
-        return np.array([np.interp(score, _GRID, entry) for entry in self._computed()[robust].T])
+        return np.array([np.interp(score, _GRID, entry) for entry in self._computed()[variance].T])
 
     def _computed(self) -> list[np.ndarray]:
         if values_at := self._traced:
@@ -72,6 +81,11 @@ class Uncertainty:
         ranges: By parameter, its entries' lower and upper bounds.
         sandwich: The root of M, or why there is none.
         drawn: For the deterministic sites in ``slopes``, if there are any.
+        weighting: Whether the rows' weights are all 1, whole or fractional. A pickle from before
+            weights had two readings has None here and in the fields below.
+        other_sandwich: The root of M under the other reading of the weights, if there are any.
+        has_error: By site, whether each entry has a standard error.
+        profiles: For intervals and draws where the normal approximation is poor.
     """
 
     slopes: Arrays
@@ -80,41 +94,120 @@ class Uncertainty:
     ranges: Arrays
     sandwich: np.ndarray | str
     drawn: DrawnQuantiles | None
+    weighting: Literal["none", "whole", "fractional"] | None = None
+    other_sandwich: np.ndarray | str | None = None
+    has_error: Arrays | None = None
+    profiles: Profiles | None = None
 
-    def root(self, names: list[str], robust: bool) -> np.ndarray:
+    def choose(self, robust: bool | None = None, weights: Weights | None = None) -> int:
+        """Return the index of the covariance that a user's ``robust`` and ``weights`` ask for."""
+        if not isinstance(robust, bool | np.bool_ | None):
+            raise TypeError(f"robust is {robust!r:.80}. Pass True for the sandwich, False or None.")
+        if not (weights is None or (isinstance(weights, str) and weights in get_args(Weights))):
+            raise ValueError(
+                f"weights is {weights!r:.80}. Pass 'counts' or 'sampling', to say what the weights "
+                "mean. The weights themselves go in the model, through handlers.scale."
+            )
+        if weights and self.weighting is None:
+            raise ValueError(
+                "This fit was saved by an earlier release, which read its weights in only one way. "
+                "To choose, fit again: fit_mle(fit.model, *args, init_values=fit.params)."
+            )
+        if robust and weights is None and self.weighting == "whole":
+            raise ValueError(
+                "The model's weights are whole numbers, and the sandwich depends on what they "
+                "mean. Pass weights='counts' if they count repeated rows, or weights='sampling' if "
+                "they are survey or inverse-probability weights."
+            )
+        usual = "sampling" if self.weighting == "fractional" else "counts"
+        reading = weights or usual
+        if not (reading == "sampling" if robust is None else robust):
+            return INFORMATION
+        return SANDWICH if reading == usual or self.weighting == "none" else OTHER_SANDWICH
+
+    def middle(self, variance: int) -> np.ndarray:
+        """Return the root of a covariance along the directions: the identity, or that of M."""
+        if variance == INFORMATION:
+            return np.eye(max(map(len, self.directions.values()), default=0))
+        root = self.sandwich if variance == SANDWICH else self.other_sandwich
+        if not isinstance(root, np.ndarray):
+            raise ValueError(root)
+        return root
+
+    def root(self, names: list[str], variance: int) -> np.ndarray:
         """A matrix R, with a row for each entry of these sites, whose R R' is their covariance."""
         slopes = np.concatenate([self.slopes[name] for name in names]) if names else np.eye(0)
-        if not robust or not slopes.size:
-            return slopes
-        if isinstance(self.sandwich, str):
-            raise ValueError(self.sandwich)
-        return slopes @ self.sandwich
+        return slopes @ self.middle(variance) if slopes.size else slopes
 
     def draws(self, program: Program, count: int, key: jax.Array) -> Arrays:
-        """The parameters on their own scales, under normal draws of the free numbers."""
+        """Draw the parameters, on their own scales, under the fit's default covariance."""
+        if not self.free:
+            return {}
+        variance, sizes = self.choose(), [x.size for x in self.free.values()]
+        x = np.concatenate([x.ravel() for x in self.free.values()])
+        steps = zip(self.directions.values(), sizes, strict=True)
+        directions = np.hstack([step.reshape(len(step), size) for step, size in steps])
+        root = self.middle(variance).T @ directions
+        departures = self.profiles.departures(variance) if self.profiles else Departures({}, False)
+        rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,))))
 
-        def constrain(normal: jax.Array) -> dict[str, jax.Array]:
-            steps = {name: jnp.tensordot(normal, x, 1) for name, x in self.directions.items()}
-            free = {name: step + self.free[name] for name, step in steps.items()}
-            sites = trace_free(program, free)
-            return {name: sites[name]["value"] for name in free}
+        def constrain(point: jax.Array) -> dict[str, jax.Array]:
+            parts = zip(self.free.items(), jnp.split(point, np.cumsum(sizes)[:-1]), strict=True)
+            sites = trace_free(program, {name: y.reshape(x.shape) for (name, x), y in parts})
+            return {name: sites[name]["value"] for name in self.free}
 
-        dim = max(map(len, self.directions.values()), default=0)
-        run = jit_for(0, lambda key: jax.lax.map(constrain, jax.random.normal(key, (count, dim))))
-        return jax.device_get(run(key))
+        run = jit_for(0, lambda points: jax.lax.map(constrain, points))
+        return jax.device_get(run(skewed_draws(x, root, departures, rng, count)))
 
 
-def measure_uncertainty(likelihood: Likelihood, maximum: Maximum, slopes: Arrays) -> Uncertainty:
-    """From what the search has already computed: nothing more is compiled."""
-    directions = maximum.curved if maximum.is_reached else maximum.curved[:0]
-    sandwich = _sandwich_root(likelihood, maximum.x, directions)
-    roots = [directions] if isinstance(sandwich, str) else [directions, sandwich.T @ directions]
+def measure_uncertainty(
+    likelihood: Likelihood, maximum: Maximum, slopes: Arrays, errors: Arrays
+) -> Uncertainty:
+    """Collect what the table needs from what the search has computed: nothing more is compiled.
+
+    Args:
+        likelihood: The model's likelihood.
+        maximum: Where the search ended.
+        slopes: For each site in the table, its entries' derivatives along the curved directions.
+        errors: By site, the standard errors from the observed information, or NaN for none.
+    """
+    x, directions = maximum.x, maximum.curved if maximum.is_reached else maximum.curved[:0]
+    weights = weights_in_use(likelihood.sites)
+    weighting: Literal["none", "whole", "fractional"] = "none"
+    readings = [False]  # for each sandwich, whether it takes the weights for counts
+    if (weights != np.round(weights)).any():
+        weighting, readings = "fractional", [False, True]
+    elif (weights != 1).any():
+        weighting, readings = "whole", [True, False]
+    sandwiches = [_sandwich_root(likelihood, x, directions, are_counts) for are_counts in readings]
+
+    variances = [Variance(np.eye(len(directions)))]
+    for root, are_counts in zip(sandwiches, readings, strict=True):
+        if isinstance(root, np.ndarray):
+            # Sampling weights that are unrelated to the data multiply a variance by this (Kish).
+            inflation = 1.0 if are_counts else float(weights @ weights / weights.sum())
+            variances.append(Variance(root, inflation))
     derived = [name for name in slopes if name not in likelihood.slices and len(slopes[name])]
-    drawn = None
+    drawn = profiles = None
     if derived and len(directions):
-        drawn = DrawnQuantiles(likelihood.traced_values(derived, 2**_LOG2_DRAWS), maximum.x, roots)
-    free, steps = map(likelihood.free_by_site, (maximum.x, directions))
-    return Uncertainty(slopes, free, steps, likelihood.ranges(maximum.x), sandwich, drawn)
+        roots = [variance.root.T @ directions for variance in variances]
+        drawn = DrawnQuantiles(likelihood.traced_values(derived, 2**_LOG2_DRAWS), x, roots)
+    if maximum.is_reached and len(x):
+        profiles = Profiles(
+            likelihood.compiled(), maximum, list(slopes), variances, drawn.at if drawn else None
+        )
+    return Uncertainty(
+        slopes=slopes,
+        free=likelihood.free_by_site(x),
+        directions=likelihood.free_by_site(directions),
+        ranges=likelihood.ranges(x),
+        sandwich=sandwiches[0],
+        drawn=drawn,
+        weighting=weighting,
+        other_sandwich=sandwiches[1] if sandwiches[1:] else None,
+        has_error={name: ~np.isnan(errors[name]) for name in slopes},
+        profiles=profiles,
+    )
 
 
 def wald_limit(
@@ -137,12 +230,12 @@ def wald_limit(
 
 
 def _sandwich_root(
-    likelihood: Likelihood, x: np.ndarray, directions: np.ndarray
+    likelihood: Likelihood, x: np.ndarray, directions: np.ndarray, are_counts: bool
 ) -> np.ndarray | str:
     if not len(directions):
         return np.eye(0)
     try:
-        products = score_products(likelihood.sites, likelihood.scores(x), directions)
+        products = score_products(likelihood.sites, likelihood.scores(x), directions, are_counts)
     except NoRowsError as error:
         return str(error)
     if not np.isfinite(products).all():
