@@ -105,6 +105,7 @@ def test_a_pickle_gives_the_same_tables_and_draws_without_the_data():
             table = copy.table(level, robust)
             assert_frame_equal(table, fit.table(level, robust), check_exact=True)
             assert_allclose(limits(table.loc[["x", "mean"]]), [[0, upper]] * 2, rtol=1e-5)
+    assert not np.signbit(fit.table()["lower"]).any()  # a limit of 0 must not print as -0
     wald = 3 * np.exp(np.array([-Z, Z]) * 0.2 / 3)
     assert_allclose(limits(fit.table())[1], wald, rtol=1e-6)  # it is far from its own bound
     drawn = normal_draws(copy, (y, prior), {}, 20_000, KEY)["x"]

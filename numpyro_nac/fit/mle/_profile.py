@@ -266,6 +266,7 @@ class Profiler:
         x, onward = self.chart.free_numbers(position)[0], self.chart.towards_boundaries(position)
         here, near, far = (sign * self.entries(x + step * onward)[entry] for step in (0, 40, 80))
         is_unbounded = far - near >= (near - here) / 2 > 1e-9 * abs(here)
+        if is_unbounded:
+            return sign * np.inf
         # Adding the change rounds what is left of the gap, exp(-80) of it, to the boundary itself.
-        limit = here + (far - here) if far > here else here
-        return sign * (np.inf if is_unbounded else limit)
+        return sign * here + sign * (far - here if far > here else 0.0)
