@@ -12,7 +12,7 @@ import numpyro.distributions as dist
 from numpyro_nac.fit.replay import Site, is_latent, layers, unmasked, value_shape
 
 
-def observed_sites(trace: Mapping[str, Site], warn: bool = False) -> list[str]:
+def observed_sites(trace: Mapping[str, Site]) -> list[str]:
     """The sites that make up the likelihood. Factors do only where nothing else does."""
     terms = {name: site for name, site in trace.items() if is_term(site)}
     observed = [name for name, site in terms.items() if not is_factor(site)]
