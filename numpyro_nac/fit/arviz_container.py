@@ -10,6 +10,7 @@ import numpyro
 
 from numpyro_nac.fit.axes import Axes
 from numpyro_nac.fit.predictive_group import Predictive
+from numpyro_nac.fit.predictive_layout import arrange_cells
 from numpyro_nac.fit.replay import Arrays, Site
 from numpyro_nac.fit.sites import has_data, row_shape
 from numpyro_nac.fit.stored import variable_names
@@ -87,6 +88,7 @@ def as_container(
             }
         ),
     }
+    groups |= arrange_cells(groups, {axes.names[name]: sites[name] for name in predictive.data})
     groups = {name: group for name, group in groups.items() if group.data_vars}
     if is_old:
         return arviz.InferenceData(**groups)
