@@ -222,18 +222,22 @@ def _negative_terms(
         degrees = sizes(tree)[test.nodes]
         order = int(degrees.max())
         terms = own.terms[: order + 1]
+        orders, before = np.arange(order + 1).reshape(-1, 1, 1, 1), pad(jnp.abs(terms[:-1]), 1, 0)
         # A recurrence can carry the rounding of the first terms into all the later, smaller ones,
         # so the size has a floor.
-        size = jnp.maximum(jnp.abs(terms), pad(jnp.abs(terms[:-1]), 1, 0)) + eps**0.25
+        size = jnp.maximum(jnp.abs(terms), before) + eps**0.25
         if above:
             terms, error, is_sound = _edge_terms(above[0], own, order, test.exponentiates)
             is_known = own.is_on_level & above[0].is_on_level & is_sound
             size = jnp.where(is_known, size + error / eps**0.5, jnp.inf)
         else:  # where the digits are in doubt, a term must be large even beside psi(0) = 1
             size += jnp.where(own.is_on_level, 0.0, jnp.exp(-own.log_slope - own.log_step))
+            # Only the last derivative may vanish where psi does not. An earlier one must have a
+            # jump further on, as it has in max(1 - t, 0)^2, so a zero there counts as negative.
+            is_zero = (jnp.abs(terms) < 16 * eps * before) & (before > eps**0.25) & (orders > 1)
+            terms = jnp.where(is_zero & own.is_on_level & (orders < degrees[:, None]), -size, terms)
         ratio = terms / (size * eps**0.5)
-        is_needed = np.arange(order + 1).reshape(-1, 1, 1, 1) <= degrees[:, None]
-        found.append(jnp.where(is_needed & (ratio < -1), ratio, 0.0))
+        found.append(jnp.where((orders <= degrees[:, None]) & (ratio < -1), ratio, 0.0))
     return found
 
 

@@ -118,7 +118,12 @@ def test_every_edge_of_a_ragged_tree_is_tested_to_its_own_order():
     [
         (lambda t, a: jnp.exp(-(t ** (1 / a))), 2, [1, 1.001, 50], [0.5, 0.999]),
         # Clayton's negative range ends at -1 / (dim - 1).
-        (lambda t, a: jnp.maximum(1 + a * t, 0) ** (-1 / a), 4, [-1 / 3, -0.1, 2], [-0.35, -0.6]),
+        (
+            lambda t, a: jnp.maximum(1 + a * t, 0) ** (-1 / a),
+            4,
+            [-1 / 3, -0.1, 2],
+            [-0.35, -0.5, -0.6, -1],
+        ),
         # These two are convex wherever they lie in (0, 1), but they leave that range.
         (lambda t, a: (1 + a * t) * jnp.exp(-t), 2, [0, 0.5], [5]),
         (lambda t, a: a * jnp.exp(-2 * t) + (1 - a) * jnp.exp(-t), 3, [0, 0.5, 1], [1.02]),
