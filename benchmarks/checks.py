@@ -7,7 +7,6 @@ tables. Each model is compiled once here; ``fit_mle`` and a plot would compile i
 """
 
 import argparse
-import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -123,8 +122,7 @@ def replicate(design: str, seed: int, is_fitted: bool) -> dict[str, list[float]]
     window, truth = WINDOWS[design], Fitted("Clayton", true, value, masks, seed)
     results = {"true": outside(truth, window)}
     if is_fitted and window is not None:
-        with warnings.catch_warnings(action="ignore"):  # that a window is needed
-            results["true, no `window`"] = outside(truth, None)
+        results['true, `"independent"`'] = outside(truth, "independent")
     for kind in ("Clayton", "Gumbel", "exponential") if is_fitted else ():
         best = minimize(partial(loss, kind), true, (value, masks), jac=True, tol=1e-6)
         if np.abs(best.jac).max() > 1e-4:

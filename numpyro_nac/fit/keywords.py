@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from numpyro_nac.fit.call import Call, arguments_by_name, signature_of
 from numpyro_nac.fit.replay import Program
 from numpyro_nac.fit.sites import stand_in
+from numpyro_nac.fit.weights import with_readable_weights
 
 Model: TypeAlias = Callable[..., Any]
 
@@ -91,7 +92,7 @@ def bind_model(
             f"{caller} the model's arguments, such as those that followed the key in mcmc.run, "
             "or the number of steps in svi.run."
         ) from None
-    return Program(model, args, kwargs, {})
+    return Program(model, *with_readable_weights(model, args, kwargs), {})
 
 
 def _runs(model: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:

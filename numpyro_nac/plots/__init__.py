@@ -7,7 +7,8 @@ tree, the data and the masks are read from the model's observed ``NestedArchimed
 Args:
     fit: An ``MCMC`` that has run, ``(svi, result)``, a result of ``fit_mle``, or ``(model, draws)``
         with ArviZ data or with the draws by site name, on one leading axis.
-    *model_args: The model's arguments: those that it was fitted with, or other rows.
+    *model_args: The model's arguments: those that it was fitted with, or other rows. A result of
+        ``fit_mle`` remembers its own, so it needs none.
     ax: The matplotlib axes to draw on; by default, those of a new figure.
     site: The name of the observed site, if the model has several.
     num_samples: How many posterior draws to use.

@@ -42,7 +42,7 @@ def patient(
 
     The model's arguments hold the history: the row's values, masks and covariates. An event that
     has not happened yet is right-censored at the present. Those that have are marked by a line.
-    A result of ``fit_mle`` gets its band from normal draws of the unconstrained parameters.
+    A result of ``fit_mle`` gets its band from draws around the estimates.
 
     Args:
         row: Which row, if the arguments have several. Passing just one is quicker.
