@@ -176,9 +176,9 @@ def test_maximum_likelihood_stays_among_the_copulas():
         numpyro.sample("u", nac.NestedArchimedean(TREE, generators), obs=u)
 
     with pytest.raises(ValueError, match="starting values that nest"):
-        nac.fit_mle(model)
+        nac.fit_mle(model, init_values={"theta": 8.0})
     with pytest.warns(UserWarning, match="nesting"):
-        fit = nac.fit_mle(model, init_values={"theta": 1.0}, max_steps=10)
+        fit = nac.fit_mle(model, max_steps=10)
     assert not fit.converged
     assert fit.params["theta"] < 2.3
 
