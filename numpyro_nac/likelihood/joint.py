@@ -69,7 +69,12 @@ class Joint:
 
     def is_valid(self) -> Array:
         """For each batch element, whether the parameters make a distribution."""
-        return self.run(_validity, self.batch_shape)[0]
+        return self.validity()[0]
+
+    def validity(self) -> tuple[Array, Array]:
+        """Whether all the parameters are valid, and whether the generators' are."""
+        passes = nesting.passes_sign_test(self.tree, self.generators)
+        return self.run(_validity, self.batch_shape, passes)
 
     def guarded(self, nests: Array) -> "Joint":
         """The same, but so that invalid parameters send no NaN into any gradient."""
@@ -80,9 +85,8 @@ class Joint:
 
 
 @whole()
-def _validity(joint: Joint) -> tuple[Array, Array]:
-    """Whether all the parameters are valid, and whether the generators' are."""
-    nests = nesting.is_valid(joint.tree, joint.generators)
+def _validity(joint: Joint, passes: Mask) -> tuple[Array, Array]:
+    nests = nesting.meets_conditions(joint.tree, joint.generators, passes)
     return nests & joint.margins.are_valid(joint.tree.dim).all(axis=-1), nests
 
 
@@ -153,7 +157,7 @@ def log_mass_and_lost(
 
     ``counts`` bounds each row's two-sided cells, in place of counting them.
     """
-    is_valid, nests = joint.run(_validity, joint.batch_shape)
+    is_valid, nests = joint.validity()
     needs_guard = not (is_concrete(is_valid) and np.asarray(is_valid).all())
     joint = joint.guarded(nests) if needs_guard else joint
     view = view_from_copula(joint, cells)
