@@ -145,19 +145,50 @@ def test_the_profile_of_a_function_that_is_not_monotone():
     assert_allclose(nac.fit_mle(model).profile("square"), [0, (0.1 + 0.2 * Z) ** 2], atol=1e-5)
 
 
-def test_a_bent_ridge_gets_a_profile_and_no_draws():
+def bent_ridge(offset):
     """With an uncentred covariate, a well-determined mean is a bent function of three numbers."""
+    base, slope, unit = (numpyro.sample(name, dist.Normal(1, 0.1)) for name in "abc")
+    mean = numpyro.deterministic("mean", base + offset * slope * unit)
+    for name, value in ("first", mean), ("slope", slope), ("unit", unit):
+        numpyro.sample(name, dist.Normal(value), obs=1 + NOISE)
 
-    def model():
-        base, slope, unit = (numpyro.sample(name, dist.Normal(1, 0.1)) for name in "abc")
-        mean = numpyro.deterministic("mean", base + 50 * slope * unit)
-        for name, value in ("first", mean), ("slope", slope), ("unit", unit):
-            numpyro.sample(name, dist.Normal(value), obs=1 + NOISE)
 
-    fit = nac.fit_mle(model)
+@pytest.mark.parametrize("offset", [3, 10])
+def test_the_table_and_the_draws_follow_a_bent_ridge(offset):
+    fit = pickle.loads(pickle.dumps(nac.fit_mle(bent_ridge, offset)))
+    expected = [1 - 0.2 * Z, 1 + 0.2 * Z]
+    assert_allclose(limits(fit.table())[-1], expected, rtol=1e-4)
+    drawn = normal_draws(fit, (offset,), {}, 20_000, KEY)
+    for values in drawn["a"] + offset * drawn["b"] * drawn["c"], drawn["b"], drawn["c"]:
+        assert_allclose(np.quantile(values, [0.025, 0.975]), expected, atol=0.015)
+
+
+def test_a_ridge_that_bends_sharply_gets_no_draws():
+    fit = nac.fit_mle(bent_ridge, 50)
     assert_allclose(limits(fit.table())[-1], [1 - 0.2 * Z, 1 + 0.2 * Z], rtol=1e-4)
     with pytest.raises(ValueError, match="centre the covariates"):
-        normal_draws(fit, (), {}, 10, KEY)
+        normal_draws(fit, (50,), {}, 10, KEY)
+
+
+def test_a_weibull_prediction_has_the_same_band_wherever_the_covariate_is_centred():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(60, 1))
+    time = rng.weibull(1.3, (60, 2)) * np.exp(-0.4 * x)
+
+    def model(time, x):
+        scale, shape = (numpyro.sample(name, dist.LogNormal()) for name in ("scale", "shape"))
+        effect = numpyro.sample("effect", dist.Normal(0, 0.1))
+        margin = dist.Weibull(scale * jnp.exp(-effect * x / shape), shape)
+        joint = nac.NestedArchimedean(nac.Tree([0, 1]), nac.Independence(), margin)
+        numpyro.sample("time", joint, obs=time)
+
+    def band(centre):
+        fit = nac.fit_mle(model, time, x + centre)
+        drawn = normal_draws(fit, (time, x + centre), {}, 20_000, KEY)
+        hazard = drawn["scale"] ** -drawn["shape"] * np.exp(drawn["effect"] * centre)
+        return np.quantile(np.exp(-hazard), [0.025, 0.975])
+
+    assert_allclose(band(15), band(0), atol=0.01)
 
 
 def test_priors_that_do_not_enforce_nesting_give_errors_and_no_wrong_draws():

@@ -19,6 +19,7 @@ from scipy import linalg, special
 
 from numpyro_nac.fit.mle._compiled import CompiledLikelihood
 from numpyro_nac.fit.mle._profile import Path, Profiler, Variance
+from numpyro_nac.fit.mle._ridge import Bend, find_bend
 from numpyro_nac.fit.mle._search import Maximum
 
 
@@ -47,6 +48,9 @@ class Departures(NamedTuple):
     paths: dict[int, Path]
     """The profile of each skewed free number, by its index."""
     has_bent_ridge: bool
+    """Whether the likelihood's ridge bends in a way that draws cannot follow."""
+    bend: Bend | None = None
+    """The correction with which draws follow the ridge, if they need one."""
 
 
 class Profiles:
@@ -96,7 +100,7 @@ class Profiles:
             if limit := self._drawn_limit:
                 drawn = np.transpose([limit(z, variance) for z in (-USUAL_SCORE, USUAL_SCORE)])
             with profiler.likelihood.in_use():
-                self._limits[variance] = _limits(profiler, found.paths, drawn)
+                self._limits[variance] = _limits(profiler, found, drawn)
         return {
             line: np.array([np.interp(score, [0, *_SCORES], side, right=np.nan) for side in sides])
             for line, sides in self._limits[variance].items()
@@ -136,6 +140,9 @@ def _find_departures(profiler: Profiler) -> Departures:
         # A path also fails where the likelihood is -inf inside the supports, which is no skew.
         if _disagree(np.abs(scores)) and (path.is_complete or profiler.chart.outward[index]):
             paths[index] = path
+    near_boundary = [index for index in paths if profiler.chart.outward[index]]
+    if bend := find_bend(profiler, [index for index in near_boundary if profiler.errors[index]]):
+        return Departures(paths, not bend.is_accurate, bend)
     # A line leaves a bent ridge at both of its ends, whereas a skew shows at only one.
     others = (index for index in suspects if index not in paths)
     scores = (_straight_scores(profiler, index, list(paths)) for index in others)
@@ -160,22 +167,25 @@ def _disagree(scores: np.ndarray) -> bool:
     return not (np.abs(scores - USUAL_SCORE) <= _MOST_SCORE_ERROR).all()
 
 
-def _limits(profiler: Profiler, paths: dict[int, Path], drawn: np.ndarray) -> dict[int, np.ndarray]:
+def _limits(profiler: Profiler, departures: Departures, drawn: np.ndarray) -> dict[int, np.ndarray]:
     """Profile each entry that follows a skewed number, or that normal draws misrepresent.
 
     Args:
         profiler: For the variance in question.
-        paths: The profile of each skewed free number.
+        departures: How the likelihood departs from a normal one.
         drawn: The 95% limits under normal draws of the table's last lines, as (lines, 2).
 
     Returns:
         By line, the lower and upper limits at the score 0 and at ``_SCORES``, as two rows.
     """
+    paths = departures.paths
     if not paths and not len(drawn):
         return {}
     maximum, estimates = profiler.maximum, profiler.entries(profiler.maximum.x)
     errors = np.linalg.norm(profiler.jacobian @ maximum.curved.T @ profiler.variance.root, axis=1)
     is_poor = profiler.depends_on[:, list(paths)].sum(axis=1) > 0
+    if departures.bend:  # The table's normal draws do not follow the bend.
+        is_poor |= profiler.depends_on[:, departures.bend.on_ridge].sum(axis=1) > 1
     for line, normal in enumerate(drawn, len(estimates) - len(drawn)):
         # A function of a single number has been checked along with that number.
         if not is_poor[line] and profiler.depends_on[line].sum() > 1:

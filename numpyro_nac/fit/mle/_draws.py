@@ -16,7 +16,7 @@ def skewed_draws(
 
     A skewed number's standardised normal draw is read as a score on its path, so its quantiles are
     its profile-likelihood limits. A draw that falls beyond a boundary moves to the nearest point on
-    it, as an estimate would.
+    it, as an estimate would. If the likelihood has a bent ridge, the draws bend with it.
 
     Args:
         x: The free numbers at the maximum.
@@ -25,7 +25,9 @@ def skewed_draws(
         rng: The source of random numbers.
         count: How many draws to make.
     """
-    paths = departures.paths
+    paths, bend = departures.paths, departures.bend
+    if bend:  # A number that followed its own profile would leave the ridge.
+        paths = {index: path for index, path in paths.items() if index not in bend.on_ridge}
     if departures.has_bent_ridge:
         raise ValueError(
             "The likelihood is high only along a curved ridge, so draws around the estimates would "
@@ -43,6 +45,8 @@ def skewed_draws(
     ends = np.reshape([paths[index].scores[[0, -1]] for index in inside], (-1, 2))
     _move_within(normal, np.concatenate([-axes.T, axes.T]), np.r_[-ends[:, 0], ends[:, 1]])
     draws, scores = x + normal @ root, normal @ axes
+    if bend:
+        draws += bend.shifts(normal)
 
     # The covariance holds an estimate on a boundary fixed. Half of the draws move it inside along
     # its path, and the other numbers move with it.
