@@ -43,27 +43,38 @@ def entrywise_pairs(
             trace = run_model()
         return {name: jnp.asarray(trace[name]["value"]) for (name, _), _ in candidates}
 
-    derivative = jit_for(0, lambda direction: jax.jvp(results, (sources,), (direction,))[1])
+    derivative = jit_for(0, lambda point, direction: jax.jvp(results, (point,), (direction,))[1])
 
-    def slopes(name: str, direction: np.ndarray) -> Arrays:
+    def slopes(name: str, value: np.ndarray, direction: np.ndarray) -> Arrays:
         tangents = {other: np.zeros(x.shape, x.dtype) for other, x in sources.items()}
         tangents[name][...] = direction
-        return jax.device_get(derivative(tangents))
+        return jax.device_get(derivative({**sources, name: jnp.asarray(value)}, tangents))
 
     rng, found = np.random.default_rng(0), []
     for source in dict.fromkeys(source for _, source in candidates):
         name, axis = source
         direction = rng.uniform(1, 2, sources[name].shape)
         factors = rng.normal(size=direction.shape[axis])
+        scaled = np.moveaxis(np.moveaxis(direction, axis, -1) * factors, -1, axis)
+        # Sorting has a diagonal Jacobian where the entries happen to be in order, but not also
+        # where they are reversed. The model may be undefined there, which counts for nothing.
+        values = np.asarray(sources[name]), np.flip(np.asarray(sources[name]), axis)
         try:
-            plain = slopes(name, direction)
-            scaled = slopes(name, np.moveaxis(np.moveaxis(direction, axis, -1) * factors, -1, axis))
+            each = [slopes(name, x, step) for x in values for step in (direction, scaled)]
         except (TypeError, ValueError):  # a callback or a custom_vjp has no such derivative
             return []
         for result in (result for result, other in candidates if other == source):
-            before, after = (np.moveaxis(x[result[0]], result[1], -1) for x in (plain, scaled))
+            by_entry = np.moveaxis(np.stack([x[result[0]] for x in each], -1), result[1], -1)
+            before, after, *if_reversed = np.moveaxis(by_entry, -2, 0)
             uses_every_entry = before.reshape(-1, direction.shape[axis]).any(axis=0).all()
-            if uses_every_entry and np.allclose(after, before * factors, _TOLERANCE, atol=0):
+            is_diagonal = all(
+                np.allclose(second, first * factors, _TOLERANCE, atol=0)
+                for first, second in (
+                    (before, after),
+                    np.nan_to_num(if_reversed, posinf=0, neginf=0),
+                )
+            )
+            if uses_every_entry and is_diagonal:
                 found.append((result, source))
     return found
 

@@ -79,6 +79,7 @@ def test_a_deterministic_site_takes_the_labels_of_what_it_follows_entry_by_entry
             "of_total": 2 * total,
             "of_arm": arm * theta[0],
             "backwards": theta[::-1],
+            "sorted": jnp.sort(theta),  # which happens to leave a nested theta as it is
             "cumulative": jnp.cumsum(theta),
             "partly": jnp.array([theta[0], 1.0]),
             "of_both": rate * beta,
@@ -90,7 +91,9 @@ def test_a_deterministic_site_takes_the_labels_of_what_it_follows_entry_by_entry
     rows = list(range(20))
     expected = {name: [NODES] for name in ("tau", "of_given", "of_total")}
     expected |= {"by_row": [rows, NODES], "turned": [COLUMNS, rows], "ratio": [list("abc")]}
-    expected |= {name: [[0, 1]] for name in ("of_arm", "backwards", "cumulative", "partly")}
+    expected |= {
+        name: [[0, 1]] for name in ("of_arm", "backwards", "sorted", "cumulative", "partly")
+    }
     expected |= {"of_both": [[0, 1, 2]]}
     assert {name: labels(data, name) for name in expected} == expected
 
