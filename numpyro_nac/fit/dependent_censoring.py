@@ -49,7 +49,9 @@ def terminal_columns(fitted: FittedJoint) -> np.ndarray:
         rows = np.flatnonzero(could_censor)
         times = value[rows, column]
         is_at_end = np.isclose(times, end[rows], rtol=_SAME_TIME, atol=0)
-        is_common = is_at_end.sum() > len(times) / 2
+        # Most events must tie, over and above those that rounding would make tie anyway.
+        by_chance = _chance_of_ending_at(times, value[right[:, column], column]).sum()
+        is_common = is_at_end.sum() - by_chance > (len(times) - by_chance) / 2
         has_many_times = len(np.unique(times[is_at_end])) >= _MANY_TIMES
         # With only a few distinct times, ties are common. But if follow-up were independent, some
         # rows would be followed beyond their event.
@@ -58,6 +60,13 @@ def terminal_columns(fitted: FittedJoint) -> np.ndarray:
         if (is_common and has_many_times) or is_always:
             found.append(column)
     return np.array(found, int)
+
+
+def _chance_of_ending_at(times: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Return, among the ``ends`` of follow-up that reach each time, the share that stop at it."""
+    ends = np.sort(ends)
+    before, through = (np.searchsorted(ends, times, side) for side in ("left", "right"))
+    return (through - before) / np.maximum(len(ends) - before, 1)
 
 
 def hidden_by_censoring(fitted: FittedJoint) -> np.ndarray:

@@ -122,6 +122,16 @@ def test_residuals_of_true_gap_times_stay_in_their_band():
         draw(plots.residuals, TRUE, value[:, ::-1], **{k: x[:, ::-1] for k, x in masks.items()})
 
 
+def test_ties_from_rounding_are_not_taken_for_competing_risks():
+    complete = np.ceil(4 * clayton_times(2.5, (2000, 2)))
+    end = np.random.default_rng(1).integers(1, 9, (2000, 1)).astype(float)
+    table = follow_up_of(np.minimum(complete, end), None, right_censored=complete > end)
+    assert table.censor(complete + 100).right_censored.all()
+    value, masks = semi_competing(complete, end)
+    with pytest.raises(ValueError, match="Events in 'b' censor"):
+        follow_up_of(value, None, **masks)
+
+
 def test_dependent_censoring_is_found_beside_a_marker_and_in_coarse_times():
     complete, end = clayton_times(2.0, (300, 2)), np.random.default_rng(1).uniform(0, 3, (300, 1))
     for censor, message in (semi_competing, "competing risks"), (gaps, "gap times"):
