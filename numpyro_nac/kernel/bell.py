@@ -29,6 +29,7 @@ from numpyro_nac.kernel.series import (
     log_combined_rate,
     log_factorials,
     log_growth,
+    multiply,
     restep,
 )
 from numpyro_nac.kernel.shapes import Batched, NodeValues, Polynomials
@@ -208,18 +209,35 @@ def _tabulate(
 
 # Power projection finds sum_j weights[j] [x^j] H^k for every k, with H = x * increments. It goes by
 # the residues r[k, i] = sum_j weights[i + j] [x^j] H^k, each a correlation of the one before.
-_Projection = tuple[Array, Callable[[Array], Array]]
-"""r[:, 0], and the map from a series s to sum_j s[j] r[:-1, j + 1]."""
+_Projection = tuple[Array, Callable[[Array], Array], Callable[[Array], Array]]
+"""r[:, 0]; the map from a series s to sum_j s[j] r[:-1, j + 1]; and r[:, 0] for other weights."""
 
 
 def _project_in_loop(weights: Polynomials, increments: Polynomials) -> _Projection:
-    degree = len(increments)
+    """Find only every m-th residue, and take its products with the first m powers of H.
 
-    def next_power(residue: Array, _: None) -> tuple[Array, Array]:
-        return correlate(increments, pad(residue[1:], 0, degree)), residue
+    With m near the root of the degree, that takes 2 m products of series in place of m^2.
+    """
+    degree, first = len(increments), pad(increments, 1, 0)
+    stride = math.ceil(math.sqrt(degree + 1))
+    one = pad(jnp.ones_like(first[:1]), 0, degree)
+    last, later = lax.scan(
+        lambda power, _: (multiply(power, first), power), first, length=stride - 1
+    )
+    lower_powers = jnp.moveaxis(jnp.concatenate([one[None], later]), 0, 1)
 
-    residues = lax.scan(next_power, weights, length=degree + 1)[1]
-    return residues[:, 0], lambda s: lax.map(lambda r: correlate(s, r[1:])[0], residues[:-1])
+    def project(weights: Polynomials) -> Polynomials:
+        def leap(residue: Array, _: None) -> tuple[Array, Array]:
+            products = correlate(lower_powers, residue[:, None])[0]
+            return correlate(last, pad(residue, 0, degree)), products
+
+        found = lax.scan(leap, weights, length=degree // stride + 1)[1]
+        return found.reshape(-1, *weights.shape[1:])[: degree + 1]
+
+    def against_residues(series: Polynomials) -> Polynomials:
+        return project(correlate(series, pad(weights[1:], 0, degree)))[:-1]
+
+    return project(weights), against_residues, project
 
 
 def _project_unrolled(weights: Polynomials, increments: Polynomials) -> _Projection:
@@ -230,7 +248,11 @@ def _project_unrolled(weights: Polynomials, increments: Polynomials) -> _Project
         residues.append(correlate(increments[:size], tail[: 2 * size - 1]))
         tails.append(tail[:degree])
     constant_terms = jnp.concatenate([residue[:1] for residue in residues])
-    return constant_terms, lambda s: jnp.stack([jnp.sum(s * tail, 0) for tail in tails])
+    return (
+        constant_terms,
+        lambda series: jnp.stack([jnp.sum(series * tail, 0) for tail in tails]),
+        lambda others: _project_unrolled(others, increments)[0],
+    )
 
 
 def _project(weights: Polynomials, increments: Polynomials) -> _Projection:
@@ -248,12 +270,12 @@ def _project_on_powers_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     (weights, increments), (d_weights, d_increments) = primals, tangents
-    projection, against_residues = _project(weights, increments)
+    projection, against_residues, project = _project(weights, increments)
     tangent = jnp.zeros_like(weights)
     if not isinstance(d_increments, SymbolicZero):
         # d H^k = k H^(k - 1) dH, and the residues already hold the rest.
         moved = against_residues(d_increments)
         tangent += degrees(len(weights), weights[0]) * pad(moved, 1, 0)
     if not isinstance(d_weights, SymbolicZero):
-        tangent += _project(d_weights, increments)[0]
+        tangent += project(d_weights)
     return projection, tangent
