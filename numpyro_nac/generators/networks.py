@@ -63,8 +63,7 @@ class Network(NamedTuple):
         return cls(power, jnp.exp(log_mix), log_scales, a, b, jnp.exp(log_mix + log_scales) / a)
 
     def units(self) -> "Units":
-        rates = jnp.exp(-lax.stop_gradient(self.log_scales))
-        return Units(self.weights, self.a, self.log_scales, rates)
+        return Units(self.weights, self.a, self.log_scales, jnp.exp(-self.log_scales))
 
     def expand(self, log_t: Array, order: int) -> Expansion:
         """log h, or log psi at the root."""
@@ -105,7 +104,7 @@ class Units(NamedTuple):
     a: Array
     log_scales: Array
     rates: Array
-    """1 / scale, as a constant: derivatives go through ``log_scales``."""
+    """1 / scale. It keeps its derivative, since inside ``scan`` JAX may drop a custom rule."""
 
     def bases(self, log_w: Array) -> tuple[Array, Array, Array]:
         """log(1 + w / scale) and its slope in log w, with w raised to a floor; and the excess."""
@@ -269,7 +268,7 @@ def _grow(a: Array, log_bases: Array) -> tuple[Array, Array, Array]:
     The floor is e^-top on an edge, and 1 at the root. The difference keeps its digits.
     """
     growth = a * log_bases
-    top = _over_units(jnp.maximum, growth)
+    top = _over_units(jnp.maximum, lax.stop_gradient(growth))
     origin = jnp.minimum(top, 0.0)
     powers, floor = once((jnp.exp(growth - top), jnp.exp(origin - top)))
     # expm1 without a second exponential, by the Pade approximant e^x = (even + odd) / (even - odd)
