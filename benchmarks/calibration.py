@@ -57,7 +57,7 @@ def visit(key: Array, time: Array) -> Seen:
     """Each row has visits at a spacing of its own, until every event has been found."""
     gap = jax.random.uniform(key, (len(time), 1), minval=0.2, maxval=0.6)
     last = jnp.floor(time / gap) * gap
-    return last, {"interval_censored": True, "upper": last + gap, "num_points": 256}
+    return last, {"interval_censored": True, "upper": last + gap}
 
 
 FIVE = nac.Tree([0, [1, 2], [3, 4]])

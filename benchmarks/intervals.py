@@ -12,7 +12,7 @@ from workloads import PANELS, WORKLOADS, Workload, compile_call, fastest, use_on
 
 import numpyro_nac as nac
 
-ROWS, BINS, TURNS = 128, 10, 20
+ROWS, BINS, TURNS = 128, 10, 10
 COHORT = WORKLOADS["cohort"]
 Compiled = tuple[Callable[[], Any], float]
 
@@ -27,13 +27,13 @@ def compile_observed(family: str) -> Compiled:
     return compile_call(jax.value_and_grad(total), COHORT.theta(family), COHORT.cells()[0])
 
 
-def compile_intervals(family: str, groups: tuple[int, ...], num_points: int | None) -> Compiled:
+def compile_intervals(family: str, groups: tuple[int, ...]) -> Compiled:
     """Every cell is known to a tenth of its range."""
     workload = Workload(groups, ROWS)
     tree, lower = nac.Tree(workload.spec()), np.floor(workload.cells()[0] * BINS) / BINS
 
     def total(theta: Array, lower: Array, upper: Array) -> Array:
-        options = {"interval_censored": True, "upper": upper, "num_points": num_points}
+        options = {"interval_censored": True, "upper": upper}
         copula = nac.NestedArchimedean(tree, getattr(nac, family)(theta), **options)
         return copula.log_prob(lower).sum()
 
@@ -50,9 +50,9 @@ def main() -> None:
     observed, _ = compile_observed(options.family)
     print(f"JAX {jax.__version__}; simulated cells.")
     scales = (0.5, 2, 4) if options.growth else ()
-    for scale, num_points in [(1, None), (1, 256), *((scale, 256) for scale in scales)]:
+    for scale in (1, *scales):
         groups = tuple(round(size * scale) for size in PANELS)
-        intervals, compile_seconds = compile_intervals(options.family, groups, num_points)
+        intervals, compile_seconds = compile_intervals(options.family, groups)
         value, gradient = intervals()
         if not (np.isfinite(value) and np.isfinite(gradient).all()):
             raise FloatingPointError("A result is not finite.")
@@ -61,7 +61,7 @@ def main() -> None:
         turns *= 1e6 / np.array([ROWS, COHORT.rows])
         (row, observed_row), ratios = turns.min(axis=0), turns[:, 0] / turns[:, 1]
         print(
-            f"{sum(groups):3} intervals, num_points={num_points!s:4} {row:6.0f} us a row, "
+            f"{sum(groups):3} intervals, {row:6.0f} us a row, "
             f"{row / observed_row:4.0f} observed rows of {observed_row:.2f} us "
             f"(by turn {ratios.min():.0f} to {ratios.max():.0f}, median {np.median(ratios):.0f}); "
             f"{compile_seconds:.0f} s to compile; log-likelihood a row {value / ROWS:.8f}",

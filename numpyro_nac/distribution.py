@@ -9,7 +9,6 @@ import copy
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Integral
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import jax.numpy as jnp
@@ -70,10 +69,10 @@ class NestedArchimedean(copies.Stackable):
             layout are not such rows, so they are refused unless their columns are independent.
         max_two_sided: The most cells in a row that are interval-censored, or censored against the
             copula's natural side (which is right if ``survival``, and left if not). Discrete cells
-            count too, and so do those with an entry and no ``survival``. It is needed only if the
-            masks are traced, as in a minibatch, and ``num_points`` is not given.
-        num_points: Integrate rows with many two-sided cells at about this many likelihoods a row,
-            and accept the error, which ``log_prob_error`` states. None holds every row to 1e-4.
+            count too, and so do those with an entry and no ``survival``. If the masks are traced,
+            as in a minibatch, every row pays for the most that it could have. Stating 8 or fewer
+            saves time then, and a tree of more than 300 columns needs it.
+        num_points: It is accepted and has no effect, since every row gets full accuracy.
         validate_args: Whether to report faults in concrete input. They give -inf either way.
 
     >>> from numpyro_nac import Clayton, Tree
@@ -84,9 +83,8 @@ class NestedArchimedean(copies.Stackable):
 
     # Pickles hold these names.
     pytree_data_fields = ("_generators", "_margins", "_censoring")
-    pytree_aux_fields = ("tree", "survival", "num_points", "_most_two_sided", "_most_in_orthant")
+    pytree_aux_fields = ("tree", "survival", "_most_two_sided", "_most_in_orthant")
     survival: Survival
-    num_points: int | None = None
     # Kept out of the pytree, where new labels would mean a new compilation.
     _labels: dict[str, Labels] = {}
     # By argument, the masked entries that count as missing if ``value`` is masked there too.
@@ -110,14 +108,6 @@ class NestedArchimedean(copies.Stackable):
         validate_args: bool | None = None,
     ) -> None:
         require_tree(tree)
-        if num_points is not None:
-            if (
-                isinstance(num_points, bool)
-                or not isinstance(num_points, Integral)
-                or num_points < 1
-            ):
-                raise ValueError(f"num_points is {num_points!r}. Pass a whole number, such as 256.")
-            self.num_points = int(num_points)
         self.tree, self.survival = tree, read_survival(survival, tree)
         if not is_double():
             _warn_of_float32()
@@ -271,8 +261,8 @@ class NestedArchimedean(copies.Stackable):
     @property
     def _joint(self) -> Joint:
         bounds = self._censoring.upper, self._censoring.left_censored, self._censoring.entry
-        options = self.survival, self.num_points, any(bound is not None for bound in bounds)
-        return Joint(self.tree, self._generators, self._margins, *options)
+        has_ranges = any(bound is not None for bound in bounds)
+        return Joint(self.tree, self._generators, self._margins, self.survival, has_ranges)
 
     @property
     def _censored(self) -> CensoredJoint:

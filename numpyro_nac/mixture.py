@@ -116,11 +116,6 @@ class Mixture(copies.Stackable):
     def has_rsample(self) -> bool:
         return False
 
-    @property
-    def num_points(self) -> int | None:
-        """The least of the components'; None if none has any."""
-        return min((c.num_points for c in self.components if c.num_points), default=None)
-
     def validate_args(self, strict: bool = True) -> None:
         """Raise for weights that are no simplex, and for margins or masks that differ."""
         if is_concrete(self.weights):

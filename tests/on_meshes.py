@@ -57,8 +57,6 @@ def many_intervals(shared, time, censored, age):
         right_censored=censored,
         interval_censored=~censored & is_time,
         upper=value + 0.25,
-        max_two_sided=15,
-        num_points=256,
     )
     return joint.log_prob(value)
 

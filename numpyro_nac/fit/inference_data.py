@@ -16,7 +16,6 @@ from numpyro.infer import MCMC
 from numpyro_nac.arrays.concrete import is_concrete
 from numpyro_nac.fit.arviz_container import Groups, as_container
 from numpyro_nac.fit.axes import Axes
-from numpyro_nac.fit.integration_error import integration_problem
 from numpyro_nac.fit.keywords import UNSET, Unset, offer
 from numpyro_nac.fit.latents import differs
 from numpyro_nac.fit.mle import MLEFit
@@ -49,7 +48,6 @@ from numpyro_nac.tree import Tree, require_tree
 # These prefixes keep a replay's other results apart from its sites.
 _PRIOR = " log-prior of "
 _CHECKSUM = " sum of the values of "  # which tells whether they are data
-_DRAWS_CHECKED = 4  # for the error of num_points
 
 
 def to_arviz(
@@ -160,7 +158,6 @@ def to_arviz(
     latent_data = [name for name in sums if np.ptp(sums[name])]
     if log_likelihood:
         _report_latent_data(latent_data, observed)
-        _warn_of_integration_error(posterior, trace)
     if isinstance(fit, MCMC):
         _warn_of_uncollected_divergences(fit, posterior.stats)
     values = {name: x.reshape(*posterior.shape, *x.shape[1:]) for name, x in values.items()}
@@ -277,13 +274,6 @@ def _report_latent_data(names: Sequence[str], observed: Collection[str]) -> None
     if len(names) == len(observed):
         raise ValueError(f"{message} Otherwise pass log_likelihood=False.")
     warnings.warn(f"{message} The log_likelihood group has only the other sites.", stacklevel=3)
-
-
-def _warn_of_integration_error(posterior: Posterior, trace: Mapping[str, Site]) -> None:
-    positions = np.unique(np.linspace(0, len(posterior) - 1, _DRAWS_CHECKED).astype(int))
-    points = map(posterior.draw, positions.tolist())
-    if problem := integration_problem(trace, posterior.trace, points):
-        warnings.warn(problem, stacklevel=3)
 
 
 def _warn_of_uncollected_divergences(mcmc: MCMC, stats: Arrays) -> None:

@@ -197,8 +197,8 @@ def count_cells(trace: Mapping[str, Site]) -> float:
 
 
 def _cost_of_a_cell(joint: NestedArchimedean) -> float:
-    """Each two-sided cell doubles the corners, and a row's series grow with dim squared."""
-    return 2.0 ** min(parts_of(joint).most_two_sided, 30) * max(1, joint.tree.dim / 16)
+    """Each two-sided cell doubles the work until the row is integrated, and series cost dim^2."""
+    return 2.0 ** min(parts_of(joint).most_two_sided, 9) * max(1, joint.tree.dim / 16)
 
 
 def map_draws(

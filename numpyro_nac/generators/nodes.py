@@ -107,6 +107,11 @@ class NodeGenerators:
         return all(group.is_exact for group in self.groups)
 
     @property
+    def are_independent(self) -> bool:
+        """Whether every node has the independence generator."""
+        return all(getattr(group, "is_independence", False) for group in self.groups)
+
+    @property
     def work_in_shares(self) -> bool:
         """Whether each node's variable is taken as t over its own value."""
         return len(self.groups) == 1 and self.groups[0].works_in_shares

@@ -100,33 +100,33 @@ def running_product(factors: Coefficients) -> Coefficients:
     return jnp.concatenate([earlier, last[None]])
 
 
-def _powers(x: Batched, size: int) -> Coefficients:
+def powers(x: Batched, size: int) -> Coefficients:
     """1, x, ..., x^(size - 1) by repeated squaring, which is one fused loop."""
     k, x = degrees(size, x).astype(int), once(x)
-    powers = jnp.ones_like(x)[None]
+    result = jnp.ones_like(x)[None]
     for bit in range((size - 1).bit_length()):
-        powers, x = powers * jnp.where(k // 2**bit % 2 == 1, x, 1.0), x * x
-    return once(powers[:size])
+        result, x = result * jnp.where(k // 2**bit % 2 == 1, x, 1.0), x * x
+    return once(result[:size])
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def capped_powers(log_x: Batched, size: int) -> Coefficients:
     """1, x, ..., x^(size - 1), saturating as ``capped_exp`` does, at a fraction of its cost."""
-    return jnp.minimum(_powers(jnp.exp(log_x), size), math.sqrt(jnp.finfo(log_x.dtype).max))
+    return jnp.minimum(powers(jnp.exp(log_x), size), math.sqrt(jnp.finfo(log_x.dtype).max))
 
 
 @capped_powers.defjvp
 def _capped_powers_jvp(
     size: int, primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[Array, Array]:
-    powers = capped_powers(*primals, size)
-    return powers, times(tangents[0], degrees(size, primals[0]) * powers)
+    result = capped_powers(*primals, size)
+    return result, times(tangents[0], degrees(size, primals[0]) * result)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def evaluate_polynomials(table: np.ndarray, x: Batched) -> Coefficients:
     """sum_j table[k, j] x^j, for each k."""
-    return jnp.tensordot(table.astype(x.dtype), _powers(x, table.shape[1]), 1, precision="highest")
+    return jnp.tensordot(table.astype(x.dtype), powers(x, table.shape[1]), 1, precision="highest")
 
 
 @evaluate_polynomials.defjvp

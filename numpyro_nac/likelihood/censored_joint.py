@@ -11,6 +11,7 @@ from numpyro_nac.arrays.concrete import AnyArray, is_concrete
 from numpyro_nac.likelihood import counts, prognosis
 from numpyro_nac.likelihood.atoms import row_cells
 from numpyro_nac.likelihood.censoring import Cells, Censoring
+from numpyro_nac.likelihood.independent import is_product_of_masses, log_product_of_masses
 from numpyro_nac.likelihood.joint import Joint, log_mass, log_mass_error
 from numpyro_nac.likelihood.residuals import rosenblatt
 from numpyro_nac.likelihood.values import find_bad_cells
@@ -52,7 +53,10 @@ class CensoredJoint(NamedTuple):
 
     def log_prob(self, value: Array) -> Array:
         cells, is_bad = self.cells(value)
-        result = log_mass(self.joint, cells, self.most_two_sided)
+        if is_product_of_masses(self.joint, self.censoring):
+            result = log_product_of_masses(self.joint, value, self.censoring.mask("missing"))
+        else:
+            result = log_mass(self.joint, cells, self.most_two_sided)
         if self.censoring.entry is not None:  # left truncation: divide by P(all X > entry)
             log_seen = self.log_orthant(self.floor, above=True)
             result, is_bad = result - log_seen, is_bad | (log_seen == -jnp.inf)

@@ -10,9 +10,6 @@ from numpyro_nac.likelihood import limits
 from numpyro_nac.likelihood.censoring import MASKS, Censoring
 from numpyro_nac.likelihood.joint import Joint
 
-# Up to this many columns, traced masks simply pay for every corner.
-_FEW_COLUMNS = 4
-
 
 def bound_two_sided(joint: Joint, censoring: Censoring, stated: int | None) -> int | None:
     """A bound that still holds once the masks are traced. It is None if there can be none."""
@@ -34,7 +31,7 @@ def bound_two_sided(joint: Joint, censoring: Censoring, stated: int | None) -> i
             survival
         )
         hidden = _most_in_a_row(joint, mask & ~joint.two_sided_by_value)
-        if hidden > _FEW_COLUMNS and joint.num_points is None:
+        if hidden > limits.MOST_FOR_CORNERS and tree.dim > limits.MOST_COLUMNS_FOR_FRAILTIES:
             raise ValueError(_hidden_count(joint))
     count = most_two_sided(joint, mask) if stated is None else min(stated, tree.dim)
     limits.refuse_many_two_sided(tree, count)
@@ -62,7 +59,7 @@ def _hidden_count(joint: Joint) -> str:
     else:
         cells = "Each interval, and each cell that is censored against its column's natural side,"
     return (
-        f"{cells} adds to its row's cost, and traced masks hide how many there are. Pass "
-        "max_two_sided=k, the most such cells in any row, discrete ones included, or num_points. "
-        "For right-censored times, survival=True needs none."
+        f"{cells} is two-sided. A tree this large takes only {limits.MOST_FOR_CORNERS} such cells "
+        "in a row, and traced masks hide how many there are. Pass max_two_sided=k, the most in any "
+        "row, discrete ones included. For right-censored times, survival=True needs none."
     )

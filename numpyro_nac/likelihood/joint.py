@@ -48,7 +48,6 @@ class Joint:
     generators: NodeGenerators
     margins: Margins
     survival: Survival = field(metadata={"static": True})
-    num_points: int | None = field(default=None, metadata={"static": True})
     has_ranges: bool = field(default=False, metadata={"static": True})
     """Whether masks or an entry may give a cell two finite bounds."""
 
@@ -133,8 +132,7 @@ def log_mass(joint: Joint, cells: Cells, most_two_sided: int | None) -> Array:
             f"The probability of row {', '.join(map(str, row)) or 0} has lost its digits, or the "
             "row has more two-sided cells than max_two_sided. Its corners may cancel, a parameter "
             "may be huge, or a margin or generator that is given as a formula may be too far in "
-            "its tail. With many two-sided cells, num_points accepts a larger error, which "
-            "log_prob_error states. docs/limits.md has the remedy for each."
+            "its tail. docs/limits.md has the remedy for each."
         )
     return result
 
@@ -146,7 +144,7 @@ def log_mass_error(joint: Joint, cells: Cells, most_two_sided: int | None) -> Ar
     if not counts.any():
         return jnp.zeros(())
     boxes, _, width_error = make_boxes(joint, view)
-    error = _by_row(joint, boxes, counts, True, not is_concrete(view.two_sided))[1] + width_error
+    error = _by_row(joint, boxes, counts)[1] + width_error
     return jax.lax.stop_gradient(jnp.where(view.is_possible, error, 0.0))
 
 
@@ -166,13 +164,12 @@ def log_mass_and_lost(
     if needs_guard and np.broadcast_shapes(is_valid.shape, rows) == rows:
         hold = partial(hold_unless, jnp.broadcast_to(is_valid, rows))
         view = view._replace(loglog_u=hold(view.loglog_u), log_u=jax.tree.map(hold, view.log_u))
-    are_bounds = counts is not None or not is_concrete(view.two_sided)
     if counts is None:
         counts = count_two_sided(joint, view.two_sided, most_two_sided)
     refuse_many_two_sided(joint.tree, int(counts.max(initial=0)))
     is_lost: Mask
     if counts.any():
-        result, is_lost = _log_box_mass(joint, view, counts, are_bounds)
+        result, is_lost = _log_box_mass(joint, view, counts)
     else:
         # A row's series grow with the square of its length, past an empirical 16 columns.
         work = math.prod(shape) * joint.tree.dim * max(1, joint.tree.dim / 16)
@@ -267,30 +264,24 @@ def _loglog_level(joint: Joint, side: Side) -> Array:
     return jnp.where(side.is_inside, loglog_u, -jnp.inf)
 
 
-def _log_box_mass(
-    joint: Joint, view: View, counts: np.ndarray, are_bounds: bool
-) -> tuple[Array, Array]:
+def _log_box_mass(joint: Joint, view: View, counts: np.ndarray) -> tuple[Array, Array]:
     """The copula's part of ``log_mass``, and the rows where it cannot be trusted."""
     boxes, log_jacobian, width_error = make_boxes(joint, view)
-    result, error = _by_row(joint, boxes, counts, states_error=False, are_bounds=are_bounds)
+    result, error = _by_row(joint, boxes, counts)
     if not result.size:
         return result, jnp.zeros(result.shape, bool)
     errors = error, width_error, boxes.two_sided, counts
     return _check_digits(result, log_jacobian, view.loglog_u, *errors, cells=view.loglog_u.size)
 
 
-def _by_row(
-    joint: Joint, boxes: Boxes, counts: np.ndarray, states_error: bool, are_bounds: bool
-) -> tuple[Array, Array]:
+def _by_row(joint: Joint, boxes: Boxes, counts: np.ndarray) -> tuple[Array, Array]:
     """``log_box_mass`` for any leading axes."""
     shape = jnp.broadcast_shapes(boxes.log_t.shape[:-1], joint.generators.batch_shape)
     if not math.prod(shape):
         return jnp.zeros(shape), jnp.zeros(shape)
     rows = Boxes(*(array.reshape(-1, joint.tree.dim) for array in boxes))
     generators, counts = joint.generators.as_rows(shape), np.broadcast_to(counts, shape).ravel()
-    result, error = log_box_mass(
-        joint.tree, generators, rows, counts, joint.num_points, states_error, are_bounds
-    )
+    result, error = log_box_mass(joint.tree, generators, rows, counts)
     return result.reshape(shape), error.reshape(shape)
 
 

@@ -20,8 +20,8 @@ def refuse_many_two_sided(tree: Tree, count: int) -> None:
     if count > MOST_FOR_CORNERS and tree.dim > MOST_COLUMNS_FOR_FRAILTIES:
         raise ValueError(
             f"A row has {count} two-sided cells. In a tree of more than "
-            f"{MOST_COLUMNS_FOR_FRAILTIES} columns the limit is {MOST_FOR_CORNERS} such cells, "
-            "with or without num_points. Flip survival, or sample the times in those cells: see "
+            f"{MOST_COLUMNS_FOR_FRAILTIES} columns the limit is {MOST_FOR_CORNERS} such cells. "
+            "Flip survival, or sample the times in those cells: see "
             "'Latent times' in docs/censoring.md."
         )
 

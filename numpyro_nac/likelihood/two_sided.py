@@ -1,100 +1,80 @@
 """The mass of rows that have two-sided cells: choose a method for each row.
 
-Corners cost 2^k for k such cells, and cancel if many are narrow. Integrating over the frailties has
-a cost that is polynomial, and fails only where the cells are very wide and the dependence is
-extreme. So few cells go by corners and many by frailties, and corners are the last resort.
+A sum of corners costs 2^k observed rows for k such cells. An integral over the frailties costs a
+few hundred, whatever k is. So rows with few such cells go by corners, and the others by the
+integral. Independent cells need neither, since their masses multiply.
 """
 
-import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from numpyro_nac.arrays.eager import is_staged
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel.rows import map_rows_with_notes, rows_first
 from numpyro_nac.likelihood import corners, frailties
-from numpyro_nac.likelihood.boxes import Boxes, most_error
-from numpyro_nac.likelihood.limits import MOST_COLUMNS_FOR_FRAILTIES, MOST_FOR_CORNERS
+from numpyro_nac.likelihood.boxes import Boxes
+from numpyro_nac.likelihood.limits import MOST_COLUMNS_FOR_FRAILTIES
+from numpyro_nac.numerics.logspace import Level
 from numpyro_nac.tree import Tree
 
 # Up to this many two-sided cells, corners are the cheaper method.
 _FEW = 8
 # Rows are summed all at once if they have this few two-sided cells, or this few cells of corners.
 _VERY_FEW, _MOST_CELLS_AT_ONCE = 3, 2**21
-# Kernels for each node, over the square root of its order: with no ``num_points``, and at 256.
-_FULL_DENSITY, _DENSITY_AT_256 = 11.0, 2.5
 _BLOCK_SIZE = 8
 
 
-class _Plan(NamedTuple):
-    """What a block of rows may need."""
-
-    few: int
-    """Rows with up to this many two-sided cells go by corners; -1 if there are none."""
-    density: float
-    """For the other rows; 0 if there are none."""
-    last_resort: int
-    """Rows with up to this many go by corners if their error is too large; or -1."""
-    states_error: bool
-
-
 def log_box_mass(
-    tree: Tree,
-    generators: NodeGenerators,
-    boxes: Boxes,
-    counts: np.ndarray,
-    num_points: int | None = None,
-    states_error: bool = False,
-    are_bounds: bool = True,
+    tree: Tree, generators: NodeGenerators, boxes: Boxes, counts: np.ndarray
 ) -> tuple[Array, Array]:
-    """Each row's log mass, and an estimate of its error.
+    """Return each row's log mass, and an estimate of its error.
 
-    ``counts`` has each row's number of two-sided cells, or a bound on it. The error that
-    ``num_points`` accepts is left out, unless ``states_error``.
+    ``counts`` has each row's number of two-sided cells, or a bound on it.
     """
-    most = int(counts.max())
-    # Rows with up to this many two-sided cells must be exact.
-    exact = min(int(math.log2(num_points or 2**most)), MOST_FOR_CORNERS, most)
-    few = _FEW if tree.dim <= MOST_COLUMNS_FOR_FRAILTIES else MOST_FOR_CORNERS
+    if generators.are_independent:
+        return _log_product(boxes)
+    is_integrated = (counts > _FEW) & (tree.dim <= MOST_COLUMNS_FOR_FRAILTIES)
+    # A second method doubles the time to compile, which pays only if it takes most of the rows.
+    if np.mean(is_integrated) > 0.5:
+        return frailties.log_box_mass(tree, generators, boxes)
     is_at_once = counts <= _FEW
     if np.sum(2.0 ** counts[is_at_once]) * tree.dim > _MOST_CELLS_AT_ONCE:
         is_at_once &= counts <= _VERY_FEW
     if is_at_once.all():
         return corners.log_box_mass(tree, generators, boxes, counts)
 
-    simple, others = np.flatnonzero(is_at_once), np.flatnonzero(~is_at_once)
-    others = others[np.argsort(counts[others], kind="stable")]
-    least = 0 if are_bounds else counts[others[0]]
-    plan = _Plan(
-        min(few, most) if least <= few else -1,
-        _density(num_points) if most > few else 0.0,
-        exact if few < exact and least <= exact else -1,
-        states_error or num_points is None,
-    )
-    if not len(simple) and not np.ptp(counts):
-        return _in_blocks(tree, plan, generators, boxes)
+    def log_mass_of(rows: np.ndarray) -> tuple[Array, Array]:
+        own = _take(generators, boxes, rows) if np.ptp(counts) else (generators, boxes)
+        if is_at_once[rows[0]]:
+            return corners.log_box_mass(tree, *own, counts[rows])
+        if is_integrated[rows[0]]:
+            return frailties.log_box_mass(tree, *own)
+        return _corners_in_blocks(tree, int(counts[rows].max()), *own)
+
+    by_count = np.argsort(counts, kind="stable")
+    masks = is_at_once, is_integrated, ~is_at_once & ~is_integrated
+    groups = [by_count[mask[by_count]] for mask in masks if mask.any()]
+    if not np.ptp(counts):  # the rows stay in place, so that sharded rows stay on their devices
+        return log_mass_of(by_count)
     if not is_staged():  # round sizes, so that other masks seldom need another program
-        simple, others = (np.resize(rows, _round_up(len(rows))) for rows in (simple, others))
-    results = [_in_blocks(tree, plan, *_take(generators, boxes, others))]
-    if len(simple):
-        results.append(
-            corners.log_box_mass(tree, *_take(generators, boxes, simple), counts[simple])
-        )
-    order = np.unique(np.append(others, simple), return_index=True)[1]
-    log_mass, error = (jnp.concatenate(parts)[order] for parts in zip(*results, strict=True))
+        groups = [np.resize(rows, _round_up(len(rows))) for rows in groups]
+    order = np.unique(np.concatenate(groups), return_index=True)[1]
+    results = zip(*map(log_mass_of, groups), strict=True)
+    log_mass, error = (jnp.concatenate(parts)[order] for parts in results)
     return log_mass, error
 
 
-def _density(num_points: int | None) -> float:
-    """A row's cost grows about as the square of this."""
-    if num_points is None:
-        return _FULL_DENSITY
-    return float(np.clip(_DENSITY_AT_256 * math.sqrt(num_points / 256), 1.5, 30.0))
+@jax.jit
+def _log_product(boxes: Boxes) -> tuple[Array, Array]:
+    """Under independence psi(t) is e^-t, so a two-sided cell has the mass e^-t (1 - e^-width)."""
+    share = Level.from_loglog(jnp.where(boxes.two_sided, boxes.log_width, 0.0)).log_complement
+    log_mass = jnp.sum(jnp.where(boxes.two_sided, share, 0.0) - jnp.exp(boxes.log_t), axis=-1)
+    return log_mass, jnp.zeros_like(log_mass)
 
 
 def _round_up(count: int) -> int:
@@ -110,32 +90,14 @@ def _take(
 
 
 @partial(jax.jit, static_argnums=1)
-def _in_blocks(
-    tree: Tree, plan: _Plan, generators: NodeGenerators, boxes: Boxes
+def _corners_in_blocks(
+    tree: Tree, most: int, generators: NodeGenerators, boxes: Boxes
 ) -> tuple[Array, Array]:
+    """Sum the corners of rows with up to ``most`` two-sided cells, in memory that stays small."""
+
+    def of_block(*block: Any) -> tuple[Array, Array]:
+        generators, boxes = rows_first(block)
+        return corners.log_box_mass_in_chunks(tree, generators, boxes, most)
+
     generators = jax.tree.map(lambda x: x.astype(boxes.log_t.dtype), generators)
-    return map_rows_with_notes(partial(_block, tree, plan), _BLOCK_SIZE, generators, boxes)
-
-
-def _block(tree: Tree, plan: _Plan, *block: Any) -> tuple[Array, Array]:
-    """For generators and boxes with their rows last."""
-
-    generators, boxes = rows_first(block)
-    count, zeros = boxes.two_sided.sum(axis=-1), jnp.zeros_like(boxes.log_t[:, 0])
-    log_mass, error = nothing = zeros, zeros + jnp.inf
-    integrate = partial(frailties.log_box_mass, tree, plan.density, generators, boxes)
-    if plan.few < 0:
-        log_mass, error = integrate()
-    elif plan.density:
-        log_mass, error = lax.cond((count > plan.few).any(), integrate, lambda: nothing)
-    stated = jnp.where(plan.states_error | (error == jnp.inf), error, 0.0)
-    if (most := max(plan.few, plan.last_resort)) < 0:
-        return log_mass, stated
-
-    tolerance = most_error(error.dtype)
-    is_summed = (count <= plan.few) | (error >= tolerance) & (count <= plan.last_resort)
-    chosen = boxes._replace(two_sided=boxes.two_sided & is_summed[:, None])
-    add_up = partial(corners.log_box_mass_in_chunks, tree, generators, chosen, most)
-    summed, sum_error = lax.cond(is_summed.any(), add_up, lambda: nothing)
-    is_summed &= (count <= plan.few) | (sum_error < tolerance)
-    return jnp.where(is_summed, summed, log_mass), jnp.where(is_summed, sum_error, stated)
+    return map_rows_with_notes(of_block, _BLOCK_SIZE, generators, boxes)

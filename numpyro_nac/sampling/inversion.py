@@ -24,12 +24,11 @@ def draw(
     generators: NodeGenerators,
     boxes: Boxes,
     most: int,
-    num_points: int | None,
 ) -> CellValues:
     """log t for every cell, given boxes that have at most ``most`` two-sided cells a row."""
     noise = log_exponentials(key, boxes.log_t.shape)
     if most:  # these go first, so that the others need no corners
-        boxes = draw_two_sided(tree, generators, boxes, noise, most, num_points)
+        boxes = draw_two_sided(tree, generators, boxes, noise, most)
     return _draw_one_sided(tree, generators, boxes, noise)
 
 

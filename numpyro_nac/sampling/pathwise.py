@@ -23,8 +23,8 @@ from numpyro_nac.likelihood.two_sided import log_box_mass
 from numpyro_nac.numerics.logspace import log1mexp
 from numpyro_nac.tree import Tree
 
-# The tree, the most two-sided cells in a row, and ``num_points``.
-_Static = tuple[Tree, int, int | None]
+# The tree, and the most two-sided cells in a row.
+_Static = tuple[Tree, int]
 # What the draws depend on: the generators, and the boxes' log t and log width.
 _Moving = tuple[NodeGenerators, Array, Array]
 # The boxes' observed and two-sided cells.
@@ -37,7 +37,6 @@ def with_derivative(
     generators: NodeGenerators,
     boxes: Boxes | None = None,
     most: int = 0,
-    num_points: int | None = None,
 ) -> CellValues:
     """Draws of log t, as a function of the generators and of the boxes that they were drawn in."""
     if is_concrete(generators, boxes):
@@ -45,7 +44,7 @@ def with_derivative(
     if boxes is None:
         nowhere = np.zeros(tree.dim, bool)
         boxes = Boxes(np.full(tree.dim, -np.inf), np.zeros(tree.dim), nowhere, nowhere)  # type: ignore[arg-type]
-    return _follow((tree, most, num_points), log_t, (generators, *boxes[:2]), boxes[2:])
+    return _follow((tree, most), log_t, (generators, *boxes[:2]), boxes[2:])
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -79,7 +78,7 @@ def _tangent(
 
 def _log_shares(static: _Static, masks: _Masks, drawn: Array, moving: _Moving) -> Array:
     """For each column and row, the log probability of one side of the draw, given those before."""
-    (tree, most, num_points), (observed, two_sided) = static, masks
+    (tree, most), (observed, two_sided) = static, masks
     generators, near, log_width = moving
     order = np.arange(tree.dim) - np.arange(tree.dim)[:, None, None]
     is_before, is_current = (order < 0) & ~observed, (order == 0) & ~observed
@@ -97,8 +96,7 @@ def _log_shares(static: _Static, masks: _Masks, drawn: Array, moving: _Moving) -
     tiled = jax.tree.map(
         lambda x: x if len(x) == 1 else jnp.concatenate([x] * (2 * tree.dim)), generators
     )
-    masses, errors = log_box_mass(tree, tiled, boxes, np.full(len(boxes.log_t), most), num_points)
-    if num_points is None:
-        masses += jnp.where(lax.stop_gradient(errors) < 2 * most_error(masses.dtype), 0.0, jnp.nan)
+    masses, errors = log_box_mass(tree, tiled, boxes, np.full(len(boxes.log_t), most))
+    masses += jnp.where(lax.stop_gradient(errors) < 2 * most_error(masses.dtype), 0.0, jnp.nan)
     whole, part = masses.reshape(log_t.shape[:-1])
     return part - whole

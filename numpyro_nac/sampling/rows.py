@@ -23,7 +23,7 @@ from numpyro_nac.margins.sides import Survival
 from numpyro_nac.sampling import arrivals, descent, inversion, pathwise, plateaus, radii
 from numpyro_nac.tree import Tree
 
-_invert = Whole(inversion.draw, static=(4, 5))
+_invert = Whole(inversion.draw, static=(4,))
 
 
 def sample_seen(key: Array, censored: CensoredJoint, shape: tuple[int, ...]) -> Array:
@@ -81,9 +81,9 @@ def sample_within(
     boxes = boxes._replace(observed=boxes.observed | skip, two_sided=boxes.two_sided & ~skip)
     rows = Boxes(*(jnp.broadcast_to(x, (*shape, tree.dim)).reshape(-1, tree.dim) for x in boxes))
     problem = joint.generators.as_rows(shape), rows
-    log_t = _invert(key, tree, *lax.stop_gradient(problem), most, joint.num_points)
+    log_t = _invert(key, tree, *lax.stop_gradient(problem), most)
     if not joint.margins.have_atoms:
-        log_t = pathwise.with_derivative(log_t, tree, *problem, most, joint.num_points)
+        log_t = pathwise.with_derivative(log_t, tree, *problem, most)
     draws = _to_data(joint, log_t, shape)
 
     lower, upper = (jnp.asarray(end, float) for end in lax.stop_gradient(cells[:2]))

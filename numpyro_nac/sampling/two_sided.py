@@ -30,7 +30,6 @@ def draw_two_sided(
     boxes: Boxes,
     noise: CellValues,
     most: int,
-    num_points: int | None,
 ) -> Boxes:
     """The boxes, with every two-sided cell drawn in turn and then marked as observed."""
     size, eps = len(noise), float(jnp.finfo(noise.dtype).eps)
@@ -45,7 +44,7 @@ def draw_two_sided(
             log_t = jnp.where(cell, part.at(1.0), boxes.log_t)
             end = Boxes(log_t, boxes.log_width, boxes.observed | cell, boxes.two_sided & ~cell)
             joined = Boxes(*map(jnp.concatenate, zip(boxes, part, end, strict=True)))
-            masses, errors = log_box_mass(tree, thrice, joined, np.full(3 * size, most), num_points)
+            masses, errors = log_box_mass(tree, thrice, joined, np.full(3 * size, most))
             (whole, within, density), errors = masses.reshape(3, size), errors.reshape(3, size)
             value, error = within - whole - log_uniform, errors[0] + errors[1]
             # A lost sum is a tiny one, which is still right about the direction.

@@ -162,11 +162,11 @@ def test_the_joint_keeps_its_settings_and_a_margin_that_would_lose_its_own_is_re
 
     def any_margin(margin):
         margins = margin(numpyro.sample("theta", dist.LogNormal()))
-        options = {"survival": {"death": True}, "num_points": 64}
+        options = {"survival": {"death": True}}
         numpyro.sample("time", nac.NestedArchimedean(PAIR, nac.Clayton(1.0), margins, **options))
 
     joint = nac.posterior_joint((any_margin, DRAWS), dist.Exponential)
-    assert (joint.num_points, joint.survival) == (64, (False, True))
+    assert joint.survival == (False, True)
     with pytest.raises(TypeError, match="loses its attribute 'mean_time'"):
         nac.posterior_joint((any_margin, DRAWS), Undeclared)
 

@@ -216,9 +216,11 @@ def test_max_two_sided_of_0_is_not_mistaken_for_an_impossible_row():
 
 
 @pytest.mark.quick
-def test_traced_masks_need_max_two_sided():
+def test_traced_masks_need_max_two_sided_only_in_a_large_tree():
+    built = jax.eval_shape(lambda mask: flat(300, left_censored=mask), np.zeros((2, 300), bool))
+    assert built.batch_shape == (2,)
     with pytest.raises(ValueError, match="Pass max_two_sided=k"):
-        jax.eval_shape(lambda mask: flat(5, left_censored=mask), np.zeros(5, bool))
+        jax.eval_shape(lambda mask: flat(301, left_censored=mask), np.zeros(301, bool))
     for count in (-1, 1.5):
         with pytest.raises(ValueError, match=f"max_two_sided is {count}"):
             flat(5, max_two_sided=count)
@@ -230,7 +232,7 @@ def test_too_many_corners_in_too_large_a_tree_are_refused_at_once():
     assert flat(301, left_censored=column < 14, right_censored=column >= 14).survival
     assert flat(300, left_censored=True).survival
     with pytest.raises(ValueError, match=message):
-        flat(301, left_censored=column < 15, num_points=256)
+        flat(301, left_censored=column < 15)
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(lambda m: flat(301, left_censored=m, max_two_sided=15), column < 0)
     with pytest.raises(ValueError, match=message):

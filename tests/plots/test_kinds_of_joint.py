@@ -111,17 +111,3 @@ def test_counts_and_cured_draws_are_checked():
     new = nac.to_arviz(fit, value, MARGINS, right_censored=right, **options).posterior_predictive
     assert np.isfinite(new["value"]).all()
     assert new["value_event"][..., 1].mean() == pytest.approx(1 - right[:, 1].mean(), abs=0.08)
-
-
-def test_to_arviz_warns_of_an_integration_error_that_matters():
-    class Rough(nac.NestedArchimedean):
-        def log_prob_error(self, value):
-            return np.full(len(value), 0.3)
-
-    def model(num_points):
-        joint = Rough(PAIR, nac.Independence(), num_points=num_points)
-        numpyro.sample("value", joint, obs=np.full((2, 2), 0.5))
-
-    nac.to_arviz((model, {}), None)
-    with pytest.warns(UserWarning, match=r"up to 0\.3 in a row.*Raise num_points"):
-        nac.to_arviz((model, {}), 4)

@@ -12,12 +12,11 @@ import numpy as np
 
 from numpyro_nac.arrays.concrete import is_double
 from numpyro_nac.fit.call import remember_call
-from numpyro_nac.fit.integration_error import integrated_sites, integration_problem
 from numpyro_nac.fit.mle._errors import sandwich_errors, standard_errors
 from numpyro_nac.fit.mle._labels import entry_labels
 from numpyro_nac.fit.mle._likelihood import Likelihood
 from numpyro_nac.fit.mle._result import MLEFit, call_of, normal_draws, shown_sites
-from numpyro_nac.fit.mle._search import curvature_mismatch, find_start, maximise
+from numpyro_nac.fit.mle._search import find_start, maximise
 from numpyro_nac.fit.mle._uncertainty import measure_uncertainty
 from numpyro_nac.fit.sites import is_derived
 from numpyro_nac.fit.weights import count_rows, with_readable_weights
@@ -27,12 +26,6 @@ __all__ = ["MLEFit", "call_of", "fit_mle", "normal_draws"]
 _NO_SANDWICH = (
     "There are no standard errors, because fractional weights are read as sampling weights, which "
     "need the sandwich. {} If the weights count repeated rows, use fit.table(weights='counts')."
-)
-# The derivatives of an integral are less accurate than its value. This moves an error by 5%.
-_MOST_MISMATCH = 0.1
-_ROUGH = (
-    "The integration error may have spoiled the likelihood's curvature, on which convergence and "
-    "the standard errors rest. Raise num_points, and fit again."
 )
 
 
@@ -49,8 +42,7 @@ def fit_mle(
     Every latent site and ``param`` is a parameter. A prior gives its support and a starting value;
     neither its density nor a Jacobian enters. The likelihood is that of the observed sites and the
     factors, with their masks and scales, on all rows even if a plate subsamples. There is a
-    warning if no maximum is reached, if it is on a boundary, if the Hessian is singular, or if
-    ``num_points`` leaves an error that matters.
+    warning if no maximum is reached, if it is on a boundary, or if the Hessian is singular.
 
     Weights go in ``handlers.scale``. Fractional ones are read as sampling weights, and the standard
     errors are then the sandwich's. Whole ones are read as counts of repeated rows, unless you ask
@@ -102,12 +94,6 @@ def fit_mle(
     errors, slopes, problems, converged = standard_errors(
         likelihood, maximum, values, labels, shown
     )
-    if problem := integration_problem(likelihood.sites, likelihood.trace_with, [params]):
-        problems.append(problem)
-    if integrated_sites(likelihood.sites) and (
-        not converged or curvature_mismatch(likelihood, maximum) > _MOST_MISMATCH
-    ):
-        problems.append(_ROUGH)
     for name, is_filler in likelihood.find_fillers(maximum.x).items():
         if name in derived:
             errors[name][is_filler] = values[name][is_filler] = np.nan

@@ -211,19 +211,6 @@ def _measure_again(
     return curvatures, vectors.T @ units, np.linalg.norm(vectors.T * stretches, axis=1)
 
 
-def curvature_mismatch(likelihood: Likelihood, maximum: Maximum) -> float:
-    """The largest relative gap, in any direction, between the Hessian and the gradient's slope."""
-    x, units = maximum.x, maximum.curved
-    if not len(units):
-        return 0.0
-    ahead, behind = (
-        np.array([likelihood.loss_and_gradient(x + step * unit)[1] for unit in units])
-        for step in (_PROBE, -_PROBE)
-    )
-    found = (ahead - behind) @ units.T / (2 * _PROBE)
-    return float(np.linalg.norm(found - np.eye(len(units)), 2))
-
-
 def _is_quadratic(
     likelihood: Likelihood, x: np.ndarray, gradient: np.ndarray, unit: np.ndarray, curvature: float
 ) -> bool:

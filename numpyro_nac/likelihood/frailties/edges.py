@@ -17,8 +17,6 @@ from numpyro_nac.kernel.transfer import TermValues
 from numpyro_nac.tree import Tree
 
 T = TypeVar("T")
-Expand = Callable[[TermValues, int], Expansion]
-"""From log t and an order to an edge's expansion there, or the root's."""
 
 
 class Edges(NamedTuple):
@@ -41,20 +39,23 @@ class Edges(NamedTuple):
         ends = [(generators.pick(above[p]), generators.pick(below[p])) for p in picks]
         return cls(jnp.asarray(above), jnp.asarray(kinds), ends)
 
-    def apply(self, function: Callable[[Expand], T]) -> T:
-        """``function`` of one edge's expansion."""
-        branches = [partial(function, partial(_expand_edge, *ends)) for ends in self.ends]
-        return lax.switch(self.kind, branches)
+    def apply(self, function: Callable[[Generator, Generator], T]) -> T:
+        """Call ``function`` with the parent's and the child's generator of one edge."""
+        return lax.switch(self.kind, [partial(function, *ends) for ends in self.ends])
 
 
-def root_expansion(generators: NodeGenerators) -> Expand:
-    root = jax.tree.map(lambda x: x[0], generators.pick(np.array([0])))
-    return lambda log_t, order: _for_terms(root, log_t).expand_root(log_t, order)
+def root_generator(generators: NodeGenerators) -> Generator:
+    """Return the root's generator, with one value of each parameter for each row."""
+    return jax.tree.map(lambda x: x[0], generators.pick(np.array([0])))
 
 
-def _expand_edge(parent: Generator, child: Generator, log_t: TermValues, order: int) -> Expansion:
-    return edges.expand_edge(_for_terms(parent, log_t), _for_terms(child, log_t), log_t, order)
+def expand(parent: Generator | None, child: Generator, log_t: TermValues, order: int) -> Expansion:
+    """Expand the edge from ``parent`` at several points a row, or psi if there is no parent."""
 
+    def for_terms(x: Array) -> Array:
+        return jnp.broadcast_to(x[:, None], log_t.shape + x.shape[1:])
 
-def _for_terms(generator: Generator, like: TermValues) -> Generator:
-    return jax.tree.map(lambda x: jnp.broadcast_to(x[:, None], like.shape + x.shape[1:]), generator)
+    parent, child = jax.tree.map(for_terms, (parent, child))
+    if parent is None:
+        return child.expand_root(log_t, order)
+    return edges.expand_edge(parent, child, log_t, order)
