@@ -44,7 +44,8 @@ def sum_of_steps(function: Callable[[Array], Sequence[Scaled]], count: Array) ->
     """Add up each of the results of ``function(step)``, for every step below ``count``.
 
     The function may close over traced arrays. It must return zeros for a step past ``count``,
-    because under ``vmap`` all copies of the loop run for as long as the longest one.
+    because under ``vmap`` all copies of the loop run for as long as the longest one. Each scale
+    must have as many axes as its value, so that the two still broadcast once ``vmap`` adds one.
     """
     traced = jax.make_jaxpr(lambda step: list(function(step)))(count)
 

@@ -123,13 +123,11 @@ def send_to_parent(node: Node, edge: Edges, above: Ranges, grids: Grids) -> Mess
         )
         rates = jnp.maximum(width[:, None] - offset, -1.0) * jnp.exp(log_unit)
         series = transfer.taylor_series(*scaled, rates, order)
-        is_first = piece == 0
-        return [
-            grid,
-            Scaled(series.value * is_first, jnp.where(is_first, series.log_scale, ABSENT)),
-        ]
+        log_scale = jnp.where(piece == 0, series.log_scale[None], ABSENT)
+        return [grid, Scaled(series.value * (piece == 0), log_scale)]
 
     grid, series = sum_of_steps(of_step, node.num_steps * num_pieces)
+    series = Scaled(series.value, series.log_scale[0])
     end = offsets(log_ends[:, 1:], jnp.zeros_like(log_ends[:, 1:]))[:, 0]
     share, log_scale = node.saturated_share(), jnp.where(node.ranges.is_saturated, 0.0, ABSENT)
     v = jnp.exp(first + spacing * np.arange(grids.num_points, dtype=dtype))
