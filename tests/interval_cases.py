@@ -32,7 +32,7 @@ TAUS = dict.fromkeys(["Gumbel", "Frank", "Joe", "Nelsen13"], (0.0, 0.85)) | {
     "InverseGaussian": (1e-4, 0.49),
     "Nelsen12": (1 / 3, 0.85),
     "BB1": (0.2, 0.85),
-    "Nelsen17": (0.01, 0.85),
+    "Nelsen17": (0.07, 0.85),
 }
 INDEPENDENT = {"Gumbel": 1.0, "Joe": 1.0, "Nelsen13": 1.0, "Nelsen12": 1.0, "BB1": 1.0, "AMH": 0.0}
 # The times at which a unit exponential is looked at: visits, a yes or no, a scale, and a fine grid.

@@ -47,8 +47,8 @@ class Terms(NamedTuple):
         log_size, fixed = lax.stop_gradient((self.log_size, exponents))
         sizes = _log_abs(self.polynomial)
         # Where a child equals its parent, most coefficients are 0 and their derivatives are not.
-        # So the scale is never far below what any coefficient would give if it were not 0.
-        floor = jnp.maximum(fixed[-1], 0.0) + sizes.max(axis=0) - 0.15 * log_range(fixed)
+        # So the scale is never far below what any coefficient of 1 would give.
+        floor = jnp.maximum(fixed[-1], 0.0) - 0.15 * log_range(fixed)
         largest = jnp.maximum((fixed + sizes).max(axis=0), floor)
         most = 0.999 * log_range(fixed)
         factors = jnp.exp(jnp.minimum(exponents - largest, most) + (self.log_size - log_size))

@@ -130,5 +130,9 @@ def add_logs(first: Array, second: Array) -> Array:
 
 
 def _size(value: Array) -> Array:
-    """Return a positive constant near a value's size, by which it can be divided."""
-    return jnp.abs(lax.stop_gradient(value)) + jnp.finfo(value.dtype).tiny ** 0.5
+    """Return a positive constant near a value's size, by which it can be divided.
+
+    Where a child equals its parent, a derivative is far larger than its value. The floor keeps the
+    quotient's derivative finite there.
+    """
+    return jnp.abs(lax.stop_gradient(value)) + jnp.finfo(value.dtype).tiny ** 0.2
