@@ -1,7 +1,7 @@
 """The mass of rows that have two-sided cells: choose a method for each row.
 
-A sum of corners costs 2^k observed rows for k such cells. An integral over the frailties costs a
-few hundred, whatever k is. So rows with few such cells go by corners, and the others by the
+A sum of corners costs 2^k observed rows for k such cells. An integral over the frailties costs
+several hundred, whatever k is. So rows with few such cells go by corners, and the others by the
 integral. Independent cells need neither, since their masses multiply.
 """
 

@@ -37,7 +37,8 @@ from numpyro_nac.tree import Tree, sizes
 # The rows of a block share their loops, so each pays for the longest range among them. So the
 # rows of a batch are sorted into blocks.
 _BLOCK_SIZE, _BATCH_SIZE = 8, 512
-# The most that Gauss's formula adds to the error at one node. ``benchmarks/intervals.py`` tests it.
+# The most that Gauss's formula adds to the error at one node. benchmarks/interval_accuracy.py
+# tests it.
 _ERROR_OF_A_NODE = 3e-7
 
 
