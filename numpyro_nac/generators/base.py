@@ -58,6 +58,8 @@ class Generator(GeneratorProtocol):
     arg_constraints: ClassVar[Mapping[str, Constraint]] = {}
     nesting_order: ClassVar[Mapping[str, str]] = {}
 
+    is_independence: ClassVar[bool] = False
+    """Whether psi is e^-t, so that a node's cells and children are independent."""
     is_exact: ClassVar[bool] = False
     """Whether the expansions are closed forms in logs, and not taken from the formula."""
     parameter_labels: Mapping[str, Labels] = {}

@@ -49,7 +49,7 @@ def has_whole_frailty(root: Generator, child: Generator) -> bool:
     less than that h's own derivatives alternate. An edge with a closed form keeps the stricter
     rule, on which its sampler depends.
     """
-    is_whole = isinstance(root, GeometricFamily) or _is_independence(root)
+    is_whole = isinstance(root, GeometricFamily) or root.is_independence
     return is_whole and is_built_in(root) and not has_closed_form(root, child)
 
 
@@ -90,7 +90,7 @@ def links(parent: Generator, child: Generator) -> list[Link] | None:
         return None
     if isinstance(parent, ChainFamily) and type(parent) is type(child):
         return child.edge_links(parent)
-    return child.hazard_links() if _is_independence(parent) else child.mixed_edge(parent).links
+    return child.hazard_links() if parent.is_independence else child.mixed_edge(parent).links
 
 
 def expand_edge(parent: Generator, child: Generator, log_t: Array, order: int) -> Expansion:
@@ -99,13 +99,9 @@ def expand_edge(parent: Generator, child: Generator, log_t: Array, order: int) -
         return expand_general_edge(parent, child, log_t, order)
     if isinstance(child, ExactFamily) and type(parent) is type(child):
         return child.expand_edge(parent, log_t, order)
-    if _is_independence(parent):
+    if parent.is_independence:
         return child.expand_hazard(log_t, order)
     return expand_chain(links(parent, child) or [], log_t)
-
-
-def _is_independence(generator: Generator) -> bool:
-    return isinstance(generator, ExactFamily) and generator.is_independence
 
 
 def _has_psi(generator: Generator, family: type) -> bool:

@@ -48,8 +48,6 @@ class ExactFamily(Generator):
     has_lower_tail: ClassVar[bool | None] = None
     """Whether it has lower tail dependence, if that is known; and likewise for the upper tail."""
     has_upper_tail: ClassVar[bool | None] = None
-    is_independence: ClassVar[bool] = False
-    """Whether psi = e^-t, so that the edge to any child is that child's hazard."""
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)

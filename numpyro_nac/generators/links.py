@@ -211,7 +211,8 @@ class ChainFamily(ExactFamily):
 # The class that has the general form of each.
 _GENERAL_FORMS: dict[str, type] = {
     **dict.fromkeys(("edge_links", "expand_edge", "nests_under"), ChainFamily),
-    **dict.fromkeys(("sum_leaves", "is_independence"), ExactFamily),
+    "sum_leaves": ExactFamily,
+    "is_independence": Generator,
     **dict.fromkeys(("has_lower_tail", "has_upper_tail"), ExactFamily),
     **dict.fromkeys(("kendall_tau", "tail_dependence"), Generator),
     **dict.fromkeys(("most_columns_as_root", "prior_scales"), Generator),

@@ -109,7 +109,7 @@ class NodeGenerators:
     @property
     def are_independent(self) -> bool:
         """Whether every node has the independence generator."""
-        return all(getattr(group, "is_independence", False) for group in self.groups)
+        return all(group.is_independence for group in self.groups)
 
     @property
     def work_in_shares(self) -> bool:

@@ -75,7 +75,7 @@ def _dependent_groups(joint: Joint) -> np.ndarray:
     top: list[int] = []  # for each node, the highest one at or above it that is not Independence
     for node, parent in enumerate(tree.parents):
         family = generators.groups[generators.group_of[node]]
-        own = -1 if getattr(family, "is_independence", False) else node
+        own = -1 if family.is_independence else node
         top.append(top[parent] if node and top[parent] >= 0 else own)
     # An entry in a discrete column truncates a count, and is no time.
     labels = np.where(joint.margins.are_discrete, -1, np.take(top, tree.column_nodes))
