@@ -19,10 +19,10 @@ import numpyro.distributions as dist
 from scipy.optimize import minimize
 
 import numpyro_nac as nac
-from numpyro_nac.fit.joints import FittedJoint
-from numpyro_nac.fit.predictive_checks import check_landmarks, check_survival, check_taus
-from numpyro_nac.fit.residuals import check_residuals, residual_ranges
-from numpyro_nac.fit.tables import column_groups
+from numpyro_nac.checks.censored_tables import column_groups
+from numpyro_nac.checks.predictive_checks import check_landmarks, check_survival, check_taus
+from numpyro_nac.checks.residuals import check_residuals, residual_ranges
+from numpyro_nac.inference.reading.joints import FittedJoint
 
 ROWS, VISIT_GAP = 900, 0.25
 WINDOWS = {

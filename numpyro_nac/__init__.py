@@ -1,17 +1,16 @@
 """Nested Archimedean copulas for NumPyro, with exact censored likelihoods."""
 
 from numpyro_nac import datasets, plots
-from numpyro_nac.compatibility import forward_release_modules
+from numpyro_nac.arviz_data.conversion import to_arviz
+from numpyro_nac.checks.windows import GapTimes, TerminalEvent, Visits
 from numpyro_nac.data.concordance import empirical_tau
 from numpyro_nac.data.frames import from_frame
 from numpyro_nac.data.pseudo import pseudo_observations
 from numpyro_nac.data.structure import suggest_tree
-from numpyro_nac.distribution import NestedArchimedean
-from numpyro_nac.fit.inference_data import to_arviz
-from numpyro_nac.fit.mle import fit_mle
-from numpyro_nac.fit.prediction import posterior_joint
-from numpyro_nac.fit.sharding import shard_rows
-from numpyro_nac.fit.windows import GapTimes, TerminalEvent, Visits
+from numpyro_nac.distributions.mixture import Mixture
+from numpyro_nac.distributions.nested import NestedArchimedean
+from numpyro_nac.distributions.priors import nesting_prior
+from numpyro_nac.distributions.transforms import NestingTransform
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.families import (
     AMH,
@@ -29,11 +28,12 @@ from numpyro_nac.generators.families import (
     Nelsen17,
 )
 from numpyro_nac.generators.nesting import check_nesting
-from numpyro_nac.generators.neural import NeuralFamily
+from numpyro_nac.generators.neural.neural_family import NeuralFamily
+from numpyro_nac.inference.mle import fit_mle
+from numpyro_nac.inference.sharding import shard_rows
 from numpyro_nac.margins.times import Cure, PiecewiseExponential, ProportionalHazards, SplineHazard
-from numpyro_nac.mixture import Mixture
-from numpyro_nac.priors import nesting_prior
-from numpyro_nac.transforms import NestingTransform
+from numpyro_nac.migration import forward_release_modules
+from numpyro_nac.prediction.new_rows import posterior_joint
 from numpyro_nac.tree import Tree
 
 forward_release_modules()

@@ -12,8 +12,8 @@ MODULES = {
     for path in PACKAGE.rglob("*.py")
 }
 # Each part may import only those before it. CONTRIBUTING.md has the same order.
-LAYERS = """compatibility numerics arrays tree kernel generators margins likelihood sampling
-    transforms priors distribution mixture datasets data fit plots
+LAYERS = """migration numerics arrays jax_utils tree kernel generators margins censoring likelihood
+    sampling distributions datasets data inference prediction regression checks arviz_data plots
     __init__ __main__""".split()  # noqa: SIM905
 # Other libraries' names, which are meant to be used in spite of their underscores.
 NAMED_TUPLE_METHODS = {"_asdict", "_fields", "_make", "_replace"}

@@ -16,7 +16,7 @@ from numpyro.distributions.batch_util import promote_batch_shape
 from scipy import stats
 
 import numpyro_nac as nac
-from numpyro_nac.likelihood import shares
+from numpyro_nac.distributions import mixture_weights as shares
 
 KEY, INF, PAIR = jax.random.key(0), np.inf, nac.Tree([0, 1])
 WEIBULL = np.array([1.0, 1.5, 0.8]), np.array([1.2, 0.9, 1.6])

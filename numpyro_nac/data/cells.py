@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_nac.arrays.concrete import as_float_array
 from numpyro_nac.arrays.containers import masked_cells
 from numpyro_nac.arrays.labels import read_labels, refuse_misaligned, refuse_reordered_table
-from numpyro_nac.likelihood.censoring import Censoring, find_cell
-from numpyro_nac.likelihood.values import UNMARKED_NAN
+from numpyro_nac.censoring.masks import Censoring, find_cell
+from numpyro_nac.censoring.values import UNMARKED_NAN
+from numpyro_nac.jax_utils.concrete import as_float_array
 from numpyro_nac.tree import Column, Tree
 
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from jax.typing import ArrayLike
 
+from numpyro_nac.censoring.masks import Cells, find_cell
 from numpyro_nac.data.cells import read_array
-from numpyro_nac.likelihood.censoring import Cells, find_cell
 from numpyro_nac.tree import Column, Tree
 
 # Up to this many bits an order, and in all, holding every pair of rows beats counting in n log n.

@@ -6,8 +6,8 @@ import numpy as np
 import scipy  # loads its slow stats module only on first use
 from jax.typing import ArrayLike
 
+from numpyro_nac.censoring.masks import find_cell
 from numpyro_nac.data.cells import read_array
-from numpyro_nac.likelihood.censoring import find_cell
 
 
 def pseudo_observations(

@@ -14,14 +14,21 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions.constraints import Constraint
 
-from numpyro_nac.arrays.concrete import array_module, as_float_array, first_index, is_concrete, now
-from numpyro_nac.arrays.eager import whole
 from numpyro_nac.arrays.labels import Labels, read_labels
-from numpyro_nac.compatibility import adopt_release_hooks
-from numpyro_nac.generators import formula, measures
+from numpyro_nac.generators import custom as formula
+from numpyro_nac.generators import measures
 from numpyro_nac.generators.protocol import Expansion, GeneratorProtocol, Requirement
+from numpyro_nac.jax_utils.concrete import (
+    array_module,
+    as_float_array,
+    first_index,
+    is_concrete,
+    now,
+)
+from numpyro_nac.jax_utils.eager import whole
 from numpyro_nac.kernel.layout import Segments
 from numpyro_nac.kernel.shapes import LeafValues, NodeValues, RowValues
+from numpyro_nac.migration import adopt_release_hooks
 from numpyro_nac.numerics.logspace import Level
 
 # A group crosses an edge, by a table of its size squared whose entries must stay in range.

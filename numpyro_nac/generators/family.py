@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_nac.arrays.concrete import keep_concrete
 from numpyro_nac.generators.base import Generator, present_level, sum_inverted
 from numpyro_nac.generators.protocol import Expansion, Requirement
+from numpyro_nac.jax_utils.concrete import keep_concrete
 from numpyro_nac.kernel.composition import compose
 from numpyro_nac.kernel.layout import Segments
 from numpyro_nac.kernel.polynomial import pad, times

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_nac.generators import formula
+from numpyro_nac.generators import custom as formula
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.protocol import Expansion
 from numpyro_nac.kernel.composition import compose, solve_inner

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_nac.arrays.concrete import Mask, first_index, is_concrete, keep_concrete, now
 from numpyro_nac.generators import edges, signs
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.nodes import GeneratorArgument, NodeGenerators
+from numpyro_nac.jax_utils.concrete import Mask, first_index, is_concrete, keep_concrete, now
 from numpyro_nac.tree import Tree, require_tree, sizes
 
 

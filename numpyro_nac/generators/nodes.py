@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_nac.arrays.concrete import array_module, keep_concrete
 from numpyro_nac.arrays.labels import Labels, refuse_misaligned
 from numpyro_nac.generators.base import Generator
-from numpyro_nac.generators.neural import NeuralFamily, NeuralGenerator
+from numpyro_nac.generators.neural.neural_family import NeuralFamily, NeuralGenerator
+from numpyro_nac.jax_utils.concrete import array_module, keep_concrete
 from numpyro_nac.kernel.layout import map_groups, pick
-from numpyro_nac.kernel.rows import as_rows
+from numpyro_nac.kernel.row_blocks import as_rows
 from numpyro_nac.kernel.shapes import CellValues
 from numpyro_nac.numerics.logspace import once
 from numpyro_nac.tree import Tree, common_nodes, depths, one_each

@@ -18,16 +18,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_nac.arrays.concrete import is_concrete, now
-from numpyro_nac.arrays.eager import whole
-from numpyro_nac.generators import edges, formula
+from numpyro_nac.generators import custom as formula
+from numpyro_nac.generators import edges
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.nodes import NodeGenerators
+from numpyro_nac.jax_utils.concrete import is_concrete, now
+from numpyro_nac.jax_utils.eager import whole
 from numpyro_nac.kernel import series
 from numpyro_nac.kernel.composition import compose, solve_inner
 from numpyro_nac.kernel.layout import pick
 from numpyro_nac.kernel.polynomial import pad, times
-from numpyro_nac.kernel.rows import map_rows_with_notes
+from numpyro_nac.kernel.row_blocks import map_rows_with_notes
 from numpyro_nac.kernel.series import Series
 from numpyro_nac.numerics.logspace import Level, once
 from numpyro_nac.numerics.rounding import ROUGHNESS

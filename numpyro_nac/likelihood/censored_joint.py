@@ -7,14 +7,15 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_nac.arrays.concrete import AnyArray, is_concrete
-from numpyro_nac.likelihood import counts, prognosis
-from numpyro_nac.likelihood.atoms import row_cells
-from numpyro_nac.likelihood.censoring import Cells, Censoring
+from numpyro_nac.censoring.masks import Cells, Censoring
+from numpyro_nac.censoring.point_masses import row_cells
+from numpyro_nac.censoring.values import find_bad_cells
+from numpyro_nac.jax_utils.concrete import AnyArray, is_concrete
+from numpyro_nac.likelihood import prognosis
 from numpyro_nac.likelihood.independent import is_product_of_masses, log_product_of_masses
+from numpyro_nac.likelihood.intervals import counts
 from numpyro_nac.likelihood.joint import Joint, log_mass, log_mass_error
-from numpyro_nac.likelihood.residuals import rosenblatt
-from numpyro_nac.likelihood.values import find_bad_cells
+from numpyro_nac.likelihood.rosenblatt import rosenblatt
 
 
 class CensoredJoint(NamedTuple):

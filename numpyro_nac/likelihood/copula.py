@@ -13,12 +13,12 @@ from numpyro_nac.generators import edges
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel import contraction, wiring
 from numpyro_nac.kernel.layout import Outline, Segments, pick
-from numpyro_nac.kernel.rows import as_rows, map_rows
+from numpyro_nac.kernel.row_blocks import as_rows, map_rows
 from numpyro_nac.kernel.shapes import Batched, CellValues, LeafValues, RowValues
 from numpyro_nac.kernel.wiring import Batch
-from numpyro_nac.likelihood import climb
-from numpyro_nac.likelihood.climb import Leaves
+from numpyro_nac.likelihood import upward_pass as climb
 from numpyro_nac.likelihood.design import Design, choose
+from numpyro_nac.likelihood.upward_pass import Leaves
 from numpyro_nac.numerics.logspace import Level
 from numpyro_nac.numerics.rounding import most_drift
 from numpyro_nac.tree import Tree

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_nac.arrays.concrete import AnyArray, Mask
-from numpyro_nac.arrays.eager import whole
-from numpyro_nac.likelihood.censoring import Censoring
+from numpyro_nac.censoring.masks import Censoring
+from numpyro_nac.jax_utils.concrete import AnyArray, Mask
+from numpyro_nac.jax_utils.eager import whole
 from numpyro_nac.likelihood.joint import Joint
 
 

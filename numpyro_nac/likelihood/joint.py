@@ -10,7 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_nac.arrays.concrete import (
+from numpyro_nac.censoring.boxes import Boxes, most_error
+from numpyro_nac.censoring.masks import Cells
+from numpyro_nac.censoring.point_masses import Masses, as_ranges, masses_and_far_level
+from numpyro_nac.generators import nesting
+from numpyro_nac.generators.nodes import NodeGenerators
+from numpyro_nac.jax_utils.concrete import (
     AnyArray,
     Mask,
     first_index,
@@ -19,15 +24,10 @@ from numpyro_nac.arrays.concrete import (
     keep_concrete,
     where,
 )
-from numpyro_nac.arrays.eager import Whole, held, whole
-from numpyro_nac.generators import nesting
-from numpyro_nac.generators.nodes import NodeGenerators
-from numpyro_nac.likelihood.atoms import Masses, as_ranges, masses_and_far_level
-from numpyro_nac.likelihood.boxes import Boxes, most_error
-from numpyro_nac.likelihood.censoring import Cells
+from numpyro_nac.jax_utils.eager import Whole, held, whole
 from numpyro_nac.likelihood.copula import has_cancelled, leaf_arguments, log_copula_derivative
+from numpyro_nac.likelihood.intervals.method import log_box_mass
 from numpyro_nac.likelihood.limits import refuse_many_two_sided
-from numpyro_nac.likelihood.two_sided import log_box_mass
 from numpyro_nac.margins.atoms import last_time
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.margins.inspection import interior_point

@@ -1,8 +1,8 @@
 """The sizes up to which the likelihood is known to keep its range and its digits."""
 
-from numpyro_nac.arrays.concrete import is_double
 from numpyro_nac.generators.base import MOST_IN_A_GROUP
 from numpyro_nac.generators.nodes import NodeGenerators
+from numpyro_nac.jax_utils.concrete import is_double
 from numpyro_nac.kernel.contraction import MOST_DEGREE
 from numpyro_nac.tree import Tree, depths, sizes
 

@@ -7,14 +7,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_nac.arrays.concrete import (
+from numpyro_nac.censoring.masks import Cells
+from numpyro_nac.jax_utils.concrete import (
     AnyArray,
     array_module,
     as_float_array,
     is_concrete,
     keep_concrete,
 )
-from numpyro_nac.likelihood.censoring import Cells
 from numpyro_nac.likelihood.joint import Joint, log_mass
 from numpyro_nac.tree import Column, Tree, suggest_name
 

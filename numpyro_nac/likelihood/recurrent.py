@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numpyro_nac.arrays.concrete import AnyArray, array_module, is_concrete, keep_concrete
-from numpyro_nac.likelihood.censoring import Censoring
+from numpyro_nac.censoring.masks import Censoring
+from numpyro_nac.jax_utils.concrete import AnyArray, array_module, is_concrete, keep_concrete
 from numpyro_nac.likelihood.joint import Joint
 
 # A pattern that chance can imitate must be seen this many times more than chance would give it.

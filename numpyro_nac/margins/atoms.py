@@ -13,9 +13,9 @@ from numpyro_nac.margins import inspection, quantiles, tails
 from numpyro_nac.margins.discrete import reading
 from numpyro_nac.margins.discrete.laws import Law, loglog_of
 from numpyro_nac.margins.discrete.reading import is_discrete, law_of
+from numpyro_nac.margins.hazard_protocol import has_hazards
 from numpyro_nac.margins.inherited import unless_stale
 from numpyro_nac.margins.inspection import End
-from numpyro_nac.margins.protocol import has_hazards
 from numpyro_nac.margins.sides import turn
 from numpyro_nac.margins.times import cured
 from numpyro_nac.numerics.logspace import Level

@@ -13,14 +13,14 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
 
-from numpyro_nac.arrays.concrete import array_module, hold_unless, is_concrete
+from numpyro_nac.jax_utils.concrete import array_module, hold_unless, is_concrete
 from numpyro_nac.kernel.layout import map_groups
 from numpyro_nac.margins import atoms, inspection, parameters
 from numpyro_nac.margins.classes import is_stock
 from numpyro_nac.margins.discrete.reading import check_discrete, is_discrete, rebuildable
+from numpyro_nac.margins.hazard_protocol import HazardMargin
 from numpyro_nac.margins.inherited import refuse_stale_tails
 from numpyro_nac.margins.inspection import End
-from numpyro_nac.margins.protocol import HazardMargin
 from numpyro_nac.margins.quantiles import strictly_inside
 from numpyro_nac.margins.sides import Survival, by_side, turn
 from numpyro_nac.margins.support import Atoms

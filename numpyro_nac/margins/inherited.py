@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
 
-from numpyro_nac.arrays.concrete import is_concrete
+from numpyro_nac.jax_utils.concrete import is_concrete
 from numpyro_nac.margins import inspection
 from numpyro_nac.margins.classes import inherited_tails, owner, parts
 

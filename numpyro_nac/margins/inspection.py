@@ -12,9 +12,9 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints, transforms
 
-from numpyro_nac.arrays.concrete import AnyArray, keep_concrete, where
+from numpyro_nac.jax_utils.concrete import AnyArray, keep_concrete, where
 from numpyro_nac.margins.classes import TAIL_METHODS, is_custom, is_plain, own_tails, owner
-from numpyro_nac.margins.protocol import HazardMargin
+from numpyro_nac.margins.hazard_protocol import HazardMargin
 
 MIXTURES = (dist.MixtureSameFamily, dist.MixtureGeneral)
 TRUNCATIONS = (

@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 from numpyro.distributions import Distribution
 from numpyro.util import find_stack_level
 
-from numpyro_nac.arrays.concrete import first_index, is_concrete
 from numpyro_nac.arrays.labels import read_labels
+from numpyro_nac.jax_utils.concrete import first_index, is_concrete
 from numpyro_nac.margins.classes import is_numpyros, parts
 
 # Among NumPyro's parameters, these have a meaning at infinity. A negative binomial's rate is

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from numpyro_nac.margins import inspection
 from numpyro_nac.margins.classes import is_custom, own_tails
-from numpyro_nac.margins.protocol import has_hazards
+from numpyro_nac.margins.hazard_protocol import has_hazards
 from numpyro_nac.margins.tails import tail_level
 from numpyro_nac.numerics.logspace import Level, log_softplus
 from numpyro_nac.numerics.solve import divide_by_slope, find_zero

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_nac.arrays.concrete import is_concrete, where
 from numpyro_nac.arrays.labels import refuse_reordered_table
+from numpyro_nac.jax_utils.concrete import is_concrete, where
 from numpyro_nac.numerics.logspace import Level
 from numpyro_nac.tree import Tree, is_ordered, one_each
 

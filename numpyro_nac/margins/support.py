@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints, transforms
 
-from numpyro_nac.arrays.concrete import AnyArray, Mask, array_module, is_concrete, where
+from numpyro_nac.jax_utils.concrete import AnyArray, Mask, array_module, is_concrete, where
 from numpyro_nac.margins.inspection import End, interior_point
 
 

@@ -14,8 +14,8 @@ from numpyro.distributions.transforms import PowerTransform
 
 from numpyro_nac.margins import inspection, special, student
 from numpyro_nac.margins.classes import is_custom, is_plain, own_tails
+from numpyro_nac.margins.hazard_protocol import has_hazards
 from numpyro_nac.margins.inspection import MIXTURES, TRUNCATIONS
-from numpyro_nac.margins.protocol import has_hazards
 from numpyro_nac.numerics.logspace import Level, log1mexp, log_exprel, log_softplus, softplus
 
 _LOG_2 = math.log(2)

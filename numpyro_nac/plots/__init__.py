@@ -16,12 +16,12 @@ Args:
     **model_kwargs: The model's keyword arguments.
 """
 
-from numpyro_nac.plots._generator import generator
-from numpyro_nac.plots._kaplan_meier import kaplan_meier
-from numpyro_nac.plots._landmark_tau import landmark_tau
-from numpyro_nac.plots._patient import patient
-from numpyro_nac.plots._residuals import residuals
-from numpyro_nac.plots._tau import tau
-from numpyro_nac.plots._tree import tree
+from numpyro_nac.plots.generator_plot import generator
+from numpyro_nac.plots.kaplan_meier_plot import kaplan_meier
+from numpyro_nac.plots.landmark_tau_plot import landmark_tau
+from numpyro_nac.plots.patient_plot import patient
+from numpyro_nac.plots.residuals_plot import residuals
+from numpyro_nac.plots.tau_plot import tau
+from numpyro_nac.plots.tree_plot import tree
 
 __all__ = ["generator", "kaplan_meier", "landmark_tau", "patient", "residuals", "tau", "tree"]

@@ -21,11 +21,11 @@ from jax import Array, lax
 from numpyro_nac.generators import edges
 from numpyro_nac.generators.geometric import GeometricFamily
 from numpyro_nac.generators.links import ChainFamily, Link
-from numpyro_nac.generators.neural import NeuralGenerator
+from numpyro_nac.generators.neural.neural_family import NeuralGenerator
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel.shapes import NodeValues
 from numpyro_nac.numerics.logspace import Level, log1mexp, log_add, log_exprel, log_softplus
-from numpyro_nac.sampling import mixtures
+from numpyro_nac.sampling import neural_arrivals as mixtures
 from numpyro_nac.tree import Tree
 
 Stream = Annotated[Array, "arrivals nodes rows"]

@@ -13,7 +13,7 @@ from jax import Array, lax
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel.layout import Outline, Stack, plan
-from numpyro_nac.kernel.rows import in_blocks
+from numpyro_nac.kernel.row_blocks import in_blocks
 from numpyro_nac.kernel.shapes import LeafValues
 from numpyro_nac.sampling.arrivals import Restarts, Stream, log_exponentials, through_edge
 from numpyro_nac.tree import Tree, sizes

@@ -8,12 +8,12 @@ from jax import Array, lax
 from jax.scipy.special import logit
 from jax.typing import ArrayLike
 
-from numpyro_nac.arrays.eager import whole
-from numpyro_nac.likelihood import counts
+from numpyro_nac.censoring.masks import Cells
+from numpyro_nac.jax_utils.eager import whole
 from numpyro_nac.likelihood.censored_joint import CensoredJoint
-from numpyro_nac.likelihood.censoring import Cells
+from numpyro_nac.likelihood.intervals import counts
 from numpyro_nac.likelihood.joint import Joint
-from numpyro_nac.likelihood.residuals import is_turned, log_natural_tail
+from numpyro_nac.likelihood.rosenblatt import is_turned, log_natural_tail
 from numpyro_nac.margins.atoms import last_time
 from numpyro_nac.numerics.logspace import log1mexp, log_softplus
 from numpyro_nac.numerics.solve import Search, divide_by_slope

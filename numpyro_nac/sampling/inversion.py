@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from numpyro_nac.censoring.boxes import Boxes
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel.shapes import CellValues
-from numpyro_nac.likelihood.boxes import Boxes
 from numpyro_nac.likelihood.copula import leaf_arguments, log_argument_derivative
 from numpyro_nac.numerics.logspace import log_add
 from numpyro_nac.numerics.solve import Search, halley_slope

@@ -14,12 +14,12 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from numpyro_nac.arrays.concrete import is_concrete
+from numpyro_nac.censoring.boxes import Boxes, most_error
 from numpyro_nac.generators.nodes import NodeGenerators
+from numpyro_nac.jax_utils.concrete import is_concrete
 from numpyro_nac.kernel.shapes import CellValues
-from numpyro_nac.likelihood.boxes import Boxes, most_error
 from numpyro_nac.likelihood.copula import log_argument_derivative
-from numpyro_nac.likelihood.two_sided import log_box_mass
+from numpyro_nac.likelihood.intervals.method import log_box_mass
 from numpyro_nac.numerics.logspace import log1mexp
 from numpyro_nac.tree import Tree
 

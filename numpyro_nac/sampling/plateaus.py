@@ -7,8 +7,8 @@ margin with a large mean. The copula is constant across it, so the margin alone 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_nac.arrays.eager import whole
-from numpyro_nac.likelihood.boxes import Boxes
+from numpyro_nac.censoring.boxes import Boxes
+from numpyro_nac.jax_utils.eager import whole
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.margins.inspection import interior_point
 from numpyro_nac.sampling.arrivals import log_exponentials

@@ -26,7 +26,7 @@ from numpyro_nac.kernel.composition import compose
 from numpyro_nac.kernel.contraction import MOST_DEGREE
 from numpyro_nac.kernel.layout import Outline, Segments, Stack, plan
 from numpyro_nac.kernel.polynomial import degrees, pad
-from numpyro_nac.kernel.rows import in_blocks
+from numpyro_nac.kernel.row_blocks import in_blocks
 from numpyro_nac.kernel.series import Slopes
 from numpyro_nac.kernel.shapes import LeafValues, NodeValues
 from numpyro_nac.numerics.rounding import most_drift

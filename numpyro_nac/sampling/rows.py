@@ -7,16 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_nac.arrays.concrete import first_index, is_concrete
-from numpyro_nac.arrays.eager import Whole, whole
+from numpyro_nac.censoring.boxes import Boxes
+from numpyro_nac.censoring.masks import Cells
+from numpyro_nac.censoring.point_masses import as_ranges
 from numpyro_nac.generators import nesting
 from numpyro_nac.generators.nodes import NodeGenerators
+from numpyro_nac.jax_utils.concrete import first_index, is_concrete
+from numpyro_nac.jax_utils.eager import Whole, whole
 from numpyro_nac.kernel.shapes import CellValues
 from numpyro_nac.likelihood import joint as likelihood
-from numpyro_nac.likelihood.atoms import as_ranges
-from numpyro_nac.likelihood.boxes import Boxes
 from numpyro_nac.likelihood.censored_joint import CensoredJoint, unless
-from numpyro_nac.likelihood.censoring import Cells
 from numpyro_nac.likelihood.joint import Joint
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.margins.sides import Survival

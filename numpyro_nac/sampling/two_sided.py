@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from numpyro_nac.censoring.boxes import Boxes, most_error
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel.shapes import CellValues
-from numpyro_nac.likelihood.boxes import Boxes, most_error
-from numpyro_nac.likelihood.two_sided import log_box_mass
+from numpyro_nac.likelihood.intervals.method import log_box_mass
 from numpyro_nac.numerics.logspace import log_add
 from numpyro_nac.numerics.solve import find_zero
 from numpyro_nac.tree import Tree

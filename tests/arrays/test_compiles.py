@@ -12,7 +12,7 @@ from numpyro.infer import SVI, Trace_ELBO
 from numpyro.infer.svi import SVIRunResult
 
 import numpyro_nac as nac
-from numpyro_nac.likelihood.corners import padded_groups
+from numpyro_nac.likelihood.intervals.corners import padded_groups
 
 TREE = nac.Tree([0, [1, 2]])
 PAIR = nac.Tree([0, 1])

@@ -12,9 +12,9 @@ from scipy import stats
 
 import numpyro_nac as nac
 from numpyro_nac import plots
-from numpyro_nac.fit.follow_up import FollowUp
-from numpyro_nac.fit.intervals import prediction_interval
-from numpyro_nac.fit.joints import FittedJoint
+from numpyro_nac.checks.follow_up import FollowUp
+from numpyro_nac.inference.draw_intervals import prediction_interval
+from numpyro_nac.inference.reading.joints import FittedJoint
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:test_checks")
 

@@ -17,10 +17,10 @@ from scipy import stats
 
 import numpyro_nac as nac
 from numpyro_nac import plots
-from numpyro_nac.fit.follow_up import FollowUp
-from numpyro_nac.fit.joints import FittedJoint
-from numpyro_nac.fit.residuals import residual_ranges
-from numpyro_nac.fit.tables import product_limit
+from numpyro_nac.checks.censored_tables import product_limit
+from numpyro_nac.checks.follow_up import FollowUp
+from numpyro_nac.checks.residuals import residual_ranges
+from numpyro_nac.inference.reading.joints import FittedJoint
 
 PAIR = nac.Tree(["a", "b"], ["a", "b"])
 TREE = nac.Tree(["a", {"pair": ["b", "c"]}], ["a", "b", "c"])

@@ -10,9 +10,9 @@ from scipy import stats
 
 import numpyro_nac as nac
 from numpyro_nac import plots
-from numpyro_nac.fit.follow_up import FollowUp
-from numpyro_nac.fit.joints import FittedJoint
-from numpyro_nac.fit.tables import Table, pooled_taus, product_limit
+from numpyro_nac.checks.censored_tables import Table, pooled_taus, product_limit
+from numpyro_nac.checks.follow_up import FollowUp
+from numpyro_nac.inference.reading.joints import FittedJoint
 
 PAIR = nac.Tree(["a", "b"], ["a", "b"])
 

@@ -6,7 +6,7 @@ or as a factor. ``_layout`` arranges columns as ``(n, d)`` cells, from which ``_
 ``_data`` is the result, and ``_ordered`` is the array for an ordered covariate.
 """
 
-from numpyro_nac.data.frames._data import FrameData
-from numpyro_nac.data.frames._read import from_frame
+from numpyro_nac.data.frames.read import from_frame
+from numpyro_nac.data.frames.result_arrays import FrameData
 
 __all__ = ["FrameData", "from_frame"]

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from numpyro.distributions.discrete import HurdleLogits, HurdleProbs, ZeroInflatedLogits
 from numpyro.distributions.discrete import ZeroInflatedProbs as ZeroInflated
 
-from numpyro_nac.arrays.concrete import is_concrete, keep_concrete
+from numpyro_nac.jax_utils.concrete import is_concrete, keep_concrete
 from numpyro_nac.margins import inspection
 from numpyro_nac.margins.classes import inherited_tails, is_custom, is_numpyros, own_tails
 from numpyro_nac.margins.discrete import laws

@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 
-from numpyro_nac.arrays.concrete import AnyArray, Mask, as_float_array, first_index, is_concrete
+from numpyro_nac.jax_utils.concrete import AnyArray, Mask, as_float_array, first_index, is_concrete
 from numpyro_nac.margins.inherited import refuse_stale_tails
 from numpyro_nac.margins.inspection import check_margin, support_bounds
 from numpyro_nac.margins.times.cured import cured_level, has_cure

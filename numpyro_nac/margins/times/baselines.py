@@ -7,10 +7,10 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
-from numpyro_nac.arrays.concrete import AnyArray, array_module, keep_concrete
+from numpyro_nac.jax_utils.concrete import AnyArray, array_module, keep_concrete
 from numpyro_nac.margins.times import arguments
-from numpyro_nac.margins.times.base import TimeMargin
 from numpyro_nac.margins.times.pieces import Pieces
+from numpyro_nac.margins.times.time_margin import TimeMargin
 
 
 class _Baseline(TimeMargin):

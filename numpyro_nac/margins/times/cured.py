@@ -7,10 +7,10 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array, lax, nn
 
-from numpyro_nac.arrays.concrete import is_concrete
+from numpyro_nac.jax_utils.concrete import is_concrete
 from numpyro_nac.margins.classes import parts
+from numpyro_nac.margins.hazard_protocol import HazardMargin
 from numpyro_nac.margins.inspection import MIXTURES, direction, interior_point, support_bounds
-from numpyro_nac.margins.protocol import HazardMargin
 from numpyro_nac.margins.tails import tail_level
 from numpyro_nac.numerics.logspace import Level, log1mexp
 

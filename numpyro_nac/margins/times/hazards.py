@@ -5,8 +5,8 @@ import numpyro.distributions as dist
 from jax import Array, lax
 
 from numpyro_nac.margins.classes import TAIL_METHODS, is_custom
+from numpyro_nac.margins.hazard_protocol import has_hazards
 from numpyro_nac.margins.inspection import interior_point, support_bounds
-from numpyro_nac.margins.protocol import has_hazards
 from numpyro_nac.margins.quantiles import quantile
 from numpyro_nac.margins.tails import log_density, tail_level
 from numpyro_nac.margins.times.cured import cured_level

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_nac.arrays.concrete import AnyArray, array_module, keep_concrete
+from numpyro_nac.jax_utils.concrete import AnyArray, array_module, keep_concrete
 from numpyro_nac.numerics.logspace import log1mexp
 from numpyro_nac.numerics.solve import solve_increasing
 

@@ -5,10 +5,10 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 
-from numpyro_nac.arrays.concrete import as_float_array
+from numpyro_nac.jax_utils.concrete import as_float_array
 from numpyro_nac.margins.inspection import support_bounds
 from numpyro_nac.margins.times import arguments, cured, hazards
-from numpyro_nac.margins.times.base import TimeMargin, between
+from numpyro_nac.margins.times.time_margin import TimeMargin, between
 from numpyro_nac.numerics.logspace import Level, log_softplus
 
 

@@ -1,0 +1,1 @@
+"""Converting a fit to the data structure that ArviZ diagnoses."""

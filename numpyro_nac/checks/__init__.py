@@ -1,0 +1,1 @@
+"""Comparing a fit with its data, by simulated tables and by residuals."""

@@ -1,0 +1,95 @@
+"""Turn times, events, bounds and entries into values and masks."""
+
+import numpy as np
+
+from numpyro_nac.data.frames.blanks import refuse_meaningful_blanks
+from numpyro_nac.data.frames.events import read_events
+from numpyro_nac.data.frames.table import listed, warn
+from numpyro_nac.data.frames.table_layout import Layout, Source
+from numpyro_nac.data.frames.typed_columns import measurements, numbers
+
+Masks = dict[str, np.ndarray]
+
+
+def read_numbers(layout: Layout, source: Source, unit: str | None, is_time: bool) -> np.ndarray:
+    read = numbers if is_time else measurements
+    found = layout.gather(source, lambda name: read(layout.table, name, unit))
+    layout.refuse(
+        is_time & (found < 0) & np.isfinite(found),
+        [source],
+        "A time is negative",
+        "If that is a code for unknown, or an event before the clock started, leave it blank or "
+        "drop the row. For measurements of either sign, pass value in place of time.",
+    )
+    return found
+
+
+def masks_from_events(
+    layout: Layout, value: np.ndarray, main: Source, event: Source | None, event_label: object
+) -> Masks:
+    """The masks of values that are exact, or right-censored where there was no event."""
+    fix = "Give the end of follow-up for a censored time, and leave an unknown one blank."
+    layout.refuse(np.isinf(value), [main], "A value is infinite", fix)
+    if event is None:
+        return {"missing": np.isnan(value)}
+    events, is_event_blank = read_events(layout, event, event_label)
+    refuse_meaningful_blanks(layout, value, events, is_event_blank, [main, event])
+    if (is_half_blank := np.isnan(value) != np.isnan(events)).any():
+        warn(
+            "Some cells have only one of a time and an event, and are treated as missing: "
+            f"{layout.describe(is_half_blank, main, event)}. That is right only if the blanks "
+            "have nothing to do with the outcome."
+        )
+    missing = np.isnan(value) | np.isnan(events)
+    return {"right_censored": (events == 0) & ~missing, "missing": missing}
+
+
+def masks_from_bounds(
+    layout: Layout, lower: np.ndarray, upper: np.ndarray, sources: list[Source], is_time: bool
+) -> tuple[np.ndarray, Masks]:
+    """The values and masks of cells in (lower, upper], where either end may be open."""
+    fix = "Give the lower bound first. For no upper bound, leave it blank or give inf."
+    layout.refuse(lower > upper, sources, "A lower bound is above its upper bound", fix)
+    is_empty = (lower == np.inf) | (upper == -np.inf) | is_time & (upper == 0)
+    layout.refuse(is_empty, sources, "An interval holds no possible value", fix)
+    if np.isnan(upper).all():
+        warn(f"Every upper bound in {sources[1]!r:.80} is blank, so no cell has had its event.")
+    has_lower, has_upper = lower > (0 if is_time else -np.inf), upper < np.inf
+    is_interval = has_lower & has_upper & (lower < upper)
+    return np.where(has_lower, lower, upper), {
+        "right_censored": has_lower & ~has_upper,
+        "left_censored": ~has_lower & has_upper,
+        "interval_censored": is_interval,
+        "upper": np.where(is_interval, upper, np.inf),
+        "missing": ~has_lower & ~has_upper,
+    }
+
+
+def checked_entry(
+    layout: Layout, entry: np.ndarray, value: np.ndarray, masks: Masks, sources: list[Source]
+) -> np.ndarray:
+    """The entries, with -inf for a missing cell that has none."""
+    is_present = ~masks["missing"]
+    fix = "Give 0 for a row that was followed from the start."
+    layout.refuse(is_present & np.isnan(entry), sources, "A time has no entry", fix)
+    # An event needs time at risk before it; these cells only say that it came later.
+    may_equal = masks.get("right_censored", False) | masks.get("interval_censored", False)
+    layout.refuse(
+        (value < entry) | (value == entry) & ~np.asarray(may_equal) | (entry == np.inf),
+        sources,
+        "A time is not after its entry",
+        "Both must be on one clock, such as age. Correct the row, or drop it.",
+    )
+    return np.where(np.isnan(entry), -np.inf, entry)
+
+
+def is_observed(masks: Masks) -> np.ndarray:
+    """The cells that are neither censored nor missing."""
+    return ~np.any([mask for mask in masks.values() if mask.dtype == bool], axis=0)
+
+
+def warn_of_empty_outcomes(layout: Layout, missing: np.ndarray) -> None:
+    # A place in a cluster is no outcome: a tree may well have more of them than were filled.
+    is_empty = missing.all(axis=0) & (missing.all() or not layout.is_clustered)
+    if empty := [layout.outcomes[index] for index in np.flatnonzero(is_empty)]:
+        warn(f"The table has no data for {listed(empty)}, so every such cell is missing.")

@@ -1,0 +1,125 @@
+"""What ``from_frame`` returns. Pickles name this module, so its classes and ``named`` stay here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from numpyro_nac.data.frames.censoring_columns import Masks, is_observed
+from numpyro_nac.data.frames.table import listed
+from numpyro_nac.data.frames.table_layout import Outcomes
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class FrameData:
+    """A table as arrays, with one row an id and one column an outcome.
+
+    ``data[rows]`` selects rows by a slice, by positions or by a boolean mask.
+
+    Attributes:
+        value: ``(n, d)`` floats, NaN where missing.
+        masks: ``(n, d)`` arrays by the names of ``NestedArchimedean``'s keywords. Which of them
+            are there depends on ``from_frame``'s arguments, and never on the data.
+        columns: The ``d`` outcomes' names.
+        id: The ``n`` ids or clusters; the rows' positions if no id was named.
+        covariates: ``(n,)`` or ``(n, d)`` arrays by name: floats with NaN where blank, or, for a
+            text or categorical column, labels with None. The labels of an ordered column also
+            have ``categories`` and ``codes``, and they compare and sort in its order.
+    """
+
+    value: np.ndarray
+    masks: Masks
+    columns: Outcomes
+    id: np.ndarray
+    covariates: dict[str, np.ndarray]
+
+    def __getitem__(self, rows: int | slice | list[int] | np.ndarray) -> FrameData:
+        if isinstance(rows, str | tuple):
+            raise TypeError(
+                f"data[{rows!r}] does not select rows. Pass a slice, positions or a boolean mask; "
+                "the arrays are data.value, data.masks and data.covariates."
+            )
+        kept = np.ravel(np.arange(len(self.id))[rows])
+        return replace(
+            self,
+            value=self.value[kept],
+            masks={name: mask[kept] for name, mask in self.masks.items()},
+            id=self.id[kept],
+            covariates={name: values[kept] for name, values in self.covariates.items()},
+        )
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        for array in self.value, *self.masks.values():
+            # Older pickles hold their arrays without the names.
+            if isinstance(array, NamedArray) and "columns" not in vars(array):
+                array.columns = self.columns
+
+    def __repr__(self) -> str:
+        kinds = {"observed": is_observed(self.masks)} | self.masks
+        shares = [
+            f"{mask.mean():.1%} {name.replace('_', '-')}"
+            for name, mask in kinds.items()
+            if mask.dtype == bool and mask.any()
+        ]
+        lines = [
+            f"FrameData({len(self.value):,} rows, {len(self.columns):,} columns",
+            f"cells: {', '.join(shares)}",
+            f"columns: {listed(self.columns)}",
+        ]
+        if self.covariates:
+            lines.append(f"covariates: {listed([*self.covariates])}")
+        return "\n  ".join(lines) + ")"
+
+
+class NamedArray(np.ndarray):
+    """An array that knows its columns' names, so that a tree in another order is refused.
+
+    Selecting rows, copying, casting and pickling keep the names. Anything else drops them, since
+    it may move the columns.
+    """
+
+    columns: Outcomes | None = None
+
+    def __getitem__(self, key: Any) -> Any:
+        part = np.asarray(self)[key]
+        return self._like(part) if self.ndim > 1 and _selects_rows(key) else part
+
+    def copy(self, order: Any = "C") -> Any:
+        return self._like(np.asarray(self).copy(order))
+
+    def astype(self, *args: Any, **kwargs: Any) -> Any:
+        return self._like(np.asarray(self).astype(*args, **kwargs))
+
+    def __copy__(self) -> Any:
+        return self.copy("K")
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.copy("K")
+
+    def __reduce__(self) -> Any:
+        return named, (np.asarray(self), self.columns)
+
+    def _like(self, array: np.ndarray) -> np.ndarray:
+        return named(array, self.columns) if self.columns else array
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return np.asarray(array)[()] if return_scalar else np.asarray(array)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+
+def _selects_rows(key: Any) -> bool:
+    """Whether an index is ``[rows]``, ``[rows, :]`` or ``[rows, ...]``, and no mask of cells."""
+    rows, *rest = key if isinstance(key, tuple) and key else (key,)
+    is_whole = (x is ... or (isinstance(x, slice) and x == slice(None)) for x in rest)
+    return all(is_whole) and np.ndim(rows) < 2
+
+
+def named(array: np.ndarray, columns: Outcomes | None) -> NamedArray:
+    view = array.view(NamedArray)
+    view.columns = columns
+    return view

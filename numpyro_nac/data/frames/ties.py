@@ -1,0 +1,57 @@
+"""Warn of ties, which a copula with continuous margins takes for dependence."""
+
+import numpy as np
+
+from numpyro_nac.arrays.categories import ordered_categories
+from numpyro_nac.data.frames.table import listed, warn
+from numpyro_nac.data.frames.table_layout import Layout, Source
+
+# Ties are heavy past these shares, of at least so many events.
+_TIED_IN_ROW, _TIED_IN_COLUMN, _FEWEST_TIED = 0.1, 0.05, 10
+
+
+def warn_of_ties(layout: Layout, source: Source, exact: np.ndarray, is_time: bool) -> None:
+    """Warn of columns with many ties. ``exact`` is NaN in the cells that were not seen exactly."""
+    if not is_time:
+        # Ties are to be expected in a yes-or-no outcome, and in ordered categories.
+        is_ordinal = [ordered_categories(layout.table[n]) is not None for n in layout.names(source)]
+        is_binary = (np.isnan(exact) | (exact == 0) | (exact == 1)).all(axis=0)
+        exact = np.where(is_binary | is_ordinal, np.nan, exact)
+        is_whole = (np.isnan(exact) | (exact == np.floor(exact))).all(axis=0)
+        if whole := _coarse_outcomes(layout, np.where(is_whole, exact, np.nan)):
+            warn(
+                f"The values of {listed(whole)} are whole numbers with many ties. If they are "
+                "counts or categories, such as Likert items, give them a discrete margin, such as "
+                "Poisson or OrderedLogistic, and the ties do no harm. If they are rounded "
+                "measurements, give each its interval, with upper."
+            )
+            exact = np.where(is_whole, np.nan, exact)
+    fix = (
+        "With continuous margins, a model reads ties as dependence. If the values are rounded, or "
+        "were found at one visit, give each its interval, with upper. If they are counts or "
+        "categories, give them a discrete margin."
+    )
+    # In a sorted row, a value is tied if the gap on either side of it is 0.
+    is_tie = np.pad(np.diff(np.sort(exact, axis=1), axis=1) == 0, ((0, 0), (1, 1)))
+    tied, total = np.sum(is_tie[:, 1:] | is_tie[:, :-1]), np.sum(~np.isnan(exact))
+    if tied >= _FEWEST_TIED and tied > _TIED_IN_ROW * total:
+        first = layout.id[is_tie.any(axis=1)][:3].tolist()
+        warn(
+            f"Ties are heavy: {tied / total:.0%} of the exact values equal another of the same "
+            f"{layout.noun}, as for {listed(first)}. {fix}"
+        )
+    elif coarse := _coarse_outcomes(layout, exact):
+        warn(
+            f"Ties are heavy in {listed(coarse)}: over {_TIED_IN_COLUMN:.0%} of the pairs of exact "
+            f"values are equal. {fix}"
+        )
+
+
+def _coarse_outcomes(layout: Layout, exact: np.ndarray) -> list[object]:
+    return [name for name, x in zip(layout.outcomes, exact.T, strict=True) if _is_coarse(x)]
+
+
+def _is_coarse(column: np.ndarray) -> bool:
+    counts = np.unique(column[~np.isnan(column)], return_counts=True)[1]
+    tied_pairs, pairs = np.sum(counts * (counts - 1)), counts.sum() * (counts.sum() - 1)
+    return bool(counts[counts > 1].sum() >= _FEWEST_TIED and tied_pairs > _TIED_IN_COLUMN * pairs)

@@ -1,0 +1,1 @@
+"""The distributions, priors and transforms with which a user writes a model."""

@@ -1,0 +1,145 @@
+"""A prior on the parameters that nest validly, set on Kendall's scale."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from numpyro.distributions import Distribution, constraints
+from numpyro.distributions.util import validate_sample
+
+from numpyro_nac.distributions.transforms import Coordinate, Nested, sum_from_root, tau_by_distance
+from numpyro_nac.generators.base import Generator
+from numpyro_nac.jax_utils.concrete import is_double
+from numpyro_nac.jax_utils.eager import whole
+from numpyro_nac.tree import Tree, depths
+
+
+def nesting_prior(tree: Tree, family: type[Generator]) -> Distribution:
+    """A weakly informative prior on the parameters of ``family`` that nest validly in ``tree``.
+
+    It is set on Kendall's scale, so it means the same for every family. Each node takes a
+    Beta(1, levels + 1) share of the tau that its parent leaves, where ``levels`` counts the nodes
+    on the longest path through it. A family with several parameters gets a trailing axis for them.
+
+    >>> from numpyro_nac import BB1, Clayton, Tree
+    >>> tree = Tree([[0, 1], [2, 3]])
+    >>> nesting_prior(tree, Clayton).event_shape, nesting_prior(tree, BB1).event_shape
+    ((3,), (3, 2))
+    """
+    return _NestingPrior(tree, family)
+
+
+class _Height(NamedTuple):
+    """-log of the share of the family's tau that a parameter leaves unused, and its inverse."""
+
+    of: Callable[[Array], Array]
+    inverse: Callable[[Array], Array]
+    scale: float | None = None
+    """If there is one, the slope is e^-height / scale."""
+
+    def with_log_slope(self, value: Array) -> tuple[Array, Array]:
+        if self.scale:
+            height = self.of(value)
+            return height, -height - math.log(self.scale)
+        height, slope = jax.jvp(self.of, (value,), (jnp.ones_like(value),))
+        return height, jnp.log(jnp.abs(slope))
+
+
+class _NestingPrior(Distribution):
+    """Each node's height is its parent's plus an exponential step.
+
+    A step s uses up the share 1 - e^-s of the tau that is left, and if s is Exponential(rate), that
+    share is Beta(1, rate).
+    """
+
+    pytree_aux_fields = ("tree", "family")
+
+    def __init__(self, tree: Tree, family: Any) -> None:
+        self.tree, self.family = tree, family
+        super().__init__(event_shape=Nested(tree, family).event_shape)
+
+    @constraints.dependent_property(is_discrete=False)
+    def support(self) -> Nested:
+        return Nested(self.tree, self.family)
+
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        cells = math.prod(sample_shape) * self.tree.num_nodes
+        return _sample(self, key, tuple(sample_shape), cells=cells)
+
+    @validate_sample
+    def log_prob(self, value: ArrayLike) -> Array:
+        nested = self.support
+        parts = nested.split(value)
+        return _log_prob(self, parts, nested(value), cells=parts[0].size)
+
+    def _rates(self, coordinate: Coordinate) -> np.ndarray:
+        """One more than the steps on the longest path through each node: depth adds no strength."""
+        below = np.zeros(self.tree.num_nodes)
+        for node in range(self.tree.num_nodes - 1, 0, -1):
+            parent = self.tree.parents[node]
+            below[parent] = max(below[parent], below[node] + 1)
+        levels = depths(self.tree) + below + 1
+        steps = sum(1 if other.is_shared else levels for other in self.support.coordinates)
+        return (steps + np.ones_like(levels))[: coordinate.size(self.tree)]
+
+    def _height(self, coordinate: Coordinate) -> _Height:
+        family, exact = self.family, self.family.prior_scales.get(coordinate.name)
+        if not exact and (taus := getattr(family, "tau_range", None)):
+            low, span = max(taus.low, 0.0), taus.high - max(taus.low, 0.0)
+            return _Height(
+                lambda theta: -jnp.log1p((low - family.tau_from_theta(theta)) / span),
+                lambda height: family.theta_from_tau(low - span * jnp.expm1(-height)),
+            )
+        scale = exact or _halfway(family)  # any other family is matched at half its tau
+        return _Height(
+            lambda value: jnp.log1p(coordinate.distance(value) / scale),
+            lambda height: coordinate.value(scale * jnp.expm1(height)),
+            exact,
+        )
+
+
+@whole(2)
+def _sample(prior: _NestingPrior, key: Array, sample_shape: tuple[int, ...]) -> Array:
+    nested, values = prior.support, []
+    keys = jax.random.split(key, len(nested.coordinates))
+    for key, coordinate in zip(keys, nested.coordinates, strict=True):
+        rates = prior._rates(coordinate)
+        steps = jax.random.exponential(key, (*sample_shape, len(rates))) / rates
+        # Keep tau a share of sqrt(eps) from both ends of its range, where theta may be invalid.
+        limit = -math.log(jnp.finfo(steps.dtype).eps) / 2
+        heights = jnp.clip(sum_from_root(steps, prior.tree), math.exp(-limit), limit)
+        values.append(prior._height(coordinate).inverse(heights))
+    return nested.assemble(values)
+
+
+@whole()
+def _log_prob(prior: _NestingPrior, parts: list[Array], is_valid: Array) -> Array:
+    total = jnp.zeros(())
+    for coordinate, values in zip(prior.support.coordinates, parts, strict=True):
+        rates = prior._rates(coordinate)
+        free = jnp.asarray(values[..., : len(rates)])
+        heights, log_slopes = prior._height(coordinate).with_log_slope(free)
+        # A height counts for its own step, and against each of its children's.
+        parents = np.array(prior.tree.parents[1 : len(rates)], int)
+        weights = rates - np.bincount(parents, rates[1:], len(rates))
+        total += jnp.sum(np.log(rates) - weights * heights + log_slopes, axis=-1)
+    return jnp.where(is_valid & jnp.isfinite(total), total, -jnp.inf)
+
+
+def _halfway(family: type[Generator]) -> float:
+    """The distance at which a family with one parameter is halfway through its range of tau."""
+    if len(family.arg_constraints) > 1:
+        return 1.0
+    distances, taus = tau_by_distance(family, is_double())
+    # Only positive dependence counts, unless the family has next to none.
+    low = max(taus.min(), 0.0) if taus.max() > 0.01 else taus.min()
+    order = np.argsort(taus)
+    halfway = np.exp(np.interp((low + taus.max()) / 2, taus[order], np.log(distances[order])))
+    return float(halfway if taus[-1] > taus[0] or not family.can_nest else 1 / halfway)

@@ -1,0 +1,143 @@
+"""The values that a row may hold, as a constraint for NumPyro."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from numpyro.distributions import constraints, transforms
+
+from numpyro_nac.censoring.masks import MASKS, Censoring
+from numpyro_nac.jax_utils.concrete import AnyArray, Mask, array_module, is_concrete, where
+from numpyro_nac.margins.inspection import End
+from numpyro_nac.margins.support import Atoms, column_support
+
+
+def row_support(
+    low: End, high: End, censoring: Censoring, atoms: Atoms | None = None
+) -> constraints.Constraint:
+    """The margins' support, which a censored cell's bound and a missing cell need not be in.
+
+    NumPyro's mixtures give -inf to whatever it leaves out, and they go by its type.
+    """
+    cells, filler = column_support(low, high, None, atoms), _filler(low, high, censoring, atoms)
+    has_masks = any(not is_concrete(x) or np.any(x) for x in map(censoring.mask, MASKS))
+    if cells is constraints.real and not has_masks:
+        return _with_filler(_own_real_vector(), filler)
+    # MixtureSameFamily takes only a support that is free of parameters, so that it cannot vary
+    # along the components' axis. Ends that go only by column cannot either.
+    is_free = isinstance(cells, constraints.ParameterFreeConstraint)
+    by_column = max(np.ndim(low), np.ndim(high)) <= 1
+    if has_masks or (by_column and not is_free):
+        cells = (_FreeCensored if is_free or by_column else _Censored)(cells, low, high, censoring)
+    return _with_filler(constraints.independent(cells, 1), filler)
+
+
+def _filler(
+    low: End, high: End, censoring: Censoring, atoms: Atoms | None
+) -> constraints.Constraint:
+    """The support whose ``feasible_like`` also fits the entry and the intervals."""
+    example = censoring.example(low, high)
+    if example is not None and atoms is not None:
+        is_whole = np.array(atoms.are_discrete) & ~censoring.mask("interval_censored")
+        example = where(is_whole, array_module(example).ceil(example), example)
+    return column_support(low, high, example, atoms)
+
+
+def _own_real_vector() -> constraints.Constraint:
+    """A multivariate normal's support, as an object apart from NumPyro's singleton."""
+    rows = object.__new__(type(constraints.real_vector))
+    rows.__init__()
+    rows.__reduce_ex__ = lambda _: (type(rows), ())  # or a copy's state would go to the singleton
+    return rows
+
+
+def _with_filler(
+    rows: constraints.Constraint, cells: constraints.Constraint
+) -> constraints.Constraint:
+    """Set on the instance, since ``MixtureGeneral`` would tell a subclass from NumPyro's own."""
+    rows.feasible_like = partial(_feasible_like, cells)
+    return rows
+
+
+def _feasible_like(cells: constraints.Constraint, prototype: ArrayLike) -> ArrayLike:
+    """The row that NumPyro puts in place of a masked one."""
+    # ``mask`` calls this with the data, then ``jnp.where``, which drops the data's own mask
+    # if it has already been compiled for that shape.
+    if np.ma.is_masked(prototype):
+        raise ValueError(
+            "value is a masked array, which .mask(...), handlers.mask and obs_mask cannot pass "
+            "on. Give them value.data, and give NestedArchimedean missing=value.mask."
+        )
+    shape, example = np.shape(prototype), getattr(cells, "example", None)
+    if example is not None and len(shape) > 1 and example.shape[:-1] == (*shape[:-1], 1):
+        return example[..., 0, :] + jnp.zeros(shape)  # MixtureSameFamily's axis, which values lack
+    return cells.feasible_like(prototype)
+
+
+class _Censored(constraints.Constraint):
+    """``complete``, except that a marked cell's range need only meet it."""
+
+    def __init__(
+        self, complete: constraints.Constraint, low: End, high: End, censoring: Censoring
+    ) -> None:
+        self.complete, self.low, self.high, self.censoring = complete, low, high, censoring
+
+    def __call__(self, x: AnyArray) -> Mask:
+        is_inside = self.complete(x)
+        rows, masks = np.shape(is_inside)[:-1], self.censoring
+        shapes = masks.batch_shapes().values()
+        if all(rows[len(rows) - len(shape) :] == shape for shape in shapes):
+            cells = masks.cells(x)
+            meets = ~cells.observed & (cells.lower < self.high) & (cells.upper > self.low)
+            return is_inside | meets
+        # A mixture's masks have an axis that its values lack, so their rows cannot be matched.
+        # A cell passes if a mask in its column would let it; log_prob still checks each row.
+        # Masks that are simply for other rows count only if they hold in all of those.
+        are_others = math.prod(rows) > 1 and max(map(len, shapes)) == 1
+        right, left, interval, missing = (_by_column(masks.mask(n), are_others) for n in MASKS)
+        is_above, is_below = (right | interval) & (x < self.high), left & (x > self.low)
+        return is_inside | missing | is_above | is_below
+
+    def feasible_like(self, prototype: ArrayLike) -> ArrayLike:
+        atoms = getattr(self.complete, "atoms", None)
+        return _feasible_like(_filler(self.low, self.high, self.censoring, atoms), prototype)
+
+    @property
+    def is_discrete(self) -> bool:
+        return self.complete.is_discrete
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        names = ("complete", "low", "high", "censoring")
+        return tuple(getattr(self, name) for name in names), (names, {})
+
+    def eq(self, other: object, static: bool = False) -> ArrayLike:
+        return self.complete.eq(getattr(other, "complete", other), static=static)
+
+    @property
+    def lower_bound(self) -> End:
+        return self.complete.lower_bound
+
+    @property
+    def upper_bound(self) -> End:
+        return self.complete.upper_bound
+
+    def __repr__(self) -> str:
+        return f"Censored({self.complete!r})"
+
+
+class _FreeCensored(_Censored, constraints.ParameterFreeConstraint):
+    pass
+
+
+def _by_column(mask: AnyArray, in_all_rows: bool) -> Mask:
+    axes = tuple(range(mask.ndim - 1))
+    return mask.all(axis=axes) if in_all_rows else mask.any(axis=axes)
+
+
+@transforms.biject_to.register(_Censored)
+@transforms.biject_to.register(_FreeCensored)
+def _to_complete(censored: _Censored) -> transforms.Transform:
+    return transforms.biject_to(censored.complete)

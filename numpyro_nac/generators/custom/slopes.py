@@ -1,0 +1,107 @@
+"""The series of a formula's psi and of its hazard, on steps that keep them in range.
+
+Powers of ``tiny``, the least normal float, are fractions of the exponent's range. They are
+empirical, and leave room for the products that follow.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from numpyro_nac.generators.custom.evaluation import hazard_near, hazard_terms, psi_terms
+from numpyro_nac.kernel import series
+from numpyro_nac.kernel.polynomial import degrees, times
+from numpyro_nac.kernel.series import Series, derivative, factorial_scale
+
+if TYPE_CHECKING:  # base imports this module
+    from numpyro_nac.generators.base import Generator
+
+# Up to this order, a step that is chosen from psi's first two derivatives stays in range.
+_MOST_UNPROBED = 24
+
+
+def expand_root(generator: Generator, log_t: Array, order: int) -> tuple[Array, Series]:
+    """log psi, and the series of -psi'."""
+    tiny = float(jnp.finfo(log_t.dtype).tiny)
+    log_step = _choose_step(generator, log_t, order)
+    slope = derivative(psi_terms(generator, log_t, log_step, order + 1))
+    # The last term must be clear of underflow; a 0 is believed only after a first term far from it.
+    is_in_range = (jnp.abs(slope[-1]) > tiny**0.95) | (slope[-1] == 0) & (slope[0] > tiny**0.3)
+    log_slope = jnp.where(is_in_range, jnp.log(slope[0]) - log_step, jnp.nan)
+    log_psi = -hazard_near(generator, log_t, 0)[0]
+    # A psi of 0 is true for a bounded support, but this far out an exponential has underflowed.
+    log_psi = jnp.where(
+        (log_psi == -jnp.inf) & (log_t > math.log(-math.log(tiny) / 2)), jnp.nan, log_psi
+    )
+    return log_psi, Series(log_slope, log_step, _from_one(slope))
+
+
+def expand_hazard(generator: Generator, log_t: Array, order: int) -> tuple[Array, Series]:
+    """The log of the hazard -log psi, and the series of its slope."""
+    log_step = _choose_step(generator, log_t, order)
+    if order == 0:
+        terms = jnp.stack(hazard_near(generator, log_t, 1))
+    else:
+        terms = hazard_terms(generator, log_t, log_step, order + 1)
+    slope = -derivative(terms)
+    # Near t = 0 the hazard may be rounded to either side of 0. A roughened run then tells.
+    log_hazard = jnp.log(jnp.abs(terms[0]) + jnp.finfo(terms.dtype).tiny)
+    return log_hazard, Series(jnp.log(slope[0]) - log_step, log_step, _from_one(slope))
+
+
+def expand_flow(
+    middle: Generator, gap: Generator, log_t: Array, log_step: Array, order: int
+) -> tuple[Array, Array]:
+    """(h - t) / step and the terms of h', for an edge across a small gap in the parameters.
+
+    With the hazard L at the middle of the gap, and g = gap * (dL / d parameters) / (dL / dt),
+    h = t + g + g g' / 2 to second order in the gap.
+    """
+    hazard, change = jax.jvp(
+        lambda g: hazard_terms(g, log_t, log_step, order + 3), (middle,), (gap,)
+    )
+    slope = -derivative(hazard)
+    velocity = series.divide(times(1 / slope[0], change[:-1]), _from_one(slope))
+    shift = velocity[:-1] - series.multiply(velocity[:-1], derivative(velocity)) / 2
+    return shift[0], (degrees(order + 1, log_t) == 0) - derivative(shift)
+
+
+def _choose_step(generator: Generator, log_t: Array, order: int) -> Array:
+    """A log step at which the coefficients neither overflow nor underflow."""
+    generator, log_t = lax.stop_gradient((generator.roughened(False), log_t))
+    log_t = jnp.broadcast_to(log_t, jnp.broadcast_shapes(generator.batch_shape, log_t.shape))
+    if order == 0:
+        return log_t
+    # A step of t cannot overflow, as psi is analytic that far. One of psi'/psi'' cannot
+    # underflow, as the derivatives are log-convex. Stay as near the first as the second allows.
+    _, linear, quadratic = hazard_near(generator, log_t, 2)
+    longest = (
+        log_t + math.log(factorial_scale(order)) - jnp.log(jnp.abs(2 * quadratic / linear - linear))
+    )
+    log_tiny = math.log(jnp.finfo(log_t.dtype).tiny)
+    if order <= _MOST_UNPROBED:
+        # The last term then loses at most a factor of tiny^0.4.
+        return jnp.clip(log_t, longest + 0.4 * log_tiny / order, longest)
+
+    def lengthen(_: Array, log_step: Array) -> Array:
+        """Make the last term that has not underflowed as large as the first."""
+        sizes = jnp.log(jnp.abs(psi_terms(generator, log_t, log_step, order + 1)[1:]))
+        last = jnp.where(sizes > 0.9 * log_tiny, degrees(order + 1, log_t), 0).max(axis=0)
+        size = jnp.take_along_axis(sizes, last.astype(int)[None], axis=0)[0]
+        return jnp.clip(
+            log_step - jnp.where(last > 0, (size - sizes[0]) / last, 0.0), shortest, longest
+        )
+
+    shortest = jnp.clip(log_t, longest + 0.2 * log_tiny, longest)
+    return lax.fori_loop(0, 2, lengthen, shortest)
+
+
+def _from_one(terms: Array) -> Array:
+    """The series over its first term."""
+    terms *= lax.stop_gradient(1 / terms[0])  # or the derivative of 1 / terms[0] would overflow
+    return times(1 / terms[0], terms)

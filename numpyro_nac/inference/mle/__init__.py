@@ -1,0 +1,134 @@
+"""Maximum likelihood for an ordinary NumPyro model."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from numpyro_nac.inference.mle.errors import sandwich_errors, standard_errors
+from numpyro_nac.inference.mle.likelihood import Likelihood
+from numpyro_nac.inference.mle.line_labels import entry_labels
+from numpyro_nac.inference.mle.result import MLEFit, call_of, normal_draws, shown_sites
+from numpyro_nac.inference.mle.search import find_start, maximise
+from numpyro_nac.inference.mle.uncertainty import measure_uncertainty
+from numpyro_nac.inference.model.call import remember_call
+from numpyro_nac.inference.model.sites import is_derived
+from numpyro_nac.inference.model.weights import count_rows, with_readable_weights
+from numpyro_nac.jax_utils.concrete import is_double
+
+__all__ = ["MLEFit", "call_of", "fit_mle", "normal_draws"]
+
+_NO_SANDWICH = (
+    "There are no standard errors, because fractional weights are read as sampling weights, which "
+    "need the sandwich. {} If the weights count repeated rows, use fit.table(weights='counts')."
+)
+
+
+def fit_mle(
+    model: Callable[..., Any],
+    /,
+    *args: Any,
+    init_values: Mapping[str, Any] | None = None,
+    max_steps: int = 2000,
+    **kwargs: Any,
+) -> MLEFit:
+    """Maximise a NumPyro model's likelihood, with standard errors from the exact Hessian.
+
+    Every latent site and ``param`` is a parameter. A prior gives its support and a starting value;
+    neither its density nor a Jacobian enters. The likelihood is that of the observed sites and the
+    factors, with their masks and scales, on all rows even if a plate subsamples. There is a
+    warning if no maximum is reached, if it is on a boundary, or if the Hessian is singular.
+
+    Weights go in ``handlers.scale``. Fractional ones are read as sampling weights, and the standard
+    errors are then the sandwich's. Whole ones are read as counts of repeated rows, unless you ask
+    for ``fit.table(weights="sampling")``.
+
+    Args:
+        model: The model, as it would be given to NUTS.
+        *args: Its arguments.
+        init_values: Starting values for some or all parameters, by site.
+        max_steps: The most BFGS iterations.
+        **kwargs: Its keyword arguments.
+
+    >>> import numpyro, numpyro.distributions as dist
+    >>> def model(time):
+    ...     rate = numpyro.sample("rate", dist.LogNormal(5, 0.1))
+    ...     numpyro.sample("time", dist.Exponential(rate), obs=time)
+    >>> fit = fit_mle(model, np.array([1.0, 2.0, 2.0, 3.0]))
+    >>> print(f"{fit.params['rate']:.4f} {fit.std_errors['rate']:.4f}", fit.converged)
+    0.5000 0.2500 True
+    """
+    if not callable(model):
+        raise TypeError(f"model is {model!r:.80}. Pass the model's function, then its arguments.")
+    if not isinstance(init_values, Mapping | None):
+        raise TypeError(f"init_values is {init_values!r:.80}. Pass a dict of values by site name.")
+    if not (isinstance(max_steps, Integral) and max_steps > 0):
+        raise ValueError(f"max_steps is {max_steps!r}. Pass a whole number, from 1.")
+    if not is_double():
+        raise RuntimeError(
+            "JAX is computing in float32, which has too few digits to confirm a maximum. Call "
+            "numpyro.enable_x64() at the start of your program."
+        )
+    args, kwargs = with_readable_weights(model, args, kwargs)
+    likelihood = Likelihood(model, args, kwargs, init_values or {})
+    start = find_start(likelihood, init_values or {})
+    if likelihood.loss_and_gradient(start)[0] == math.inf:
+        raise ValueError(_why_no_start(likelihood, start))
+    start = likelihood.drop_idle_fillers(start)
+    with np.errstate(all="ignore"):  # a probe may overflow, and is then simply rejected
+        maximum = maximise(likelihood, start, max_steps)
+
+    found = likelihood.values(maximum.x)
+    derived = [name for name, site in likelihood.sites.items() if is_derived(site)]
+    values = {
+        name: found[name] for name in likelihood.sites if name in [*likelihood.slices, *derived]
+    }
+    labels = entry_labels(likelihood, values)
+    params = {name: values[name] for name in likelihood.slices}
+    shown = shown_sites(params, {name: values[name] for name in derived})
+    errors, slopes, problems, converged = standard_errors(
+        likelihood, maximum, values, labels, shown
+    )
+    for name, is_filler in likelihood.find_fillers(maximum.x).items():
+        if name in derived:
+            errors[name][is_filler] = values[name][is_filler] = np.nan
+    uncertainty = measure_uncertainty(likelihood, maximum, slopes, errors)
+    if uncertainty.weighting == "fractional":
+        if isinstance(uncertainty.sandwich, str):
+            problems.append(_NO_SANDWICH.format(uncertainty.sandwich))
+            errors = {name: np.full_like(error, np.nan) for name, error in errors.items()}
+        else:
+            errors = sandwich_errors(likelihood, maximum, errors, uncertainty.sandwich)
+    for message in problems:
+        warnings.warn(message, stacklevel=2)
+    return MLEFit(
+        params=params,
+        std_errors={name: errors[name] for name in likelihood.slices},
+        derived={name: values[name] for name in derived},
+        derived_std_errors={name: errors[name] for name in derived},
+        log_likelihood=-maximum.loss,
+        num_params=len(maximum.x),
+        num_observations=count_rows(likelihood.sites),
+        converged=converged,
+        problems=tuple(problems),
+        model=model,
+        _labels=labels,
+        _call=remember_call(model, args, kwargs, likelihood.sites),
+        _uncertainty=uncertainty,
+    )
+
+
+def _why_no_start(likelihood: Likelihood, start: np.ndarray) -> str:
+    # Outside jit, a distribution that can name the faulty cell raises or warns here.
+    terms = {name: term.sum() for name, term in likelihood.terms(start).items()}
+    faults = [f"{name!r} gives {term}" for name, term in terms.items() if not np.isfinite(term)]
+    cause = f"site {', and '.join(faults)}" if faults else "its gradient is not"
+    return (
+        f"The log-likelihood must be finite where the search starts, but {cause}. Look for NaN or "
+        "impossible values in the data, or pass init_values under which every row is possible."
+    )

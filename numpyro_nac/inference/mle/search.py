@@ -1,0 +1,239 @@
+"""The search for a maximum: SciPy's BFGS, restarted until the exact Hessian confirms its result.
+
+A boundary lies at infinity on the free scale, where the gradient vanishes whether or not the
+likelihood is highest there. So a small gradient proves nothing, and each direction is probed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import minimize
+
+from numpyro_nac.inference.mle.likelihood import Likelihood
+
+_MOST_ROUNDS = 12
+_RANDOM_STARTS = 20
+# The log-likelihood that a Newton step may still promise: to stop at once, and at a maximum.
+_SETTLED, _CLOSE = 1e-10, 1e-7
+# A smaller eigenvalue, of a Hessian with a unit diagonal, is rounding.
+_SINGULAR = 1e-12
+# Below this an eigenvalue has lost half of its digits, so its direction is measured again.
+_ILL_CONDITIONED = 1e-8
+# The step, in standard errors, over which the Hessian must predict the gradient.
+_PROBE = 1e-3
+# The most that the log-likelihood may change from an estimate to the boundary it is said to be on.
+_AT_BOUNDARY = 1e-5
+
+
+class Maximum(NamedTuple):
+    """Where the search ended. Directions are rows, on the free scale."""
+
+    x: np.ndarray
+    loss: float
+    is_reached: bool
+    at_edge: list[int]
+    """The coordinates along which the likelihood is highest at infinity."""
+    curved: np.ndarray
+    """Independent directions, each one standard error long."""
+    flat: np.ndarray
+    """The directions with no curvature to go by."""
+
+
+def find_start(likelihood: Likelihood, given: Collection[str]) -> np.ndarray:
+    """For each site not given, the better of its guess and zero: a vague prior guesses wildly."""
+    places = [place for name, place in likelihood.slices.items() if name not in given]
+
+    def loss(x: np.ndarray) -> float:
+        return likelihood.loss_and_gradient(x)[0]
+
+    zero = likelihood.guess.copy()
+    for place in places:
+        zero[place] = 0.0
+    best, other = sorted([likelihood.guess, zero], key=loss)
+    for place in places:
+        swapped = best.copy()
+        swapped[place] = other[place]
+        best = min(best, swapped, key=loss)
+    rng, x = np.random.default_rng(0), best.copy()
+    for attempt in range(_RANDOM_STARTS):
+        if loss(x) < math.inf:
+            return x
+        for place in places:
+            x[place] = best[place] + rng.uniform(-1, 1, x[place].shape) * (1 + attempt / 2)
+    return best
+
+
+def maximise(likelihood: Likelihood, x: np.ndarray, max_steps: int) -> Maximum:
+    """Climb from ``x``, where the likelihood must be finite."""
+    hessian, held = likelihood.hessian(x), np.zeros(len(x), bool)
+    loss = likelihood.loss_and_gradient(x)[0]
+    for _ in range(_MOST_ROUNDS):
+        x, steps = _descend(likelihood, x, hessian, held, max_steps)
+        max_steps -= steps
+        hessian = likelihood.hessian(x)
+        walked, at_edge, held = _walk_loose_axes(likelihood, x, hessian)
+        has_walked = not np.array_equal(walked, x)
+        if has_walked:
+            x, hessian = walked, likelihood.hessian(walked)
+        maximum, gain, onward = _examine(likelihood, x, hessian, at_edge, held)
+        is_stuck = maximum.loss >= loss and gain > _CLOSE and np.array_equal(onward, x)
+        if (gain < _SETTLED and not has_walked) or is_stuck or max_steps <= 0:
+            break
+        x, loss = onward, maximum.loss
+    return maximum
+
+
+def _descend(
+    likelihood: Likelihood, x: np.ndarray, hessian: np.ndarray, held: np.ndarray, max_steps: int
+) -> tuple[np.ndarray, int]:
+    """BFGS, in units that the Hessian suggests, so that the parameters' own do not matter."""
+    if held.all():
+        return x, 0
+    scale = np.minimum(_axis_scales(hessian), np.maximum(1, np.abs(x)))
+    curvatures, directions = _principal_directions(hessian, scale, held)
+    # The floor keeps a nearly flat direction's unit within ten times the coordinates' own.
+    basis = directions / np.sqrt(np.maximum(np.abs(curvatures), 1e-2))[:, None]
+    least, best = likelihood.loss_and_gradient(x)[0], x
+
+    def objective(z: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal least, best
+        point = x + z @ basis
+        loss, gradient = likelihood.loss_and_gradient(point)
+        if loss < least:  # a line search that fails forgets what it found
+            least, best = loss, point
+        return loss, basis @ gradient
+
+    # In these units a gradient g promises a gain of g^2 / 2, so this is well within _SETTLED.
+    options = {"maxiter": max_steps, "gtol": 1e-7}
+    result = minimize(objective, np.zeros(len(basis)), jac=True, method="BFGS", options=options)
+    return best, result.nit
+
+
+def _walk_loose_axes(
+    likelihood: Likelihood, x: np.ndarray, hessian: np.ndarray
+) -> tuple[np.ndarray, list[int], np.ndarray]:
+    """A point as good or better, its coordinates at an edge, and a mask of those and the flat."""
+    at_edge, held = [], np.zeros(len(x), bool)
+    at_x = x, likelihood.loss_and_gradient(x)[1]
+    for index, (axis, scale) in enumerate(zip(np.eye(len(x)), _axis_scales(hessian), strict=True)):
+        if _is_quadratic(likelihood, *at_x, scale * axis, hessian[index, index] * scale**2):
+            continue
+        outward = axis * math.copysign(1, x[index])
+        loss = likelihood.loss_and_gradient(x)[0]
+        further = likelihood.loss_and_gradient(x + outward)[0] - loss
+        x, change = _walk_inward(likelihood, x, outward, loss)
+        held[index] = change >= 0 and -_AT_BOUNDARY / 10 < further < _AT_BOUNDARY
+        if held[index] and change > 0:
+            at_edge.append(index)
+    return x, at_edge, held
+
+
+def _walk_inward(
+    likelihood: Likelihood, x: np.ndarray, outward: np.ndarray, loss: float
+) -> tuple[np.ndarray, float]:
+    """Walk back past zero until the loss rises. Also its change: negative, positive or none.
+
+    With nothing to gain, stop at the last point that is as good. That keeps an estimate on a
+    boundary strictly inside the support, where NUTS can start.
+    """
+    # A large sum is noisy in its last two digits. At 4 past zero, a sigmoid has covered 98%.
+    rounding, distance = 1e-8 + 1e-14 * abs(loss), x @ outward + 4
+    last, least = x, 0.0
+    for step in np.linspace(0, distance, min(math.ceil(distance), 100) + 1)[1:]:
+        point = x - step * outward
+        change = likelihood.loss_and_gradient(point)[0] - loss
+        if change > least + rounding:
+            return last, least if least < -rounding else change
+        last, least = point, min(least, change)
+    return (last, least) if least < -rounding else (x, 0.0)
+
+
+def _examine(
+    likelihood: Likelihood, x: np.ndarray, hessian: np.ndarray, at_edge: list[int], held: np.ndarray
+) -> tuple[Maximum, float, np.ndarray]:
+    """The verdict on ``x``, the log-likelihood still to be had, and where to go on from."""
+    loss, gradient = likelihood.loss_and_gradient(x)
+    curvatures, directions = _principal_directions(hessian, _axis_scales(hessian), held)
+    is_ill_conditioned = bool((np.abs(curvatures) < _ILL_CONDITIONED).any())
+    lengths = np.ones(len(directions))
+    if is_ill_conditioned:
+        curvatures, directions, lengths = _measure_again(likelihood, x, curvatures, directions)
+    sizes = np.maximum(np.abs(curvatures), _SINGULAR)
+    units = directions / np.sqrt(sizes)[:, None]
+    is_curved = np.array(
+        [
+            size > _SINGULAR and _is_quadratic(likelihood, x, gradient, unit, np.sign(curvature))
+            for unit, size, curvature in zip(units, sizes, curvatures, strict=True)
+        ],
+        bool,
+    )
+    # What a Newton step promises: half of g' H^-1 g.
+    gain, onward = float(np.sum((units @ gradient) ** 2) / 2), x
+    curved = units[is_curved & (curvatures > 0)]
+    if len(saddles := units[is_curved & (curvatures < 0)]):
+        gain = math.inf
+        points = [x + step * saddles[0] for step in (0, 0.01, -0.01, 0.1, -0.1, 1, -1)]
+        onward = min(points, key=lambda point: likelihood.loss_and_gradient(point)[0])
+    elif gain < 1e-4:  # so near that rounding may defeat a line search, but not a Newton step
+        slopes = curved @ gradient
+        new_loss, new_gradient = likelihood.loss_and_gradient(x - slopes @ curved)
+        if new_loss < loss + 1e-4 and np.sum((curved @ new_gradient) ** 2) < np.sum(slopes**2) / 2:
+            onward = x - slopes @ curved
+    elif is_ill_conditioned:  # BFGS's units are too short to travel along the weakest direction
+        newton = (curved @ gradient) @ curved
+        points = [x - step * newton for step in (0, 1, 0.5, 0.1, 0.01)]
+        onward = min(points, key=lambda point: likelihood.loss_and_gradient(point)[0])
+    unused = [index for index in np.flatnonzero(held) if index not in at_edge]
+    flat = np.concatenate([(directions / lengths[:, None])[~is_curved], np.eye(len(x))[unused]])
+    is_reached = gain < _CLOSE and bool(np.isfinite(hessian[np.ix_(~held, ~held)]).all())
+    return Maximum(x, loss, is_reached, at_edge, curved, flat), gain, onward
+
+
+def _measure_again(
+    likelihood: Likelihood, x: np.ndarray, curvatures: np.ndarray, directions: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the eigenvalues and directions of the Hessian in units that its first ones suggest.
+
+    A covariate far from zero makes its coefficient nearly collinear with the intercept. Rounding
+    then hides their difference in the Hessian's entries, but not in a derivative along it. The
+    third result is the length of each new direction in the old units.
+    """
+    stretches = np.maximum(np.abs(curvatures), _SINGULAR) ** -0.5
+    units = directions * stretches[:, None]
+    hessian = likelihood.hessian_along(x, units)
+    if not np.isfinite(hessian).all():
+        return curvatures, directions, np.ones(len(units))
+    curvatures, vectors = np.linalg.eigh(hessian)
+    return curvatures, vectors.T @ units, np.linalg.norm(vectors.T * stretches, axis=1)
+
+
+def _is_quadratic(
+    likelihood: Likelihood, x: np.ndarray, gradient: np.ndarray, unit: np.ndarray, curvature: float
+) -> bool:
+    """Whether the gradient changes along ``unit``, both ways, about as ``curvature`` says."""
+    if curvature == 0 or not math.isfinite(curvature):
+        return False
+    for step in (_PROBE, -_PROBE):
+        loss, moved = likelihood.loss_and_gradient(x + step * unit)
+        if loss == math.inf or not 0.5 < (moved - gradient) @ unit / (step * curvature) < 2:
+            return False
+    return True
+
+
+def _axis_scales(hessian: np.ndarray) -> np.ndarray:
+    """Each coordinate's standard error if the others were known, or 1 where it has none."""
+    curvatures = np.abs(np.diag(hessian))
+    return np.where(np.isfinite(curvatures) & (curvatures > 1e-200), curvatures, 1.0) ** -0.5
+
+
+def _principal_directions(
+    hessian: np.ndarray, scale: np.ndarray, held: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The eigenvalues and directions of the Hessian in units of ``scale``, less what is held."""
+    axes = np.diag(scale)[~held]
+    curvatures, vectors = np.linalg.eigh(axes @ np.where(np.isfinite(hessian), hessian, 0) @ axes.T)
+    return curvatures, vectors.T @ axes

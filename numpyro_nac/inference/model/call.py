@@ -1,0 +1,169 @@
+"""The arguments that a model was fitted with, so that later calls need not repeat them.
+
+An argument is either data, which have an entry for each row, or a setting, such as a family or a
+few knots. Settings are carried over to new rows and survive pickling. Data do neither.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import io
+import pickle
+from collections.abc import Callable, Collection, Hashable, Mapping, Sized
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+from numpyro.primitives import Messenger
+
+from numpyro_nac.inference.model.replay import Site, components_at
+from numpyro_nac.inference.model.sites import is_term, row_shape
+from numpyro_nac.tree import Tree
+
+Name = str | int
+"""The name of one of the model's arguments, or its position if it cannot be passed by name."""
+
+# An array may hold data and be shorter than the observed rows, as the patients' ages are in a table
+# of visits. Taking a long setting for data is harmless, since the user is then asked to pass it.
+_FEWEST_ENTRIES_OF_DATA = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """The arguments that a model was fitted with.
+
+    Attributes:
+        names: Every argument that was passed. Those that were passed by position come first.
+        num_positional: How many were passed by position.
+        settings: The values of the arguments that apply to any rows.
+        data: The values of the other arguments. A pickle leaves these out.
+    """
+
+    names: tuple[Name, ...]
+    num_positional: int
+    settings: Mapping[Name, Any]
+    data: Mapping[Name, Any]
+
+    def complete(
+        self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return these arguments, with those of the fit in place of any that are left out.
+
+        The fit's data are used only if no argument is given, so old and new rows are never mixed.
+        """
+        given = arguments_by_name(model, args, kwargs)
+        known = self.settings if given else {**self.settings, **self.data}
+        left_out = [name for name in self.names if name not in given]
+        if missing := [name for name in left_out if name not in known]:
+            listed = ", ".join(
+                repr(name) if isinstance(name, str) else f"argument {name + 1}" for name in missing
+            )
+            reason = (
+                "Data are not carried over when other arguments are given."
+                if self.data.keys() >= set(missing)
+                else "A saved fit holds no data, and no setting that its file cannot store."
+            )
+            raise TypeError(
+                f"The model was fitted with {listed}, which this call leaves out. {reason} Pass "
+                "a value for each, even if it is None or the model's default."
+            )
+        rest: dict[Any, Any] = {name: known[name] for name in left_out} | dict(kwargs)
+        by_position = [rest.pop(name) for name in self.names[len(args) : self.num_positional]]
+        return (*args, *by_position), rest
+
+    def __getstate__(self) -> dict[str, Any]:
+        settings = {name: x for name, x in self.settings.items() if _can_be_pickled(x)}
+        return vars(self) | {"settings": settings, "data": {}}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Call:
+        return self  # It never changes, and a copy made through __getstate__ would lose the data.
+
+
+def remember_call(
+    model: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    sites: Mapping[str, Site],
+) -> Call:
+    """Record how the model was called when it gave these sites."""
+    rows = max(_count_rows(site) for site in sites.values() if is_term(site))
+    trees = [joint.tree for site in sites.values() for joint in components_at(site)]
+    tree_sizes = {size for tree in trees for size in (tree.dim, tree.num_nodes)} - {rows}
+    given = arguments_by_name(model, args, kwargs)
+    settings: dict[Name, Any] = {}
+    data: dict[Name, Any] = {}
+    for name, value in given.items():
+        finder = _RowFinder(min(rows, _FEWEST_ENTRIES_OF_DATA), tree_sizes)
+        try:
+            finder.dump(value)
+            # The copy protects the fit from an array that is later changed in place.
+            if finder.has_rows or not isinstance(value, Hashable):
+                value = copy.deepcopy(value)
+        except Exception:  # An object that cannot be looked into may hold anything.
+            finder.has_rows = True
+        (data if finder.has_rows else settings)[name] = value
+    return Call(tuple(given), len(args), settings, data)
+
+
+def signature_of(model: Callable[..., Any]) -> inspect.Signature:
+    """Return the signature of a model, looking through any NumPyro handlers around it."""
+    while isinstance(model, Messenger):
+        model = model.fn
+    return inspect.signature(model)
+
+
+def arguments_by_name(
+    model: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> dict[Name, Any]:
+    """Return a call's arguments under the same names, whether passed by position or by keyword."""
+    names = {
+        position: parameter.name
+        for position, parameter in enumerate(signature_of(model).parameters.values())
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+    }
+    found: dict[Name, Any] = {names.get(position, position): x for position, x in enumerate(args)}
+    found.update(kwargs.items())
+    return found
+
+
+class _RowFinder(pickle.Pickler):
+    """Looks through all that a pickle of an object would hold, for anything as long as the data.
+
+    Args:
+        fewest_rows: The length from which an array, a table or a list counts as data.
+        tree_sizes: Lengths that do not count, because they are those of the columns or the nodes.
+    """
+
+    def __init__(self, fewest_rows: int, tree_sizes: Collection[int]) -> None:
+        super().__init__(io.BytesIO())
+        self.fewest_rows, self.tree_sizes, self.has_rows = fewest_rows, tree_sizes, False
+
+    def persistent_id(self, part: Any) -> str | None:
+        """Pickle calls this on each part, and looks inside the part only if it returns None."""
+        if isinstance(part, str | type | FunctionType | Tree):
+            return "holds no data"
+        is_array = isinstance(getattr(part, "shape", None), tuple)
+        if is_array:
+            lengths = part.shape
+        elif isinstance(part, Sized):
+            lengths = (len(part),)
+        else:
+            return None
+        self.has_rows |= any(n >= self.fewest_rows and n not in self.tree_sizes for n in lengths)
+        return "measured" if is_array or self.has_rows else None
+
+
+def _count_rows(site: Site) -> int:
+    """Return the length of an observed site's longest axis, leaving out a copula's columns."""
+    shape = row_shape(site) if components_at(site) else (*row_shape(site), *np.shape(site["value"]))
+    return max((1, *shape))
+
+
+def _can_be_pickled(value: object) -> bool:
+    try:
+        pickle.dumps(value)
+    except (pickle.PicklingError, AttributeError, TypeError):  # such as a lambda or a local class
+        return False
+    return True

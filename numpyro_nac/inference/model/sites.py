@@ -1,0 +1,122 @@
+"""Which sites of a model's trace make up its likelihood."""
+
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from numpyro_nac.inference.model.replay import Site, is_latent, layers, unmasked, value_shape
+
+
+def observed_sites(trace: Mapping[str, Site]) -> list[str]:
+    """The sites that make up the likelihood. Factors do only where nothing else does."""
+    terms = {name: site for name, site in trace.items() if is_term(site)}
+    observed = [name for name, site in terms.items() if not is_factor(site)]
+    return observed or [name for name, site in terms.items() if row_shape(site)]
+
+
+def row_factors(trace: Mapping[str, Site], observed: Collection[str]) -> dict[str, str]:
+    """Return the factors that add to the likelihood of each row, each with its observed site.
+
+    A factor that is one number, or that has a term for each entry of a parameter, is part of the
+    prior. Any other factor could be either, and is an error.
+    """
+
+    def plates(site: Site) -> set[str]:
+        return {frame.name for frame in site["cond_indep_stack"]}
+
+    def lines_up(factor: Site, other: Site) -> bool:
+        if plates(factor):
+            return plates(factor) <= plates(other)
+        return row_shape(factor) in (row_shape(other), np.shape(other["value"]))
+
+    found = {}
+    parameters = [site for site in trace.values() if is_latent(site) and not is_imputed(site)]
+    for name, factor in trace.items():
+        if name in observed or not (is_term(factor) and row_shape(factor)):
+            continue
+        data = [trace[other] for other in observed if lines_up(factor, trace[other])]
+        is_of_a_parameter = any(lines_up(factor, site) for site in parameters)
+        if is_of_a_parameter and not data:
+            continue
+        is_clear = len(data) == 1 and plates(factor) and not is_of_a_parameter
+        if not is_clear or row_shape(factor) != row_shape(data[0]):
+            raise ValueError(
+                f"Factor {name!r} has several terms, and the model does not say which rows' "
+                "log-likelihood they belong to. If it is a prior, sum it. If it is likelihood, put "
+                "it in a plate with one observed site and no latent one, or move it into that "
+                "site's distribution. Or pass log_likelihood=False."
+            )
+        found[name] = data[0]["name"]
+    return found
+
+
+def differing_sites(first: Mapping[str, Site], second: Mapping[str, Site]) -> list[str]:
+    """Return the sites whose deterministic value or log density differs between two traces."""
+
+    def results(site: Site) -> list[Any]:
+        if site["type"] != "sample":
+            return [site["value"] if is_derived(site) else 0.0]
+        return [site["fn"].log_prob(site["value"]), 1.0 if site["scale"] is None else site["scale"]]
+
+    is_equal = partial(np.array_equal, equal_nan=True)
+    return [n for n in first if not all(map(is_equal, results(first[n]), results(second[n])))]
+
+
+def prior_sites(trace: Mapping[str, Site], observed: Collection[str]) -> list[str]:
+    """The latent sites that have a density, and the factors outside the data's plates."""
+    plates = {frame for name in observed for frame in trace[name]["cond_indep_stack"]}
+
+    def is_prior(site: Site) -> bool:
+        if is_latent(site):
+            return not is_imputed(site)
+        return is_term(site) and is_factor(site) and not plates & set(site["cond_indep_stack"])
+
+    found = (name for name, site in trace.items() if name not in observed and is_prior(site))
+    return [name for name in found if has_data(trace[name]).any()]
+
+
+def row_shape(site: Site) -> tuple[int, ...]:
+    """The shape of an observed site's log-likelihood."""
+    shape = np.shape(site["value"])
+    return np.broadcast_shapes(site["fn"].batch_shape, shape[: len(shape) - site["fn"].event_dim])
+
+
+def is_term(site: Site) -> bool:
+    """Whether it is an observed site or a factor."""
+    return site["type"] == "sample" and site["is_observed"]
+
+
+def has_data(site: Site) -> np.ndarray:
+    """Over the batch of an observed site's innermost distribution: true where there is a term."""
+    *_, base = layers(site["fn"])
+    shape = np.shape(site["value"])
+    return unmasked(site["fn"], site["value"]) & np.ones(
+        shape[: max(len(shape) - base.event_dim, 0)], bool
+    )
+
+
+def is_derived(site: Site) -> bool:
+    """Whether it is a deterministic site that holds one array."""
+    return site["type"] == "deterministic" and jax.tree_util.all_leaves([site["value"]])
+
+
+def is_imputed(site: Site) -> bool:
+    """Whether it is the latent site that ``obs_mask`` adds, to fill the cells without data."""
+    is_named = is_latent(site) and site["name"].endswith("_unobserved")
+    return is_named and any(isinstance(fn, dist.MaskedDistribution) for fn in layers(site["fn"]))
+
+
+def stand_in(site: Site) -> jax.Array:
+    """Some value that a sample site may take."""
+    fn = site["fn"]
+    value = fn.support.feasible_like(jnp.zeros(value_shape(site)))
+    return jnp.asarray(value, int if fn.support.is_discrete else float)
+
+
+def is_factor(site: Site) -> bool:
+    return any(isinstance(fn, dist.Unit) for fn in layers(site["fn"]))

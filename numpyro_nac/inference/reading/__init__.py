@@ -1,0 +1,1 @@
+"""Reading the draws, and the joint distribution at each draw, from any kind of fit."""

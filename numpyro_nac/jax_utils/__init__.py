@@ -1,0 +1,1 @@
+"""Helpers for working with JAX's tracing, compiling and device meshes."""

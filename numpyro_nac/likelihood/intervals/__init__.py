@@ -1,0 +1,1 @@
+"""The likelihood of rows whose cells are bounded on both sides, such as intervals and counts."""

@@ -1,0 +1,253 @@
+"""The copula's mass on a box: cells that are bounded on both sides.
+
+Such a cell contributes F(near) - F(far), so k of them give 2^k signed corners. That difference
+cancels exactly when F is nearly linear in t across the cell, and then a two-point Gauss rule on -F'
+is accurate, at the same cost and with no subtraction. -F' is completely monotone, so its integral
+lies between that rule and Simpson's, and their gap bounds the error.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from numpyro_nac.censoring.boxes import Boxes
+from numpyro_nac.generators.nodes import NodeGenerators
+from numpyro_nac.jax_utils.eager import is_staged
+from numpyro_nac.kernel.row_blocks import map_rows_with_notes, rows_first
+from numpyro_nac.likelihood.copula import log_argument_derivative, may_cancel
+from numpyro_nac.likelihood.limits import MOST_FOR_CORNERS
+from numpyro_nac.numerics.rounding import error_from_drift
+from numpyro_nac.tree import Tree
+
+# The two Gauss-Legendre points of [0, 1]. Each has the weight 1/2.
+_GAUSS_POINTS = (0.5 - math.sqrt(1 / 12), 0.5 + math.sqrt(1 / 12))
+# Outside jit, a group of rows is padded to a multiple of at least this many cells of corners.
+_LEAST_CELLS = 4096
+# A row that has more corners than this may go through them this many at a time.
+_CHUNK = 64
+
+_Sum = tuple[Array, tuple[Array, Array]]
+"""For each row, a sum of corners over the largest; that corner's log; and its noise in eps."""
+
+
+def log_box_mass(
+    tree: Tree, generators: NodeGenerators, boxes: Boxes, counts: np.ndarray
+) -> tuple[Array, Array]:
+    """Each row's log mass, and an estimate of its error.
+
+    ``counts`` bounds each row's two-sided cells. Rows are grouped by it, so each pays for its own.
+    """
+    if is_staged():
+        groups = {int(k): np.flatnonzero(counts == k) for k in np.unique(counts)}
+    else:
+        groups = padded_groups(counts, tree.dim)
+    order = np.unique(np.concatenate(list(groups.values())), return_index=True)[1]
+    return _log_box_mass(tree, generators, boxes, groups, order)
+
+
+def padded_groups(counts: np.ndarray, dim: int) -> dict[int, np.ndarray]:
+    """Groups of round sizes, so that other masks on the same rows seldom need another program.
+
+    A group's spare places go to the rows with the next fewer cells, and then repeat its own.
+    """
+    # A group's cost, in corners, is rounded up to a multiple of this: at most an eighth of all.
+    quantum = 2 ** int(math.log2(max(np.sum(2.0**counts) / 8, _LEAST_CELLS / dim, 1)))
+    is_plain = counts == 0
+    rest = np.argsort(-counts, kind="stable")[: np.sum(~is_plain)]
+
+    def size(rows: int, count: int) -> int:
+        step = max(quantum >> count, 1)
+        return min(-(-rows // step) * step, len(counts))
+
+    groups: dict[int, np.ndarray] = {}
+    while len(rest):
+        # The largest count varies most, so the first group allows for more.
+        count = max(int(counts[rest[0]]), 0 if groups else min(dim, 8, quantum.bit_length() - 3))
+        places = size(max(int(np.sum(counts[rest] == count)), 1), count)
+        groups[count], rest = np.resize(rest[:places], places), rest[places:]
+    if is_plain.any():
+        groups[0] = np.resize(np.flatnonzero(is_plain), size(int(is_plain.sum()), 0))
+    return dict(sorted(groups.items()))
+
+
+@jax.jit
+def _log_box_mass(
+    tree: Tree, generators: NodeGenerators, boxes: Boxes, groups: dict[int, Array], order: Array
+) -> tuple[Array, Array]:
+    """``order`` has each row's place among all the groups' rows."""
+    parts = {k: Boxes(*(array[rows][:, None] for array in boxes)) for k, rows in groups.items()}
+    evaluate = partial(_evaluate, tree, groups)
+    probes = {k: _probe_points(part, k, generators) for k, part in parts.items() if k}
+    probed = evaluate(*lax.stop_gradient((generators, probes))) if probes else {}
+    rules = {k: _choose_rules(part, probed.get(k)) for k, part in parts.items()}
+    points = {k: _corners(parts[k], jnp.arange(2**k), rules[k][0]) for k in parts}
+
+    def add_up(corners: dict[int, Array]) -> list[Array]:
+        results = [_add_corners(parts[k], corners[k], *rules[k]) for k in parts]
+        return [jnp.concatenate(arrays)[order] for arrays in zip(*results, strict=True)]
+
+    log_mass, error = add_up(evaluate(generators, points))
+    if may_cancel(tree, generators):  # then a corner may have fewer digits than its size says
+        rough, _ = add_up(evaluate(generators.roughened(), lax.stop_gradient(points)))
+        error += error_from_drift(jnp.where(rough == log_mass, 0.0, rough - log_mass))
+    return log_mass, error
+
+
+def log_box_mass_in_chunks(
+    tree: Tree, generators: NodeGenerators, boxes: Boxes, most: int
+) -> tuple[Array, Array]:
+    """The same for a few rows of up to ``most`` two-sided cells, in memory that stays small.
+
+    Only the chunks of corners that some row has are computed.
+    """
+    needed, size = 2 ** boxes.two_sided.sum(axis=-1).max(), min(2**most, _CHUNK)
+    boxes = Boxes(*(array[:, None] for array in boxes))
+    probes = lax.stop_gradient(_probe_points(boxes, most, generators))
+    rules = _choose_rules(boxes, _at_points(tree, lax.stop_gradient(generators), *probes))
+
+    def chunk_sum(*block: Any) -> _Sum:
+        generators, boxes, by_rule, numbers = rows_first(block)
+        corners = _at_points(tree, generators, *_corners(boxes, numbers, by_rule))
+        return _signed_sum(boxes, numbers, corners, by_rule)
+
+    def add_up(generators: NodeGenerators, boxes: Boxes) -> tuple[Array, Array]:
+        def of_chunk(numbers: Array) -> _Sum:
+            # Each row's gradient is taken at once, so that a chunk leaves nothing else behind.
+            arguments = len(zeros), generators, boxes, rules[0], numbers[None]
+            skip = zeros, (zeros - jnp.inf, zeros)
+            run = partial(map_rows_with_notes, chunk_sum, *arguments)
+            return lax.cond(numbers[0] < needed, run, lambda: skip)
+
+        zeros = jnp.zeros_like(rules[1])
+        totals, (tops, noises) = lax.map(of_chunk, jnp.arange(2**most).reshape(-1, size))
+        top = tops.max(axis=0)
+        weights = jnp.where(tops == -jnp.inf, 0.0, jnp.exp(tops - top))
+        whole = jnp.sum(weights * totals, axis=0), (top, jnp.linalg.norm(weights * noises, axis=0))
+        return _log_mass(boxes, whole, *rules)
+
+    log_mass, error = add_up(generators, boxes)
+    if may_cancel(tree, generators):
+        rough, _ = add_up(generators.roughened(), lax.stop_gradient(boxes))
+        error += error_from_drift(jnp.where(rough == log_mass, 0.0, rough - log_mass))
+    return log_mass, error
+
+
+def _at_points(tree: Tree, generators: NodeGenerators, log_t: Array, observed: Array) -> Array:
+    """For generators by row, and cells of (rows, points, columns)."""
+    generators = jax.tree.map(lambda x: x[:, None], generators)
+    return log_argument_derivative(tree, generators, log_t, observed)
+
+
+def _evaluate(
+    tree: Tree,
+    groups: dict[int, Array],
+    generators: NodeGenerators,
+    points: dict[int, tuple[Array, Array]],
+) -> dict[int, Array]:
+    """All groups' (rows, points, columns) in one pass, so that the kernel is compiled once."""
+    shapes = [log_t.shape[:2] for log_t, _ in points.values()]
+    rows = jnp.concatenate([groups[k].repeat(n) for k, (_, n) in zip(points, shapes, strict=True)])
+    log_t, observed = (
+        jnp.concatenate([array.reshape(-1, tree.dim) for array in arrays])
+        for arrays in zip(*(jnp.broadcast_arrays(*pair) for pair in points.values()), strict=True)
+    )
+    generators = jax.tree.map(lambda x: x if len(x) == 1 else x[rows], generators)
+    values = log_argument_derivative(tree, generators, log_t, observed)
+    pieces = jnp.split(values, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
+    return {k: piece.reshape(shape) for k, piece, shape in zip(points, pieces, shapes, strict=True)}
+
+
+def _probe_points(boxes: Boxes, count: int, generators: NodeGenerators) -> tuple[Array, Array]:
+    """-F' across each cell in turn. The others sit at their near ends, where it curves most.
+
+    There -F' may be infinite if t = 0, so such an end is taken ``depth`` e-folds below the row.
+    """
+    # About 8,000 e-folds in float64, and 100 for a formula, which works on t itself and so has less
+    # range than a log. Both exponents are empirical.
+    depth = float(jnp.finfo(boxes.log_t.dtype).eps) ** (-0.25 if generators.are_exact else -0.13)
+    along = np.concatenate([[1.0], np.tile([*_GAUSS_POINTS, 0.5, 1.0], count)])[:, None]
+    cell = np.concatenate([[-1], np.arange(count).repeat(4)])[:, None]
+    least = jnp.min(boxes.log_width, axis=-1, keepdims=True, initial=0.0, where=boxes.two_sided)
+    near = jnp.where(boxes.two_sided & (boxes.log_t == -jnp.inf), 2 * least - depth, boxes.log_t)
+    across = boxes.at(jnp.asarray(along, near.dtype))
+    log_t = jnp.where(boxes.two_sided & (boxes.rank == cell), across, near)
+    return log_t, boxes.observed | boxes.two_sided
+
+
+def _choose_rules(boxes: Boxes, probed: Array | None) -> tuple[Array, Array]:
+    """The cells that take the Gauss rule, and its error, so that the row's error is least."""
+    if probed is None:
+        return jnp.zeros_like(boxes.two_sided), jnp.zeros(len(boxes.log_t), boxes.log_t.dtype)
+    drops = probed[:, 1:].reshape(len(probed), -1, 4) - probed[:, :1, None]
+    first, second, middle, end = jnp.moveaxis(jnp.exp(drops), -1, 0)
+    eps = jnp.finfo(probed.dtype).eps
+    # Simpson's rule over Gauss's, less 1. -F' is taken relative to its value at the near end.
+    gap = jnp.abs((1 + 4 * middle + end) / (3 * (first + second)) - 1)
+    is_used = jnp.arange(gap.shape[1]) < boxes.two_sided.sum(axis=-1)
+    rule_error = jnp.where(is_used & (gap == gap), gap + eps, jnp.inf)
+    # The factor by which a subtraction magnifies rounding, (a + b) / (a - b), judged from -F'.
+    log_loss = jnp.where(is_used & (end < 2), jnp.log((1 + end) / jnp.maximum(1 - end, eps)), 0.0)
+
+    # The candidates give the rule to the j cells that it suits best, for each j.
+    cheaper = jnp.argsort(jnp.argsort(rule_error, axis=1), axis=1)
+    takes = cheaper[:, None] < jnp.arange(gap.shape[1] + 1)[:, None]
+    errors = jnp.where(takes, rule_error[:, None], 0.0).sum(axis=-1)
+    # 1e3 eps is an empirical allowance for the rounding of one corner.
+    rounding = 1e3 * eps * jnp.exp(jnp.where(takes, 0.0, log_loss[:, None]).sum(axis=-1))
+    best = jnp.argmin(errors + rounding, axis=1, keepdims=True)
+    by_rule = jnp.take_along_axis((cheaper < best)[:, None], boxes.rank, axis=-1, mode="clip")
+    return by_rule & boxes.two_sided, jnp.take_along_axis(errors, best, axis=1)[:, 0]
+
+
+def _is_far(boxes: Boxes, numbers: Array) -> Array:
+    """These corners' cells at their far end. Bit j of a number is for the cell of rank j."""
+    return boxes.two_sided & ((numbers[..., None] >> boxes.rank) & 1 == 1)
+
+
+def _corners(boxes: Boxes, numbers: Array, by_rule: Array) -> tuple[Array, Array]:
+    """log t at each corner, and the cells to differentiate: the observed, and the Gauss rule's."""
+    near = jnp.where(by_rule, boxes.at(_GAUSS_POINTS[0]), boxes.log_t)
+    far = jnp.where(by_rule, boxes.at(_GAUSS_POINTS[1]), boxes.at(1.0))
+    return jnp.where(_is_far(boxes, numbers), far, near), boxes.observed | by_rule
+
+
+def _signed_sum(boxes: Boxes, numbers: Array, corners: Array, by_rule: Array) -> _Sum:
+    """Inclusion and exclusion over those of these corners that each row has."""
+    is_used = numbers < 2 ** jnp.minimum(boxes.two_sided.sum(axis=-1), MOST_FOR_CORNERS)
+    flips = jnp.sum(_is_far(boxes, numbers) & ~by_rule, axis=-1)
+    signs = jnp.where(is_used, 1 - 2 * (flips % 2), 0).astype(corners.dtype)
+    top = lax.stop_gradient(corners.max(axis=1, keepdims=True))
+    shifted = corners - jnp.where(top == -jnp.inf, 0.0, top)
+    # expm1 keeps the digits of corners that are all close to one another.
+    total = jnp.sum(signs * jnp.expm1(shifted), axis=1) + signs.sum(axis=1)
+
+    # A log carries the rounding of its own size, and that of each derivative's terms. The 4s are
+    # empirical. The corners' errors are taken as independent, so they add in squares.
+    terms = jnp.where(boxes.observed | by_rule, 4 + jnp.abs(boxes.at(1.0)), 0.0).sum(axis=-1)
+    noise = jnp.exp(shifted) * (4 * jnp.abs(corners) + terms) + jnp.abs(jnp.expm1(shifted))
+    noise = lax.stop_gradient(jnp.where(is_used & jnp.isfinite(corners), noise, 0.0))
+    return total, (top[:, 0], jnp.linalg.norm(noise, axis=1))
+
+
+def _log_mass(boxes: Boxes, whole: _Sum, by_rule: Array, rule_error: Array) -> tuple[Array, Array]:
+    """Each row's log mass, and an estimate of its error."""
+    total, (top, noise) = whole
+    is_positive = total > 0
+    log_weight = jnp.where(by_rule, boxes.log_width - math.log(2), 0.0).sum(axis=(1, 2))
+    log_mass = top + jnp.log(jnp.where(is_positive, total, 1.0)) + log_weight
+    error = jnp.where(is_positive, jnp.finfo(total.dtype).eps * noise / total + rule_error, jnp.inf)
+    return log_mass, lax.stop_gradient(jnp.where(top == -jnp.inf, 0.0, error))
+
+
+def _add_corners(
+    boxes: Boxes, corners: Array, by_rule: Array, rule_error: Array
+) -> tuple[Array, Array]:
+    if corners.shape[1] == 1:
+        return corners[:, 0], rule_error
+    whole = _signed_sum(boxes, jnp.arange(corners.shape[1]), corners, by_rule)
+    return _log_mass(boxes, whole, by_rule, rule_error)

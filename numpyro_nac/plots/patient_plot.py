@@ -1,0 +1,113 @@
+"""One row's survival curves, given what has happened to it so far."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from numpyro_nac.checks.windows import positions
+from numpyro_nac.inference.reading.joints import FittedJoint
+from numpyro_nac.inference.reading.reader import Fit
+from numpyro_nac.jax_utils.concrete import as_float_array
+from numpyro_nac.plots import canvas as _canvas
+from numpyro_nac.prediction.new_rows import on_one_scale, patient_bands, patient_times
+from numpyro_nac.tree import Column
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_STEPS = 101
+
+
+def patient(
+    fit: Fit,
+    /,
+    *model_args: Any,
+    row: int | None = None,
+    columns: Sequence[Column] | Column | None = None,
+    times: ArrayLike | None = None,
+    label: str | None = None,
+    ax: Axes | None = None,
+    site: str | None = None,
+    num_samples: int = 200,
+    rng_key: Array | None = None,
+    **model_kwargs: Any,
+) -> Axes:
+    """Draw one row's ``conditional_survival``: its posterior mean, with a pointwise 95% band.
+
+    The model's arguments hold the history: the row's values, masks and covariates. An event that
+    has not happened yet is right-censored at the present. Those that have are marked by a line.
+    A result of ``fit_mle`` gets its band from draws around the estimates.
+
+    Args:
+        row: Which row, if the arguments have several. Passing just one is quicker.
+        columns: Which to draw; by default, all whose value is not known.
+        times: Where to evaluate the curves. By default they span most of the margins' mass, which
+            may reach past the data.
+        label: A name for this patient in the legend, to compare several on one ``ax``.
+
+    The other arguments are in ``help(nac.plots)``.
+    """
+    _canvas.require_matplotlib(ax)
+    options: dict[str, Any] = {"row": row, "columns": columns, "times": times, "label": label}
+    fitted = FittedJoint(
+        fit, model_args, model_kwargs, site, num_samples, rng_key, "patient", **options
+    )
+    index, names = _find_row(fitted, row), fitted.tree.columns
+    masks = ("right_censored", "left_censored", "interval_censored", "missing")
+    is_open = np.any([fitted.mask(name)[index] for name in masks], axis=0)
+    is_open |= fitted.latent_cells[index]
+    chosen = np.flatnonzero(is_open).tolist()
+    if columns is not None:
+        is_one = isinstance(columns, str | int | np.integer)
+        chosen = positions([columns] if is_one else list(columns), names)  # type: ignore[list-item,arg-type]
+    if not chosen:
+        raise ValueError(
+            "There is no curve to draw: columns is empty, or every cell of this row is observed. "
+            "Mark the events that have not happened yet as right-censored at the present."
+        )
+    grid = patient_times(fitted, index, chosen, _STEPS) if times is None else _read_times(times)
+    mean, band = patient_bands(fitted, index, chosen, grid)
+
+    ax = _canvas.axes(ax)
+    prefix = "" if label is None else f"{label}: "
+    for i, column in enumerate(chosen):
+        colour = _canvas.colour(len(ax.lines))
+        ax.plot(grid, mean[i], color=colour, label=f"{prefix}{names[column]}")
+        if band is not None:
+            ax.fill_between(grid, band.low[i], band.high[i], color=colour, alpha=0.2, linewidth=0)
+    value, what = fitted.data()[index], _canvas.value_label(fitted.components)
+    is_marked = ~is_open & on_one_scale(fitted, chosen) & (value >= grid[0]) & (value <= grid[-1])
+    for column in np.flatnonzero(is_marked).tolist():
+        ax.vlines(value[column], 0, 1, color=_canvas.GREY, linestyle=":", linewidth=1)
+        style: dict[str, Any] = {"rotation": 90, "fontsize": "small", "color": _canvas.GREY}
+        ax.text(value[column], 0.02, f"{prefix}{names[column]}", ha="right", **style)
+    note = "" if band is None else ", with 95% band"
+    ax.set(xlabel=what, ylabel=f"survival, given the history{note}", ylim=(0, 1.02))
+    _canvas.legend(ax)
+    return ax
+
+
+def _find_row(fitted: FittedJoint, row: int | None) -> int:
+    """Its position among the rows that are not masked."""
+    count = int(np.prod(fitted.row_shape))
+    if row is None and count > 1:
+        raise ValueError(f"These arguments have {count} rows. Pass one patient's, or name a row.")
+    row = 0 if row is None else row
+    if not isinstance(row, Integral) or not -count <= row < count:
+        raise ValueError(f"row is {row!r}. Pass a position from 0 to {count - 1}.")
+    if row % count not in fitted.positions:
+        raise ValueError(f"Row {row} is masked, so it has no history.")
+    return int(np.searchsorted(fitted.positions, row % count))
+
+
+def _read_times(times: ArrayLike) -> np.ndarray:
+    grid = np.asarray(as_float_array(times, "times"), float)
+    if grid.ndim != 1 or len(grid) < 2 or not np.isfinite(grid).all():
+        raise ValueError("times must be two or more finite numbers, as in np.linspace(0, 10, 101).")
+    return np.sort(grid)

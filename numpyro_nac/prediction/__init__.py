@@ -1,0 +1,1 @@
+"""Predictions from a fit, for rows that it has not seen."""
