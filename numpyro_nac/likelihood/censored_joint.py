@@ -88,7 +88,7 @@ class CensoredJoint(NamedTuple):
     def rosenblatt(self, value: Array, at: Array | None = None) -> tuple[Array, Array]:
         """P(X <= at) for each column, given ``value`` in those before it, and that log mass."""
         cells, is_bad = self.cells(value)
-        shape, most = self.row_shape(value), self.most_in_turn(self.most_two_sided)
+        shape, most = self.row_shape(value), self.most_in_rosenblatt(self.most_two_sided)
         at = value if at is None else at
         residuals, log_given = rosenblatt(self.joint, cells, at, self.floor, shape, most)
         is_unknown = is_bad[..., None] | self.censoring.mask("missing")
@@ -103,7 +103,7 @@ class CensoredJoint(NamedTuple):
         count = counts.columns_on_side(self.joint, not above)
         return min(count, self.most_in_orthant) if count else None
 
-    def most_in_turn(self, known: int | None) -> int | None:
+    def most_in_rosenblatt(self, known: int | None) -> int | None:
         """A bound for a row whose first cells are known, and whose others are above their entry."""
         if not self.censoring.has_far_entry(self.joint.survival):
             return known

@@ -16,7 +16,7 @@ from numpyro_nac.kernel.layout import Outline, Segments, pick
 from numpyro_nac.kernel.row_blocks import as_rows, map_rows
 from numpyro_nac.kernel.shapes import Batched, CellValues, LeafValues, RowValues
 from numpyro_nac.kernel.wiring import Batch
-from numpyro_nac.likelihood import upward_pass as climb
+from numpyro_nac.likelihood import upward_pass
 from numpyro_nac.likelihood.design import Design, choose
 from numpyro_nac.likelihood.upward_pass import Leaves
 from numpyro_nac.numerics.logspace import Level
@@ -117,7 +117,7 @@ def _block(
     ``shared`` says that all rows have the same parameters.
     """
     generators = generators.by_node()
-    at_leaves = generators.as_one_group() if design.climbs_in_turn else generators
+    at_leaves = generators.as_one_group() if design.loops_over_nodes else generators
     sums, rough_sums = _sum_leaves(tree, scale, at_leaves, cells, observed)
     result, is_negative, log_cdf = _from_leaves(design, shared, generators, sums)
     is_kept = jnp.ones_like(is_negative)
@@ -184,14 +184,14 @@ def _from_leaves(
     design: Design, shared: bool, generators: NodeGenerators, sums: _Sums
 ) -> tuple[RowValues, RowValues, RowValues]:
     """The log of the derivative's size, whether it is negative, and the log of the copula."""
-    if design.climbs_in_turn:
+    if design.loops_over_nodes:
         leaves = sums.leaves[0]  # one group, with every node
-        log_psi, batches, log_shares = climb.in_turn(design.outline, generators, leaves)
+        log_psi, batches, log_shares = upward_pass.by_node_loop(design.outline, generators, leaves)
     else:
-        log_psi, node, log_shares = climb.by_stacks(design.root, generators, sums.leaves)
+        log_psi, node, log_shares = upward_pass.by_stacks(design.root, generators, sums.leaves)
         batches = [Batch(n.stack.nodes, n.stack.degree, n.slopes) for n in node.walk()]
         leaves = _for_every_node(design.outline, generators, sums.leaves)
-    if design.is_wired:
+    if design.uses_circuit:
         counts = leaves.num_observed
         result, is_negative = wiring.log_mixed_derivative(design.outline, batches, counts, log_psi)
     else:

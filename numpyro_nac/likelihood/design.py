@@ -30,9 +30,9 @@ class Design(NamedTuple):
 
     outline: Outline
     root: Stack
-    climbs_in_turn: bool
+    loops_over_nodes: bool
     """Whether one loop over the nodes finds their t, and not a pass for each stack."""
-    is_wired: bool
+    uses_circuit: bool
     """Whether the polynomials go through a circuit, and not stack by stack."""
     block_size: int
 
@@ -43,14 +43,14 @@ def choose(tree: Tree, generators: NodeGenerators, num_rows: int) -> Design:
     _, *stacks = root.walk()
     are_powers = all(edges.links(*pair) is not None for pair in generators.pairs(tree))
     terms = count_terms(outline, are_powers)
-    is_wired = prefers_circuit(terms, num_rows, len(stacks))
+    uses_circuit = prefers_circuit(terms, num_rows, len(stacks))
     # Enough rows to fill vector loops, and few enough to stay in the cache and in memory.
     rows = int(np.clip(_CELLS_A_BLOCK // root.degree, 64, 256))
     # A row's Bell tables and root polynomial. A block holds at most about 2^21 such numbers.
     entries = sum(len(s.nodes) * (s.degree + 1) ** 2 for s in stacks) + root.degree**2 // 8
-    block_size = int(np.clip(2**21 // (1 + (terms // 4 if is_wired else entries)), 1, rows))
-    in_turn = is_wired and len(stacks) > 1 and generators.are_alike
-    return Design(outline, root, in_turn, is_wired, block_size)
+    block_size = int(np.clip(2**21 // (1 + (terms // 4 if uses_circuit else entries)), 1, rows))
+    by_node_loop = uses_circuit and len(stacks) > 1 and generators.are_alike
+    return Design(outline, root, by_node_loop, uses_circuit, block_size)
 
 
 def prefers_circuit(terms: int, num_rows: int, num_stacks: int) -> bool:

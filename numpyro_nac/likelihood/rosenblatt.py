@@ -50,10 +50,12 @@ def _residual(
 ) -> tuple[Array, Array]:
     log_tail, given = log_natural_tail(joint, known, shape, most, column)
     log_tail = jnp.minimum(log_tail, 0.0)
-    return jnp.where(is_turned(joint, column), -jnp.expm1(log_tail), jnp.exp(log_tail)), given
+    return jnp.where(
+        is_survival_column(joint, column), -jnp.expm1(log_tail), jnp.exp(log_tail)
+    ), given
 
 
-def is_turned(joint: Joint, column: int | Array) -> Array | bool:
+def is_survival_column(joint: Joint, column: int | Array) -> Array | bool:
     """The column's own ``survival``."""
     return joint.survival if isinstance(joint.survival, bool) else jnp.array(joint.survival)[column]
 

@@ -1,7 +1,7 @@
 """From the leaves' sums to the root: each node's t, and the slopes of its edge there.
 
 Like nodes are expanded together, as one array. ``by_stacks`` does that level by level, so its
-program grows with the tree's depth and variety. ``in_turn`` finds every t in one loop over the
+program grows with the tree's depth and variety. ``by_node_loop`` finds every t in one loop over the
 nodes, and then expands them all.
 
 A term's *share* is the term over its node's t. With ``works_in_shares``, each node's variable is t
@@ -80,7 +80,7 @@ def by_stacks(
     return climb(root, None)
 
 
-def in_turn(
+def by_node_loop(
     outline: Outline, generators: NodeGenerators, leaves: Leaves
 ) -> tuple[RootValues, list[Batch], RowValues | float]:
     """The same, with batches in place of the root's node. ``leaves`` has every node's."""

@@ -13,7 +13,7 @@ from numpyro_nac.jax_utils.eager import whole
 from numpyro_nac.likelihood.censored_joint import CensoredJoint
 from numpyro_nac.likelihood.intervals import counts
 from numpyro_nac.likelihood.joint import Joint
-from numpyro_nac.likelihood.rosenblatt import is_turned, log_natural_tail
+from numpyro_nac.likelihood.rosenblatt import is_survival_column, log_natural_tail
 from numpyro_nac.margins.atoms import last_time
 from numpyro_nac.numerics.logspace import log1mexp, log_softplus
 from numpyro_nac.numerics.solve import Search, divide_by_slope
@@ -22,7 +22,7 @@ from numpyro_nac.numerics.solve import Search, divide_by_slope
 def inverse_rosenblatt(censored: CensoredJoint, u: Array) -> Array:
     """The complete rows whose residuals are ``u``, given the entry; NaN where there are none."""
     joint, shape = censored.joint, censored.row_shape(u)
-    most = censored.most_in_turn(counts.most_two_sided(joint, np.False_) or None)
+    most = censored.most_in_rosenblatt(counts.most_two_sided(joint, np.False_) or None)
     return _in_turn(joint, u, censored.floor, shape, most, can_flatten=joint.margins.can_flatten)
 
 
@@ -81,7 +81,9 @@ class _Column(NamedTuple):
         # both ends can hold.
         half = jnp.finfo(u.dtype).eps / 2
         inner = jnp.where(u == 0, half, jnp.where(u == 1, 1 - half, u))
-        target = jnp.where(is_turned(self.joint, self.position), jnp.log1p(-inner), jnp.log(inner))
+        target = jnp.where(
+            is_survival_column(self.joint, self.position), jnp.log1p(-inner), jnp.log(inner)
+        )
         found = self._search(*lax.stop_gradient((u, inner, target)))
         if self.joint.margins.are_discrete.all():
             return found
@@ -95,7 +97,7 @@ class _Column(NamedTuple):
 
     def _search(self, u: Array, inner: Array, target: Array) -> Array:
         eps, is_discrete = float(jnp.finfo(u.dtype).eps), self.is_discrete
-        turned, log_odds = is_turned(self.joint, self.position), logit(inner)
+        turned, log_odds = is_survival_column(self.joint, self.position), logit(inner)
 
         def advance(progress: _Progress) -> _Progress:
             search, last, last_miss, was_done = progress

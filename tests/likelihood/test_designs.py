@@ -37,8 +37,8 @@ CASES = {
 def under_both(monkeypatch):
     def run(function, *arguments):
         results = []
-        for is_wired in (True, False):
-            monkeypatch.setattr(design, "prefers_circuit", lambda *_, choice=is_wired: choice)
+        for uses_circuit in (True, False):
+            monkeypatch.setattr(design, "prefers_circuit", lambda *_, choice=uses_circuit: choice)
             jax.clear_caches()
             results.append(jax.jit(function)(*arguments))
         jax.clear_caches()
