@@ -36,16 +36,16 @@ from numpyro_nac.distributions.mixture_weights import (
 )
 from numpyro_nac.distributions.nested import NestedArchimedean, parts_of
 from numpyro_nac.generators import nesting
-from numpyro_nac.jax_utils import alike
 from numpyro_nac.jax_utils.concrete import (
     AnyArray,
     as_float_array,
-    hold_unless,
     is_concrete,
     keep_concrete,
+    stop_gradient_unless,
     where,
 )
-from numpyro_nac.jax_utils.eager import whole
+from numpyro_nac.jax_utils.eager import eager_jit
+from numpyro_nac.jax_utils.grouped_scan import scan_by_structure
 from numpyro_nac.sampling.rows import refuse_failed
 from numpyro_nac.tree import Column, Tree
 
@@ -213,7 +213,7 @@ class Mixture(copies.Stackable):
                 component, x = _hold_unless(jnp.asarray(is_used)[index], (component, x))
             return None, copies.for_each(component, method, x)
 
-        return _stack(alike.scan(step, None, self.components, self._can_flatten)[1])
+        return _stack(scan_by_structure(step, None, self.components, self._can_flatten)[1])
 
     def _weights(self) -> Array:
         return usable(self.weights, self._each(_is_valid, np.zeros(self.tree.dim)))
@@ -289,7 +289,7 @@ class Mixture(copies.Stackable):
             return fill_in_blocks(kept, is_picked, draw, own_key, block_size), None
 
         blank = jnp.full((*shape, self.tree.dim), jnp.nan, float)
-        return alike.scan(step, blank, self.components, self._can_flatten)[0]
+        return scan_by_structure(step, blank, self.components, self._can_flatten)[0]
 
     def _draw(
         self,
@@ -355,7 +355,7 @@ def _read_components(components: Sequence[NestedArchimedean]) -> tuple[NestedArc
     return tuple(components)
 
 
-_meets_conditions = whole()(nesting.meets_conditions)
+_meets_conditions = eager_jit()(nesting.meets_conditions)
 
 
 def _is_valid(one: NestedArchimedean, value: Array) -> Array:
@@ -385,7 +385,7 @@ def _hold_unless(
 ) -> tuple[NestedArchimedean, AnyArray]:
     def hold(leaf: Array) -> Array:
         is_real = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
-        return hold_unless(is_free, leaf) if is_real else leaf
+        return stop_gradient_unless(is_free, leaf) if is_real else leaf
 
     return pair if is_concrete(pair) else jax.tree.map(hold, pair)
 

@@ -10,14 +10,14 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_nac.jax_utils.concrete import AnyArray, Mask, first_index
-from numpyro_nac.jax_utils.eager import whole
+from numpyro_nac.jax_utils.eager import eager_jit
 from numpyro_nac.numerics.logspace import capped_exp
 
 # How far the weights' sum may be from 1. It allows for float32.
 _SUM_TOLERANCE = 1e-5
 
 
-@whole()
+@eager_jit()
 def log_total(weights: Array, log_masses: Array) -> Array:
     """log of the sum of weight * mass."""
     terms, shift = _scaled_terms(weights, log_masses)
@@ -25,7 +25,7 @@ def log_total(weights: Array, log_masses: Array) -> Array:
     return jnp.where(total == 0, -jnp.inf, shift + jnp.log(jnp.where(total == 0, 1.0, total)))
 
 
-@whole()
+@eager_jit()
 def log_probability(weights: Array, log_masses: Array) -> Array:
     """``log_total`` for probabilities, with all its digits where they are near 1."""
     result = log_total.function(weights, log_masses)
@@ -36,7 +36,7 @@ def log_probability(weights: Array, log_masses: Array) -> Array:
     return jnp.where(is_near, precise, result)
 
 
-@whole()
+@eager_jit()
 def shares(weights: Array, log_masses: Array) -> Array:
     """Each component's part of the total, by Bayes's rule; NaN if the total is 0."""
     terms, _ = _scaled_terms(weights, log_masses)
@@ -44,7 +44,7 @@ def shares(weights: Array, log_masses: Array) -> Array:
     return terms / jnp.where(total == 0, 1.0, total) + jnp.where(total == 0, jnp.nan, 0.0)
 
 
-@whole()
+@eager_jit()
 def average(parts: Array, values: Array) -> Array:
     """The sum of part * value. A component with no part may have no value."""
     is_unknown = jnp.isnan(parts) | jnp.isnan(values)
@@ -64,20 +64,20 @@ def refuse_bad_weights(weights: np.ndarray) -> None:
         )
 
 
-@whole()
+@eager_jit()
 def usable(weights: Array, are_valid: Array) -> Array:
     """The weights, or zeros where they or a component in use do not make a distribution."""
     is_valid = _is_simplex(weights) & (are_valid | (weights == 0)).all(axis=-1)
     return jnp.where(is_valid[..., None], weights, 0.0)
 
 
-@whole()
+@eager_jit()
 def log_ratio(above: Array, below: Array) -> Array:
     """The log of a quotient, which is -inf if either mass is 0."""
     return jnp.where((above == -jnp.inf) | (below == -jnp.inf), -jnp.inf, above - below)
 
 
-@whole(2)
+@eager_jit(2)
 def pick(key: Array, parts: Array, shape: tuple[int, ...]) -> Array:
     """A component for each row; -1 where there are no parts."""
     choice = jax.random.categorical(key, jnp.log(lax.stop_gradient(parts)), shape=shape)

@@ -17,7 +17,7 @@ from numpyro.distributions.util import validate_sample
 from numpyro_nac.distributions.transforms import Coordinate, Nested, sum_from_root, tau_by_distance
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.jax_utils.concrete import is_double
-from numpyro_nac.jax_utils.eager import whole
+from numpyro_nac.jax_utils.eager import eager_jit
 from numpyro_nac.tree import Tree, depths
 
 
@@ -105,7 +105,7 @@ class _NestingPrior(Distribution):
         )
 
 
-@whole(2)
+@eager_jit(2)
 def _sample(prior: _NestingPrior, key: Array, sample_shape: tuple[int, ...]) -> Array:
     nested, values = prior.support, []
     keys = jax.random.split(key, len(nested.coordinates))
@@ -119,7 +119,7 @@ def _sample(prior: _NestingPrior, key: Array, sample_shape: tuple[int, ...]) -> 
     return nested.assemble(values)
 
 
-@whole()
+@eager_jit()
 def _log_prob(prior: _NestingPrior, parts: list[Array], is_valid: Array) -> Array:
     total = jnp.zeros(())
     for coordinate, values in zip(prior.support.coordinates, parts, strict=True):

@@ -16,9 +16,9 @@ from numpyro.distributions.transforms import Transform
 
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.family import Range
-from numpyro_nac.jax_utils.concrete import AnyArray, Mask, as_float_array, is_double, now
-from numpyro_nac.jax_utils.eager import held, whole
-from numpyro_nac.numerics.logspace import once
+from numpyro_nac.jax_utils.concrete import AnyArray, Mask, as_float_array, evaluate_now, is_double
+from numpyro_nac.jax_utils.eager import eager_jit, without_gradient
+from numpyro_nac.numerics.logspace import materialize
 from numpyro_nac.tree import Tree, depths, require_tree
 
 # Empirical: up to this many nodes, a mask of each one's ancestors compiles to less than indices do.
@@ -141,7 +141,7 @@ class Nested(_OnTree, constraints.Constraint):
         is_valid: Mask | bool = True
         parents = np.maximum(self.tree.parents, 0)
         for coordinate, values in zip(self.coordinates, self.split(parameters), strict=True):
-            values = held(values)
+            values = without_gradient(values)
             is_ordered = coordinate.is_ordered(values[..., parents], values)
             is_valid &= (coordinate.allowed.contains(values) & is_ordered).all(axis=-1)
         return is_valid
@@ -211,12 +211,12 @@ class NestingTransform(_OnTree, Transform):
 biject_to.register(Nested, lambda nested: NestingTransform(nested.tree, nested.family))
 
 
-@whole()
+@eager_jit()
 def _constrain(transform: NestingTransform, x: Array) -> Array:
     return transform.assemble([c.value(distances) for c, distances in transform._distances(x)])
 
 
-@whole()
+@eager_jit()
 def _unconstrain(transform: NestingTransform, parameters: Array) -> Array:
     tree = transform.tree
     steps = [
@@ -226,7 +226,7 @@ def _unconstrain(transform: NestingTransform, parameters: Array) -> Array:
     return jnp.log(jnp.concatenate(steps, axis=-1))
 
 
-@whole()
+@eager_jit()
 def _log_jacobian(transform: NestingTransform, x: Array) -> Array:
     # A node depends only on its ancestors, so the Jacobian is triangular, with e^x times the slope
     # on its diagonal.
@@ -248,7 +248,7 @@ def _less_parents(totals: Array, tree: Tree) -> Array:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _max_from_root(tree: Tree, values: Array) -> Array:
     """The largest value on each node's path, where only rounding keeps that from being its own."""
-    return _along_paths(once(values), tree, -jnp.inf).max(axis=-2)
+    return _along_paths(materialize(values), tree, -jnp.inf).max(axis=-2)
 
 
 _max_from_root.defjvp(lambda tree, values, changes: (_max_from_root(tree, *values), changes[0]))
@@ -275,7 +275,9 @@ def tau_by_distance(family: type[Generator], _is_double: bool) -> tuple[np.ndarr
         np.logspace(-2, 2.5, 19),  # four points a decade, over an empirical span
     )
     taus = np.asarray(
-        now(lambda d: family(rising.value(d), validate_args=False).kendall_tau(), distances)
+        evaluate_now(
+            lambda d: family(rising.value(d), validate_args=False).kendall_tau(), distances
+        )
     )
     is_known = np.abs(taus) <= 1
     if is_known.sum() < 2:

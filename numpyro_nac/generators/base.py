@@ -21,11 +21,11 @@ from numpyro_nac.generators.protocol import Expansion, GeneratorProtocol, Requir
 from numpyro_nac.jax_utils.concrete import (
     array_module,
     as_float_array,
+    evaluate_now,
     first_index,
     is_concrete,
-    now,
 )
-from numpyro_nac.jax_utils.eager import whole
+from numpyro_nac.jax_utils.eager import eager_jit
 from numpyro_nac.kernel.layout import Segments
 from numpyro_nac.kernel.shapes import LeafValues, NodeValues, RowValues
 from numpyro_nac.migration import adopt_release_hooks
@@ -151,7 +151,7 @@ class Generator(GeneratorProtocol):
                 f"{list(cls.arg_constraints)}. Pass them to {cls.__name__}(...) instead."
             )
         value = as_float_array(tau, "tau")
-        parameter = now(lambda tau: _parameter_from_tau(cls, tau), value)
+        parameter = evaluate_now(lambda tau: _parameter_from_tau(cls, tau), value)
         if is_concrete(parameter) and (index := first_index(np.isnan(parameter))) is not None:
             raise ValueError(
                 f"No {cls.__name__} copula has tau = {np.asarray(value)[index]}. Choose a tau "
@@ -246,17 +246,17 @@ class Generator(GeneratorProtocol):
             formula.refuse_unsupported(self)
         if not is_concrete(self):
             return
-        requirements = now(self.requirements, True)
+        requirements = evaluate_now(self.requirements, True)
         if self.has_inverse:
             text = "psi_inverse must be the inverse of psi. Correct it, or leave it out"
-            requirements.append(Requirement(now(formula.has_right_inverse, self), text))
+            requirements.append(Requirement(evaluate_now(formula.has_right_inverse, self), text))
         self._refuse_unless(requirements)
 
     def _refuse_concave(self) -> None:
         """Raise before measuring a formula that is no generator, and so has no tau and no tails."""
         if self._validates and not self.is_exact and is_concrete(self):
             text = "psi must be convex, or it makes no copula"
-            self._refuse_unless([Requirement(now(formula.is_convex, self), text)])
+            self._refuse_unless([Requirement(evaluate_now(formula.is_convex, self), text)])
 
     def _refuse_unless(self, requirements: list[Requirement]) -> None:
         for holds, text in requirements:
@@ -304,7 +304,7 @@ class Generator(GeneratorProtocol):
 adopt_release_hooks(Generator)
 
 
-@whole(0)
+@eager_jit(0)
 def _parameter_from_tau(family: type[Generator], tau: Array) -> Array:
     return family.parameter_from_tau(tau)
 

@@ -18,7 +18,7 @@ from numpyro_nac.kernel.polynomial import pad, times
 from numpyro_nac.kernel.series import Series, divide, integral
 from numpyro_nac.kernel.shapes import LeafValues, NodeValues, RowValues
 from numpyro_nac.numerics.logspace import Level
-from numpyro_nac.numerics.rounding import roughen
+from numpyro_nac.numerics.rounding import add_noise
 
 
 class Range(NamedTuple):
@@ -84,7 +84,7 @@ class ExactFamily(Generator):
         # The slope -psi' / psi. This division cancels at high orders, so a closed form is better.
         log_psi, slopes = self.expand_root(log_t, order)
         log_slope, log_step, terms = compose(slopes, order)
-        terms = roughen(terms) if self.is_rough else terms
+        terms = add_noise(terms) if self.is_rough else terms
         psi = pad(times(jnp.exp(log_slope + log_step - log_psi), integral(terms)[1:]), 1, 0, 1.0)
         return jnp.log(-log_psi), (Series(log_slope - log_psi, log_step, divide(terms, psi)),)
 

@@ -16,14 +16,14 @@ from numpyro_nac.kernel.composition import compose, solve_inner
 from numpyro_nac.kernel.polynomial import pad, times
 from numpyro_nac.kernel.series import Series
 from numpyro_nac.numerics.logspace import Level
-from numpyro_nac.numerics.rounding import roughen
+from numpyro_nac.numerics.rounding import add_noise
 
 
 def expand_general_edge(parent: Generator, child: Generator, log_t: Array, order: int) -> Expansion:
     """h at t, with its slope to the given order."""
     log_hazard = child.expand_hazard(log_t, 0)[0]
     log_h, _ = parent.invert_level(
-        Level.from_loglog(roughen(log_hazard) if child.is_rough else log_hazard)
+        Level.from_loglog(add_noise(log_hazard) if child.is_rough else log_hazard)
     )
     if not _are_one_formula(parent, child):
         outer, whole = _hazard_slope(parent, log_h, order), _hazard_slope(child, log_t, order)
@@ -45,7 +45,7 @@ def _hazard_slope(generator: Generator, log_t: Array, order: int) -> Series:
         return Series(jnp.zeros_like(log_t), log_t, pad(jnp.ones_like(log_t)[None], 0, order))
     log_slope, log_step, terms = compose(slopes, order)
     if generator.is_rough:
-        return Series(roughen(log_slope), log_step, pad(roughen(terms[1:]), 1, 0, 1.0))
+        return Series(add_noise(log_slope), log_step, pad(add_noise(terms[1:]), 1, 0, 1.0))
     return Series(log_slope, log_step, terms)
 
 

@@ -34,7 +34,7 @@ from numpyro_nac.numerics.logspace import (
     log1p_product,
     log_exprel,
     log_softplus,
-    once,
+    materialize,
     softplus,
 )
 
@@ -59,9 +59,9 @@ class GeometricFamily(OneParameterFamily):
     def sum_leaves(
         self, leaves: Segments, level: Level, observed: LeafValues, count: NodeValues
     ) -> tuple[NodeValues, RowValues]:
-        present, level = level.loglog != -jnp.inf, once(present_level(level))
+        present, level = level.loglog != -jnp.inf, materialize(present_level(level))
         log_odds, log_slope = jax.tree.map(leaves.spread, self).log_odds(level)
-        log_odds = once(jnp.where(present, log_odds, -jnp.inf))
+        log_odds = materialize(jnp.where(present, log_odds, -jnp.inf))
         # Where all of a node's odds are tiny, t is linear in them, so they can be scaled up.
         top = leaves.max(log_odds)
         is_empty = top == -jnp.inf
@@ -153,12 +153,12 @@ def expand_sibuya_edge(z: Array, bz: Array, y: Array, ay: Array, order: int) -> 
 
 def _short_logistic_growth(rates: Coefficients, damping: Batched) -> Coefficients:
     """``_logistic_growth``, unrolled so that each step sums only the terms that are known."""
-    (first, *others), damping = jnp.unstack(once(rates)), once(damping)
+    (first, *others), damping = jnp.unstack(materialize(rates)), materialize(damping)
     growth, net_rates = [first], [first]
     for k, rate in enumerate(others, start=2):
-        net_rates.append(once(rate - damping * growth[-1]))
+        net_rates.append(materialize(rate - damping * growth[-1]))
         total = sum(map(lax.mul, growth, net_rates[-2::-1]), net_rates[-1])
-        growth.append(once(total * (1 / k)))
+        growth.append(materialize(total * (1 / k)))
     return jnp.stack([jnp.ones_like(first), *growth])
 
 

@@ -11,7 +11,13 @@ from jax import Array
 from numpyro_nac.generators import edges, signs
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.nodes import GeneratorArgument, NodeGenerators
-from numpyro_nac.jax_utils.concrete import Mask, first_index, is_concrete, keep_concrete, now
+from numpyro_nac.jax_utils.concrete import (
+    Mask,
+    evaluate_now,
+    first_index,
+    is_concrete,
+    keep_concrete,
+)
 from numpyro_nac.tree import Tree, require_tree, sizes
 
 
@@ -167,7 +173,7 @@ def _requirements(
 
 
 def _parameter_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
-    for nodes, generator, parent, holds, text in now(_requirements, tree, generators):
+    for nodes, generator, parent, holds, text in evaluate_now(_requirements, tree, generators):
         for node, index, row in _failures(nodes, ~np.asarray(holds)):
             found = f"Node {tree.node_names[node]!r} has {generator.member(index)}{row}"
             if parent is None:

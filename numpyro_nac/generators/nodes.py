@@ -18,7 +18,7 @@ from numpyro_nac.jax_utils.concrete import array_module, keep_concrete
 from numpyro_nac.kernel.layout import map_groups, pick
 from numpyro_nac.kernel.row_blocks import as_rows
 from numpyro_nac.kernel.shapes import CellValues
-from numpyro_nac.numerics.logspace import once
+from numpyro_nac.numerics.logspace import materialize
 from numpyro_nac.tree import Tree, common_nodes, depths, one_each
 
 GeneratorArgument = Generator | Sequence[Generator] | Mapping[str, Generator]
@@ -158,7 +158,7 @@ class NodeGenerators:
     def pick(self, nodes: np.ndarray) -> Generator:
         """``select`` for parameters that have the nodes on their first axis."""
         generator, positions = self.locate(nodes)
-        return once(jax.tree.map(lambda x: pick(x, positions), generator))
+        return materialize(jax.tree.map(lambda x: pick(x, positions), generator))
 
     def as_one_group(self) -> NodeGenerators:
         """Groups that are alike as one, for parameters that have the nodes on their first axis."""

@@ -22,16 +22,16 @@ from numpyro_nac.generators import custom as formula
 from numpyro_nac.generators import edges
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.nodes import NodeGenerators
-from numpyro_nac.jax_utils.concrete import is_concrete, now
-from numpyro_nac.jax_utils.eager import whole
+from numpyro_nac.jax_utils.concrete import evaluate_now, is_concrete
+from numpyro_nac.jax_utils.eager import eager_jit
 from numpyro_nac.kernel import series
 from numpyro_nac.kernel.composition import compose, solve_inner
 from numpyro_nac.kernel.layout import pick
 from numpyro_nac.kernel.polynomial import pad, times
-from numpyro_nac.kernel.row_blocks import map_rows_with_notes
+from numpyro_nac.kernel.row_blocks import map_rows_with_aux
 from numpyro_nac.kernel.series import Series
-from numpyro_nac.numerics.logspace import Level, once
-from numpyro_nac.numerics.rounding import ROUGHNESS
+from numpyro_nac.numerics.logspace import Level, materialize
+from numpyro_nac.numerics.rounding import NOISE_IN_EPS
 from numpyro_nac.tree import Tree, sizes
 
 # The grid is in log(-log u). It runs from u = 1 - 1e-6 to 1e-12, and is densest in the middle.
@@ -87,7 +87,7 @@ def find_wrong_signs(
     """
     cells = math.prod(generators.batch_shape) * len(_GRID) * tree.dim
     held = generators if is_concrete(generators) else lax.stop_gradient(generators)
-    return now(lambda given: _find(tree, given, is_strict, cells=cells), held)
+    return evaluate_now(lambda given: _find(tree, given, is_strict, cells=cells), held)
 
 
 def decode(code: float) -> WrongSign:
@@ -134,7 +134,7 @@ def _plan(tree: Tree, generators: NodeGenerators, is_strict: bool) -> list[_Test
     return tests
 
 
-@whole(2)
+@eager_jit(2)
 @partial(jax.jit, static_argnums=2)  # under jit, this has it traced once for all its callers
 def _find(tree: Tree, generators: NodeGenerators, is_strict: bool) -> Array:
     shape, tests = generators.batch_shape, _plan(tree, generators, is_strict)
@@ -145,14 +145,14 @@ def _find(tree: Tree, generators: NodeGenerators, is_strict: bool) -> Array:
     rows = jax.tree.map(lambda x: x.astype(float), generators.as_rows(shape))
     block = partial(_find_in_block, tree, tests)
     # The zero stands in for the rows if the generators have no parameters.
-    _, codes = map_rows_with_notes(block, int(np.clip(2**18 // entries, 1, 64)), rows, jnp.zeros(1))
+    _, codes = map_rows_with_aux(block, int(np.clip(2**18 // entries, 1, 64)), rows, jnp.zeros(1))
     return codes.reshape(*shape, tree.num_nodes)
 
 
 def _find_in_block(
     tree: Tree, tests: list[_Test], generators: NodeGenerators, zeros: Array
 ) -> tuple[Array, Annotated[Array, "rows nodes"]]:
-    """The codes of a block of rows, as the notes of ``map_rows_with_notes``."""
+    """The codes of a block of rows, as the notes of ``map_rows_with_aux``."""
     eps = float(jnp.finfo(zeros.dtype).eps)
     # In float32, the first few levels are too near u = 1 for a formula to resolve.
     grid = np.maximum(_GRID, 0.4 * np.log(eps)).astype(zeros.dtype)[:, None, None]
@@ -259,7 +259,7 @@ def _edge_terms(
         terms, spread = series.multiply(terms, growth), series.multiply(spread, jnp.abs(growth))
     if _keeps_digits(order, terms):
         return series.integral(terms), 0.0, True
-    error = ROUGHNESS * jnp.finfo(terms.dtype).eps * spread
+    error = NOISE_IN_EPS * jnp.finfo(terms.dtype).eps * spread
     # An error that nears psi's own term no longer grows linearly, and so passes its bound.
     return series.integral(terms), series.integral(error), pad(error < sizes / 100, 1, 0)
 
@@ -269,7 +269,7 @@ def _keeps_digits(order: int, like: Array) -> bool:
 
     It grows by at most a factor of 3 with each order, as it does if psi is an exponential.
     """
-    return 3.0**order * ROUGHNESS < float(jnp.finfo(like.dtype).eps) ** -0.5
+    return 3.0**order * NOISE_IN_EPS < float(jnp.finfo(like.dtype).eps) ** -0.5
 
 
 def _expand_ends(
@@ -311,7 +311,7 @@ def _take(array: Array, members: np.ndarray, nodes: np.ndarray) -> Array:
 def _invert(generator: Generator, loglog_u: Array) -> Array:
     """log t at each point of the grid."""
     if generator.is_exact:
-        return once(generator.invert_level(Level.from_loglog(loglog_u))[0])
+        return materialize(generator.invert_level(Level.from_loglog(loglog_u))[0])
     log_factors = np.log(_FACTORS).astype(loglog_u.dtype)[:, None, None]
     return formula.invert_unchecked(generator, loglog_u) + log_factors
 

@@ -29,7 +29,7 @@ def _is_readable(leaf: object) -> bool:
     return not isinstance(leaf, jax.Array) or leaf.is_fully_addressable or leaf.is_fully_replicated
 
 
-def now(function: Callable[..., T], *args: Any) -> T:
+def evaluate_now(function: Callable[..., T], *args: Any) -> T:
     """``function(*args)``, evaluated at once if the arguments are concrete, even under ``jit``."""
     if not is_concrete(args):
         return function(*args)
@@ -58,7 +58,7 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     return array_module(condition, if_true, if_false).where(condition, if_true, if_false)
 
 
-def hold_unless(is_free: ArrayLike, array: Any) -> Any:
+def stop_gradient_unless(is_free: ArrayLike, array: Any) -> Any:
     """``array``, with no derivative where ``is_free``, which matches its first axes, is false."""
     if is_concrete(array):
         return array

@@ -25,7 +25,7 @@ _FEW_CELLS, _FEW_CELLS_UNDER_GRAD = 2000, 10_000
 _FEW_CELLS_IN_ALL = 500_000
 
 
-class Whole(Generic[T]):
+class EagerJit(Generic[T]):
     """A function of pytrees that is compiled whole, and once for each shape of its arguments.
 
     Under ``jit`` it is simply called, so that what is concrete stays so.
@@ -47,9 +47,9 @@ class Whole(Generic[T]):
         return (self._brief if is_brief else self._optimised)(*args)
 
 
-def whole(*static: int) -> Callable[[Callable[..., T]], Whole[T]]:
-    """``Whole`` as a decorator, given the positions of the static arguments."""
-    return lambda function: Whole(function, static)
+def eager_jit(*static: int) -> Callable[[Callable[..., T]], EagerJit[T]]:
+    """``EagerJit`` as a decorator, given the positions of the static arguments."""
+    return lambda function: EagerJit(function, static)
 
 
 def jit_for(cells: float, function: Callable[..., T]) -> Callable[..., T]:
@@ -62,7 +62,7 @@ def is_staged() -> bool:
     return isinstance(lax.stop_gradient(np.zeros(())), jax.core.Tracer)
 
 
-def held(array: Any) -> Any:
+def without_gradient(array: Any) -> Any:
     """``array`` with no derivative. Outside ``jit`` it is in NumPy, even under ``grad``."""
     return keep_concrete(array if is_concrete(array) else lax.stop_gradient(array))
 

@@ -33,7 +33,7 @@ from numpyro_nac.kernel.series import (
     restep,
 )
 from numpyro_nac.kernel.shapes import Batched, NodeValues, Polynomials
-from numpyro_nac.numerics.logspace import capped_exp, once
+from numpyro_nac.numerics.logspace import capped_exp, materialize
 
 
 def child_log_rate(slope: Series | PowerSeries, parent_log_rate: Batched, degree: int) -> Batched:
@@ -143,7 +143,7 @@ def cross_power_monomial(
         starts = np.arange(len(by_node), dtype=np.int32)[:, None] * (degree + 1)
         lookup = by_node.reshape(-1, degree + 1).at[starts + count.astype(np.int32)]
         rows = lookup.get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return once(jnp.moveaxis(rows, -1, 0))
+        return materialize(jnp.moveaxis(rows, -1, 0))
 
     k = degrees(degree + 1, log_gain)
     gaps = jnp.maximum(lax.stop_gradient(count) - k, 0)
@@ -244,7 +244,7 @@ def _project_unrolled(weights: Polynomials, increments: Polynomials) -> _Project
     """Each residue is a term shorter, which saves two thirds of the work."""
     degree, residues, tails = len(increments), [weights], []
     for size in range(degree, 0, -1):
-        tail = once(resize(residues[-1][1:], max(2 * size - 1, degree)))
+        tail = materialize(resize(residues[-1][1:], max(2 * size - 1, degree)))
         residues.append(correlate(increments[:size], tail[: 2 * size - 1]))
         tails.append(tail[:degree])
     constant_terms = jnp.concatenate([residue[:1] for residue in residues])

@@ -14,7 +14,7 @@ from numpyro_nac.kernel.bell import child_log_rate
 from numpyro_nac.kernel.polynomial import convolve, correlate, degrees, pad
 from numpyro_nac.kernel.series import Series, Slopes, as_series, factorial_scale, log_growth, restep
 from numpyro_nac.kernel.shapes import Coefficients
-from numpyro_nac.numerics.logspace import once
+from numpyro_nac.numerics.logspace import materialize
 
 _Pair = tuple[Array, Array]
 
@@ -60,7 +60,7 @@ def _substitute(outer: Coefficients, inner: Coefficients) -> Coefficients:
 
 def _revert_short(outer: Coefficients, whole: Coefficients) -> Coefficients:
     """The H of ``_revert``, by the same recurrence without a loop."""
-    outer, whole = once((outer, whole))
+    outer, whole = materialize((outer, whole))
     inner = [jnp.zeros_like(whole[0]), whole[1]]
     powers = {(1, 1): whole[1]}  # [x^m] H^k, by (m, k)
     for m in range(2, len(whole)):
@@ -70,7 +70,7 @@ def _revert_short(outer: Coefficients, whole: Coefficients) -> Coefficients:
             )
         powers[m, 1] = whole[m] - reduce(add, (outer[k] * powers[m, k] for k in range(2, m + 1)))
         inner.append(powers[m, 1])
-    return once(jnp.stack(inner))
+    return materialize(jnp.stack(inner))
 
 
 @jax.custom_jvp

@@ -36,7 +36,7 @@ from numpyro_nac.kernel.shapes import (
     RootValues,
     RowValues,
 )
-from numpyro_nac.numerics.logspace import once
+from numpyro_nac.numerics.logspace import materialize
 
 # Up to this degree, the root's polynomial fits in float64: exp(-degree / e) is 1e-160 here.
 MOST_DEGREE = 1000
@@ -97,7 +97,7 @@ def root_moments(slope: Series | PowerSeries, order: int) -> tuple[Coefficients,
     series = as_series(slope, order)
     growth = log_growth(series)
     growth = jnp.where(jnp.isneginf(growth), 0.0, growth)
-    weights = running_product((degrees(order, growth) + 1) * once(jnp.exp(-growth)))
+    weights = running_product((degrees(order, growth) + 1) * materialize(jnp.exp(-growth)))
     return pad(series.coefficients * weights, 1, 0), growth - series.log_step, series.log_value
 
 

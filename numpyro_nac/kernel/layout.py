@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_nac.kernel.shapes import NodeValues
-from numpyro_nac.numerics.logspace import once
+from numpyro_nac.numerics.logspace import materialize
 
 _Result = TypeVar("_Result")
 _Items = Annotated[Array, "items rows"]
@@ -30,10 +30,10 @@ class Segments(NamedTuple):
     ) -> Annotated[Array, "items ..."]:
         """Give each item its owner's value."""
         # Without the barrier, XLA computes a node's value anew for each of its items.
-        return pick(once(values), self.owners, axis)
+        return pick(materialize(values), self.owners, axis)
 
     def sum(self, items: _Items) -> NodeValues:
-        return once(self._reduce(jnp.sum, jax.ops.segment_sum, items))
+        return materialize(self._reduce(jnp.sum, jax.ops.segment_sum, items))
 
     def max(self, items: _Items) -> NodeValues:
         """The largest of each node's items, as a constant; -inf if it has none."""

@@ -16,7 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from numpyro_nac.kernel.shapes import Batched, Coefficients
-from numpyro_nac.numerics.logspace import once
+from numpyro_nac.numerics.logspace import materialize
 
 # Up to this many terms, a sum is one fused loop; longer ones would be slow to compile.
 MOST_UNROLLED = 16
@@ -65,7 +65,7 @@ def _convolve_loop(a: Coefficients, b: Coefficients) -> Coefficients:
     short, long = sorted((a, b), key=len)
 
     if len(short) == 1:
-        return once(short[0]) * long
+        return materialize(short[0]) * long
     if len(short) <= MOST_UNROLLED:
         return _correlate_loop(short[::-1], pad(long, len(short) - 1, len(short) - 1))
 
@@ -92,8 +92,8 @@ def _correlate_loop(a: Coefficients, c: Coefficients) -> Coefficients:
     if len(a) <= MOST_UNROLLED:
         # Without the barriers, XLA repeats whatever it fuses in for each term or for each use.
         if size > 1:
-            a, c = once((a, c))
-        return once(add_up(a, c, 0, len(a)))
+            a, c = materialize((a, c))
+        return materialize(add_up(a, c, 0, len(a)))
     first = (len(a) - 1) % _STRIDE + 1
     return lax.fori_loop(
         0,

@@ -16,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
 from numpyro_nac.kernel.shapes import RowValues
-from numpyro_nac.numerics.logspace import once
+from numpyro_nac.numerics.logspace import materialize
 
 # Rows are split over the current mesh's axis of this name, if it has one.
 MESH_AXIS = "rows"
@@ -47,10 +47,10 @@ def map_rows(function: Callable[..., Array], block_size: int, *arguments: Any) -
     The arguments are pytrees whose arrays have the rows, or a length of 1, on their first axis.
     ``function`` gets blocks with the rows moved to the last axis.
     """
-    return map_rows_with_notes(lambda *block: (function(*block), ()), block_size, *arguments)[0]
+    return map_rows_with_aux(lambda *block: (function(*block), ()), block_size, *arguments)[0]
 
 
-def map_rows_with_notes(
+def map_rows_with_aux(
     function: Callable[..., tuple[Array, _Result]], block_size: int, *arguments: Any
 ) -> tuple[RowValues, _Result]:
     """The same, where a second result holds floats for each row that have no derivative."""
@@ -124,7 +124,7 @@ def _map_rows_jvp(
         # A row without a finite value has no gradient, and must not spoil the others'.
         gradients = [jnp.where(jnp.isfinite(value), g, 0.0) for g in found[: len(moving)]]
         # Without the barrier, XLA computes the gradients in the transposed order, unvectorised.
-        return (value, notes), [jnp.moveaxis(g, -1, 0) for g in once(gradients)]
+        return (value, notes), [jnp.moveaxis(g, -1, 0) for g in materialize(gradients)]
 
     (value, notes), gradients = in_blocks(value_and_gradients, block_size, arrays)
     changes = (
@@ -154,7 +154,7 @@ def in_blocks(function: Callable[..., _Result], block_size: int, arguments: tupl
 
     def run(start: Array | int) -> _Result:
         rows = (a if len(a) == 1 else lax.dynamic_slice_in_dim(a, start, size) for a in arrays)
-        moved = (once(jnp.moveaxis(a, 0, -1)) for a in rows)
+        moved = (materialize(jnp.moveaxis(a, 0, -1)) for a in rows)
         block = [jnp.broadcast_to(a, (*a.shape[:-1], size)) for a in moved]
         return function(*jax.tree.unflatten(structure, block))
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_nac.kernel.shapes import WireValues
-from numpyro_nac.numerics.logspace import once
+from numpyro_nac.numerics.logspace import materialize
 
 # The first two wires hold these numbers. The inputs follow, and then the gates.
 ZERO, ONE = 0, 1
@@ -63,12 +63,12 @@ class Schedule(NamedTuple):
             total = sum(others, first)
             total = jnp.where(is_reciprocal[:, None], 1 / abs(lax.stop_gradient(total)), total)
             # Saturated, so that a number beyond the floats gives 0 when it is multiplied by 0.
-            total = once(lax.clamp(-largest, total, largest))
+            total = materialize(lax.clamp(-largest, total, largest))
             return lax.dynamic_update_slice(buffer, total, (start, np.int32(0))), None
 
         # Every slot but the first starts as 1, and all but the next are overwritten before use.
         first = (np.arange(self.num_slots) > ZERO).astype(inputs.dtype)
-        buffer = once(jnp.broadcast_to(first[:, None], (self.num_slots, inputs.shape[1])))
+        buffer = materialize(jnp.broadcast_to(first[:, None], (self.num_slots, inputs.shape[1])))
         buffer = lax.dynamic_update_slice_in_dim(buffer, inputs, ONE + 1, 0)
         steps = self.weights.astype(inputs.dtype), self.sources, self.is_reciprocal, self.starts
         return _read(lax.scan(advance, buffer, steps)[0], self.results)

@@ -18,7 +18,7 @@ from jax import Array, lax
 
 from numpyro_nac.kernel.polynomial import convolve, correlate, degrees, pad, resize, times
 from numpyro_nac.kernel.shapes import Batched, Coefficients
-from numpyro_nac.numerics.logspace import once
+from numpyro_nac.numerics.logspace import materialize
 
 # Up to this length, splitting a triangular loop saves less than it adds in compiling.
 _SHORT = 20
@@ -102,11 +102,11 @@ def running_product(factors: Coefficients) -> Coefficients:
 
 def powers(x: Batched, size: int) -> Coefficients:
     """1, x, ..., x^(size - 1) by repeated squaring, which is one fused loop."""
-    k, x = degrees(size, x).astype(int), once(x)
+    k, x = degrees(size, x).astype(int), materialize(x)
     result = jnp.ones_like(x)[None]
     for bit in range((size - 1).bit_length()):
         result, x = result * jnp.where(k // 2**bit % 2 == 1, x, 1.0), x * x
-    return once(result[:size])
+    return materialize(result[:size])
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))

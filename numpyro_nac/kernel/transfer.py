@@ -26,7 +26,7 @@ from numpyro_nac.kernel.series import (
 )
 from numpyro_nac.kernel.shapes import Batched, Coefficients
 from numpyro_nac.kernel.variable_loop import ABSENT, Scaled
-from numpyro_nac.numerics.logspace import once
+from numpyro_nac.numerics.logspace import materialize
 
 TermValues = Annotated[Array, "rows terms"]
 
@@ -52,7 +52,7 @@ class Terms(NamedTuple):
         largest = jnp.maximum((fixed + sizes).max(axis=0), floor)
         most = 0.999 * log_range(fixed)
         factors = jnp.exp(jnp.minimum(exponents - largest, most) + (self.log_size - log_size))
-        return self.polynomial * once(factors), log_size + largest
+        return self.polynomial * materialize(factors), log_size + largest
 
 
 def log_range(like: Array) -> float:
@@ -86,10 +86,12 @@ def at_root(terms: Terms, log_psi: TermValues, slopes: Slopes) -> Scaled:
     logs = log_factorials(len(k), log_unit) - k * (outer.log_step + log_unit)
     logs = jnp.concatenate([log_psi[None], logs + (outer.log_value - log_unit)]) + log_size
     moments = pad(outer.coefficients, 1, 0, 1.0)
-    sizes = once(lax.stop_gradient(logs) + _log_abs(polynomial) + _log_abs(moments))
+    sizes = materialize(lax.stop_gradient(logs) + _log_abs(polynomial) + _log_abs(moments))
     largest = sizes.max(axis=0).max(axis=1)
     # Either factor may be tiny, so each takes half of the scale.
-    halves = once(jnp.exp(jnp.minimum((logs - largest[:, None]) / 2, 0.45 * log_range(logs))))
+    halves = materialize(
+        jnp.exp(jnp.minimum((logs - largest[:, None]) / 2, 0.45 * log_range(logs)))
+    )
     return Scaled(_total((polynomial * halves) * (moments * halves)).sum(axis=1), largest)
 
 
@@ -124,12 +126,12 @@ def _on_grid_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tup
 
 def _values(polynomial: Coefficients, table: Array) -> Array:
     """Return the polynomials' values as (terms, rows, points), by one product of matrices."""
-    return once(jnp.matmul(once(polynomial.T), table, precision="highest"))
+    return materialize(jnp.matmul(materialize(polynomial.T), table, precision="highest"))
 
 
 def _total(x: Array) -> Array:
     """Sum over the first axis. XLA's CPU library is far slower if it fuses a sum with its input."""
-    return once(once(x).sum(axis=0))
+    return materialize(materialize(x).sum(axis=0))
 
 
 def _decay(log_size: TermValues, rates: TermValues, table: Array) -> Array:
@@ -144,7 +146,7 @@ def taylor_series(
     The rates must not be negative, except by rounding, so that nothing cancels.
     """
     largest = log_size.max(axis=1)
-    weighted = polynomial * once(jnp.exp(log_size - largest[:, None]))
+    weighted = polynomial * materialize(jnp.exp(log_size - largest[:, None]))
     return Scaled(_times_exponentials(size, weighted, rates), largest)
 
 

@@ -11,11 +11,11 @@ from jax import lax
 
 from numpyro_nac.generators import edges
 from numpyro_nac.generators.nodes import NodeGenerators
-from numpyro_nac.kernel import contraction, wiring
+from numpyro_nac.kernel import contraction, tree_circuit
 from numpyro_nac.kernel.layout import Outline, Segments, pick
 from numpyro_nac.kernel.row_blocks import as_rows, map_rows
 from numpyro_nac.kernel.shapes import Batched, CellValues, LeafValues, RowValues
-from numpyro_nac.kernel.wiring import Batch
+from numpyro_nac.kernel.tree_circuit import Batch
 from numpyro_nac.likelihood import upward_pass
 from numpyro_nac.likelihood.design import Design, choose
 from numpyro_nac.likelihood.upward_pass import Leaves
@@ -193,7 +193,9 @@ def _from_leaves(
         leaves = _for_every_node(design.outline, generators, sums.leaves)
     if design.uses_circuit:
         counts = leaves.num_observed
-        result, is_negative = wiring.log_mixed_derivative(design.outline, batches, counts, log_psi)
+        result, is_negative = tree_circuit.log_mixed_derivative(
+            design.outline, batches, counts, log_psi
+        )
     else:
         result, is_negative = contraction.log_mixed_derivative(node, log_psi, shared)
     return result + log_shares + sums.log_jacobian, is_negative, log_psi[0]

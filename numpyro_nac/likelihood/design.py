@@ -11,7 +11,7 @@ import numpy as np
 from numpyro_nac.generators import edges
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel.layout import Outline, Stack, plan
-from numpyro_nac.kernel.wiring import count_terms
+from numpyro_nac.kernel.tree_circuit import count_terms
 from numpyro_nac.tree import Tree
 
 # These four are empirical, from timings on a CPU.

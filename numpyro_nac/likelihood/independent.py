@@ -10,7 +10,7 @@ from jax import Array
 
 from numpyro_nac.censoring.masks import Censoring
 from numpyro_nac.jax_utils.concrete import AnyArray, Mask
-from numpyro_nac.jax_utils.eager import whole
+from numpyro_nac.jax_utils.eager import eager_jit
 from numpyro_nac.likelihood.joint import Joint
 
 
@@ -28,7 +28,7 @@ def log_product_of_masses(joint: Joint, value: AnyArray, missing: Mask) -> Array
     return joint.guarded(nests).run(_log_product, rows, value, missing, is_valid)
 
 
-@whole()
+@eager_jit()
 def _log_product(joint: Joint, value: Array, missing: Array, is_valid: Array) -> Array:
     low, high = joint.margins.bounds()
     is_inside = (value > low) & (value <= high) & jnp.isfinite(value)

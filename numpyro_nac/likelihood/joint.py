@@ -19,12 +19,12 @@ from numpyro_nac.jax_utils.concrete import (
     AnyArray,
     Mask,
     first_index,
-    hold_unless,
     is_concrete,
     keep_concrete,
+    stop_gradient_unless,
     where,
 )
-from numpyro_nac.jax_utils.eager import Whole, held, whole
+from numpyro_nac.jax_utils.eager import EagerJit, eager_jit, without_gradient
 from numpyro_nac.likelihood.copula import has_cancelled, leaf_arguments, log_copula_derivative
 from numpyro_nac.likelihood.intervals.method import log_box_mass
 from numpyro_nac.likelihood.limits import refuse_many_two_sided
@@ -32,7 +32,7 @@ from numpyro_nac.margins.atoms import last_time
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.margins.inspection import interior_point
 from numpyro_nac.margins.sides import Survival, by_side
-from numpyro_nac.numerics.logspace import log1mexp, once
+from numpyro_nac.numerics.logspace import log1mexp, materialize
 from numpyro_nac.numerics.rounding import error_from_drift
 from numpyro_nac.tree import Tree
 
@@ -61,7 +61,7 @@ class Joint:
         """The columns in which even an observed cell may be two-sided."""
         return self.margins.are_discrete | (self.margins.have_cure & np.logical_not(self.survival))
 
-    def run(self, step: Whole[T], shape: tuple[int, ...], *args: Any) -> T:
+    def run(self, step: EagerJit[T], shape: tuple[int, ...], *args: Any) -> T:
         """``step(self, *args)``, for rows of this shape."""
         cells = math.prod(shape) * self.tree.dim
         return step(self, *args, cells=cells, can_flatten=self.margins.can_flatten)
@@ -79,11 +79,11 @@ class Joint:
         """The same, but so that invalid parameters send no NaN into any gradient."""
         generators = self.generators
         if all(group.batch_shape[:-1] == nests.shape for group in generators.groups):
-            generators = jax.tree.map(lambda x: hold_unless(nests, x), generators)
+            generators = jax.tree.map(lambda x: stop_gradient_unless(nests, x), generators)
         return replace(self, generators=generators, margins=self.margins.guarded(self.tree.dim))
 
 
-@whole()
+@eager_jit()
 def _validity(joint: Joint, passes: Mask) -> tuple[Array, Array]:
     nests = nesting.meets_conditions(joint.tree, joint.generators, passes)
     return nests & joint.margins.are_valid(joint.tree.dim).all(axis=-1), nests
@@ -162,7 +162,7 @@ def log_mass_and_lost(
     rows = view.loglog_u.shape[:-1]
     shape = np.broadcast_shapes(is_valid.shape, rows, view.observed.shape[:-1])
     if needs_guard and np.broadcast_shapes(is_valid.shape, rows) == rows:
-        hold = partial(hold_unless, jnp.broadcast_to(is_valid, rows))
+        hold = partial(stop_gradient_unless, jnp.broadcast_to(is_valid, rows))
         view = view._replace(loglog_u=hold(view.loglog_u), log_u=jax.tree.map(hold, view.log_u))
     if counts is None:
         counts = count_two_sided(joint, view.two_sided, most_two_sided)
@@ -182,15 +182,15 @@ def log_mass_and_lost(
     return _total(*terms, cells=math.prod(shape))
 
 
-_log_copula = Whole(log_copula_derivative, static=(4,))
+_log_copula = EagerJit(log_copula_derivative, static=(4,))
 
 
-@whole()
+@eager_jit()
 def _total(
     log_copula: Array, log_density: Array, is_possible: Array, is_valid: Array, is_lost: Array
 ) -> tuple[Array, Array]:
     # Without the barrier, XLA would repeat the tests below all through the gradient.
-    result, is_possible = once(log_copula + log_density), is_possible & is_valid
+    result, is_possible = materialize(log_copula + log_density), is_possible & is_valid
     is_lost = is_possible & (is_lost | ~(result < jnp.inf))
     return jnp.where(is_possible, jnp.where(is_lost, jnp.nan, result), -jnp.inf), is_lost
 
@@ -213,7 +213,7 @@ def view_from_copula(joint: Joint, cells: Cells) -> View:
     return View(near, far, observed, two_sided, *found)
 
 
-@whole()
+@eager_jit()
 def _through_margins(
     joint: Joint, near: Side, observed: Array, meets_support: Array
 ) -> tuple[Array, Array | None, Array, Array]:
@@ -251,7 +251,7 @@ def _rows(joint: Joint, array: Mask) -> tuple[int, ...]:
 def _side(joint: Joint, bound: AnyArray) -> Side:
     low, high = map(keep_concrete, joint.margins.bounds())
     is_inside = (bound > low) & (bound < high)
-    return Side(where(is_inside, bound, held(interior_point(low, high))), is_inside)
+    return Side(where(is_inside, bound, without_gradient(interior_point(low, high))), is_inside)
 
 
 def _values(joint: Joint, side: Side) -> Array:
@@ -285,7 +285,7 @@ def _by_row(joint: Joint, boxes: Boxes, counts: np.ndarray) -> tuple[Array, Arra
     return result.reshape(shape), error.reshape(shape)
 
 
-@whole()
+@eager_jit()
 def _check_digits(
     result: Array,
     log_jacobian: Array,
@@ -318,7 +318,7 @@ def make_boxes(joint: Joint, view: View) -> tuple[Boxes, Array, Array]:
     return joint.run(_make_boxes, rows, view, far, ends, rough, masses)
 
 
-@whole()
+@eager_jit()
 def _far_level(
     joint: Joint, near: Side, far: Side, near_loglog: Array
 ) -> tuple[Masses | None, Array]:
@@ -332,7 +332,7 @@ def _far_level(
     return masses_and_far_level(*found, near.is_inside & far.is_inside, near_loglog, level)
 
 
-@whole()
+@eager_jit()
 def _make_boxes(
     joint: Joint,
     view: View,

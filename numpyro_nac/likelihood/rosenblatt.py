@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from numpyro_nac.censoring.masks import Cells
-from numpyro_nac.jax_utils.eager import is_staged, whole
+from numpyro_nac.jax_utils.eager import eager_jit, is_staged
 from numpyro_nac.likelihood.joint import Joint, log_mass_and_lost
 from numpyro_nac.margins.sides import by_side
 
@@ -37,7 +37,7 @@ def rosenblatt(
     return jax.tree.map(lambda *columns: jnp.stack(columns, -1), *each)
 
 
-@whole(2, 3)
+@eager_jit(2, 3)
 def _residuals(
     joint: Joint, known: Known, shape: tuple[int, ...], most: int | None
 ) -> tuple[Array, Array]:

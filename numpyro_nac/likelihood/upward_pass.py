@@ -25,8 +25,8 @@ from numpyro_nac.kernel.contraction import Node
 from numpyro_nac.kernel.layout import Outline, Segments, Stack, pick
 from numpyro_nac.kernel.series import Slopes
 from numpyro_nac.kernel.shapes import NodeValues, RootValues, RowValues
-from numpyro_nac.kernel.wiring import Batch
-from numpyro_nac.numerics.logspace import once
+from numpyro_nac.kernel.tree_circuit import Batch
+from numpyro_nac.numerics.logspace import materialize
 
 # Series up to this degree are short enough to share the longest one's order.
 _SHORT = 16
@@ -154,7 +154,7 @@ def _children_first(
     def advance(values: Array, step: tuple[Array, Array, _Each]) -> tuple[Array, None]:
         node, parent, own = step
         above, below = (lax.dynamic_index_in_dim(values, index) for index in (parent, node))
-        updated = once(update(above, below, jax.tree.map(lambda x: x[None], own)))
+        updated = materialize(update(above, below, jax.tree.map(lambda x: x[None], own)))
         return lax.dynamic_update_index_in_dim(values, updated, parent, 0), None
 
     # In pre-order a child follows its parent, so in reverse its value is complete when it is read.

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
 
-from numpyro_nac.jax_utils.concrete import array_module, hold_unless, is_concrete
+from numpyro_nac.jax_utils.concrete import array_module, is_concrete, stop_gradient_unless
 from numpyro_nac.kernel.layout import map_groups
 from numpyro_nac.margins import atoms, inspection, parameters
 from numpyro_nac.margins.classes import is_stock
@@ -154,7 +154,9 @@ class Margins:
         is_any_valid = self.are_valid(dim).all(axis=-1).any()
 
         def guard(margin: Distribution) -> Distribution:
-            return jax.tree.map(partial(hold_unless, is_any_valid), _with_stand_ins(margin))
+            return jax.tree.map(
+                partial(stop_gradient_unless, is_any_valid), _with_stand_ins(margin)
+            )
 
         return Margins(self.joint and guard(self.joint), tuple(map(guard, self.each)))
 

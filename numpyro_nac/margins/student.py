@@ -19,7 +19,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 from numpy.polynomial import chebyshev, polynomial
 
-from numpyro_nac.numerics.logspace import once
+from numpyro_nac.numerics.logspace import materialize
 
 # H's Chebyshev coefficients are below 1e-16 beyond these degrees: in y, in v, and in the two.
 _DEGREES, _TOTAL_DEGREE = (22, 27), 36
@@ -30,7 +30,7 @@ _MOST_STORED = 2**14
 @jax.jit
 def log_density(df: ArrayLike, z: ArrayLike) -> Array:
     df, z = (jnp.asarray(x, float) for x in (df, z))
-    return once(jnp.log(_mode(df))) - (df + 1) * _hyperbolic(df, z)[0]
+    return materialize(jnp.log(_mode(df))) - (df + 1) * _hyperbolic(df, z)[0]
 
 
 @jax.jit
@@ -50,7 +50,7 @@ def _slope_in_df(df: Array, z: Array) -> Array:
 
 # The slope in z is stated, since the polynomial's own loses digits at the edge z = 0.
 _log_tail.defjvps(
-    lambda tangent, _, df, z: tangent * once(_slope_in_df(df, z)),
+    lambda tangent, _, df, z: tangent * materialize(_slope_in_df(df, z)),
     lambda tangent, _, df, z: -tangent * _log_tail_and_hazard(df, z)[1],
 )
 
@@ -102,10 +102,12 @@ def _remainder(orders: tuple[int, int], y: Array | None, v: Array) -> Array:
     for axis, order in enumerate(orders):
         table = polynomial.polyder(table, order, scl=2, axis=axis)
     if y is None:
-        return once(_horner(jnp.asarray(table.sum(axis=0), v.dtype), v))
+        return materialize(_horner(jnp.asarray(table.sum(axis=0), v.dtype), v))
     rows = jnp.asarray(table, v.dtype)
     if v.size <= _MOST_STORED:
-        return once(_horner(once(_horner(rows.T.reshape(*rows.T.shape, *[1] * v.ndim), v)), y))
+        return materialize(
+            _horner(materialize(_horner(rows.T.reshape(*rows.T.shape, *[1] * v.ndim), v)), y)
+        )
 
     def add_row(total: Array, row: Array) -> tuple[Array, None]:
         return total * (2 * y - 1) + _horner(row, v), None

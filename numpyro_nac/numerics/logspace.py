@@ -21,7 +21,7 @@ _Function = Callable[[Array], Array]
 
 
 # Compute this once and store it. XLA would repeat even an exponential for each use.
-once = lax.optimization_barrier
+materialize = lax.optimization_barrier
 
 
 def _with_slope(slope: Callable[[Array, Array], Array]) -> Callable[[_Function], _Function]:
@@ -48,12 +48,12 @@ def log1mexp(x: Array) -> Array:
 @_with_slope(lambda x, value: value + 1)
 def expm1(x: Array) -> Array:
     """e^x - 1, with a derivative that costs nothing, but is exact only to within eps."""
-    return once(jnp.expm1(x))
+    return materialize(jnp.expm1(x))
 
 
 def _decay(x: Array) -> Array:
     """e^-|x|, which softplus and its derivative share."""
-    return once(jnp.exp(-jnp.abs(x)))
+    return materialize(jnp.exp(-jnp.abs(x)))
 
 
 @_with_slope(lambda x, value: jnp.where(x >= 0, 1.0, _decay(x)) / (1 + _decay(x)))
@@ -64,7 +64,7 @@ def softplus(x: Array) -> Array:
 
 def log_softplus(x: Array) -> Array:
     """log(log(1 + e^x))."""
-    return jnp.where(x < LINEAR, x, jnp.log(jnp.where(x < LINEAR, 1.0, once(softplus(x)))))
+    return jnp.where(x < LINEAR, x, jnp.log(jnp.where(x < LINEAR, 1.0, materialize(softplus(x)))))
 
 
 def _log_exprel_slope(x: Array, _: Array) -> Array:

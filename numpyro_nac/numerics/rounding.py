@@ -12,12 +12,12 @@ import numpy as np
 from jax import Array, lax
 
 # The noise is up to this many times eps, so the two results differ by far more than the true error.
-ROUGHNESS = 64
+NOISE_IN_EPS = 64
 # Knuth's multiplicative hash: 2^32 over the golden ratio.
 _SCRAMBLE = np.uint32(2654435761)
 
 
-def roughen(x: Array, keep_short: bool = False) -> Array:
+def add_noise(x: Array, keep_short: bool = False) -> Array:
     """``x``, with a relative error that is set by its own last bits, as rounding is.
 
     ``keep_short`` spares numbers such as 1 and 0.5, whose last bits are all zero.
@@ -26,7 +26,7 @@ def roughen(x: Array, keep_short: bool = False) -> Array:
     bits = lax.bitcast_convert_type(lax.stop_gradient(x), f"uint{info.bits}").astype(np.uint32)
     unit = lax.bitcast_convert_type((bits + 1) * _SCRAMBLE, np.int32).astype(x.dtype) / 2.0**31
     # Noise that happened to be near 0 would hide a step's error, so it stays in [1/2, 1].
-    noise = (unit + jnp.where(unit < 0, -1.0, 1.0)) * (ROUGHNESS * float(info.eps) / 2)
+    noise = (unit + jnp.where(unit < 0, -1.0, 1.0)) * (NOISE_IN_EPS * float(info.eps) / 2)
     if keep_short:
         noise = jnp.where(bits % 2 ** (info.nmant // 2) == 0, 0.0, noise)
     return x * (1 + noise)
@@ -35,12 +35,12 @@ def roughen(x: Array, keep_short: bool = False) -> Array:
 def most_drift(like: Array) -> float:
     """How far roughening may move a log that is still to be trusted: 5e-7 in float64.
 
-    The true error is about ``ROUGHNESS`` times smaller, which leaves half the digits. The exponent
+    The true error is about ``NOISE_IN_EPS`` times smaller: half the digits. The exponent
     is a choice of tolerance, and is not derived.
     """
     return float(jnp.finfo(like.dtype).eps) ** 0.4
 
 
 def error_from_drift(drift: Array) -> Array:
-    """A result's error, from its drift: that over ``ROUGHNESS``, times a safety factor of 8."""
-    return lax.stop_gradient(jnp.abs(drift)) * (8 / ROUGHNESS)
+    """A result's error, from its drift: that over ``NOISE_IN_EPS``, times a safety factor of 8."""
+    return lax.stop_gradient(jnp.abs(drift)) * (8 / NOISE_IN_EPS)

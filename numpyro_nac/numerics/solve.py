@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from numpyro_nac.numerics.logspace import once
+from numpyro_nac.numerics.logspace import materialize
 
 # A bound for searches that fail. Bisection alone takes about 53 steps to use up float64's digits.
 _MOST_STEPS = 200
@@ -134,7 +134,7 @@ def find_zero(
 
     def improve(state: tuple[Search, Array]) -> tuple[Search, Array]:
         search, was_done = state
-        value, slope, *curvature = once(value_and_slope(search.x))
+        value, slope, *curvature = materialize(value_and_slope(search.x))
         # Newton's method squares the error, so a step under sqrt(eps) leaves only rounding.
         last_newton = jnp.clip(jnp.abs(search.x), min(unit, 1.0), 1.0) * eps**0.5 / 8
         if curvature:
@@ -162,8 +162,8 @@ def find_smooth_zero(
 
     def improve(state: tuple) -> tuple:
         x, low, high, _, steps = state
-        value, slope, curvature = once(value_slope_and_curvature(x))
-        step = once(value / halley_slope(value, slope, curvature))
+        value, slope, curvature = materialize(value_slope_and_curvature(x))
+        step = materialize(value / halley_slope(value, slope, curvature))
         is_open = jnp.abs(step) > jnp.maximum(_last_halley(curvature), 4 * eps * jnp.abs(x))
         is_open &= jnp.abs(value) > noise
         low, high = jnp.where(value > 0, low, x), jnp.where(value > 0, x, high)

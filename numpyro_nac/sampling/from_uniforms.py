@@ -9,7 +9,7 @@ from jax.scipy.special import logit
 from jax.typing import ArrayLike
 
 from numpyro_nac.censoring.masks import Cells
-from numpyro_nac.jax_utils.eager import whole
+from numpyro_nac.jax_utils.eager import eager_jit
 from numpyro_nac.likelihood.censored_joint import CensoredJoint
 from numpyro_nac.likelihood.intervals import counts
 from numpyro_nac.likelihood.joint import Joint
@@ -26,7 +26,7 @@ def inverse_rosenblatt(censored: CensoredJoint, u: Array) -> Array:
     return _in_turn(joint, u, censored.floor, shape, most, can_flatten=joint.margins.can_flatten)
 
 
-@whole(3, 4)
+@eager_jit(3, 4)
 def _in_turn(
     joint: Joint, u: Array, floor: ArrayLike, shape: tuple[int, ...], most: int | None
 ) -> Array:

@@ -12,7 +12,7 @@ from jax import Array, lax, nn
 
 from numpyro_nac.generators.links import Shifted
 from numpyro_nac.generators.neural.networks import Network
-from numpyro_nac.numerics.logspace import log_add, log_exprel, once, softplus
+from numpyro_nac.numerics.logspace import log_add, log_exprel, materialize, softplus
 
 
 def pick_component(key: Array, root: Network, shape: tuple[int, ...]) -> Shifted:
@@ -44,13 +44,13 @@ def waiting_times(
         ahead, log_slope = _seen_from(edge, log_time)
         by_new = ahead.search(parent_gap - log_slope)
         log_growth = log_e - jnp.log(jnp.where(rates > 0, rates, 1.0))
-        by_units = ahead.log_scales + log_growth + log_exprel(once(jnp.exp(log_growth)))
-        by_units = once(jnp.where(rates > 0, by_units, jnp.inf))
+        by_units = ahead.log_scales + log_growth + log_exprel(materialize(jnp.exp(log_growth)))
+        by_units = materialize(jnp.where(rates > 0, by_units, jnp.inf))
         by_old = by_units.min(axis=0)
         is_new = by_new <= by_old
         unit = jnp.where(is_new, _choose(ahead.unit_slopes(by_new), uniform), by_units.argmin(0))
         rates += jnp.where(_one_hot(unit, width), jnp.where(is_new, edge.b, 1.0), 0.0)
-        log_wait = once(jnp.minimum(by_new, by_old) + softplus(log_time))
+        log_wait = materialize(jnp.minimum(by_new, by_old) + softplus(log_time))
         return (log_add(log_time, log_wait), rates), log_wait
 
     start = jnp.full_like(parent_gaps[0], -jnp.inf), jnp.zeros_like(noise[0])
@@ -62,16 +62,18 @@ def _seen_from(edge: Network, log_time: Array) -> tuple[Network, Array]:
     """x -> h(T + x (1 + T)) - h(T), as an edge of slope 1 at 0; and the log of its true slope."""
     x = log_time - edge.log_scales
     # log((scale + T) / (1 + T)), in which a large log T cancels before it can round anything.
-    log_scales = once(
+    log_scales = materialize(
         jnp.where(
             log_time > 0,
             softplus(-x) - softplus(-log_time),
             edge.log_scales + softplus(x) - softplus(log_time),
         )
     )
-    log_slopes = once(jnp.log(edge.mix) + edge.log_scales + edge.a * softplus(x) - log_scales)
-    mix, log_slope = once((nn.softmax(log_slopes, axis=0), nn.logsumexp(log_slopes, axis=0)))
-    weights = once(mix * jnp.exp(log_scales) / edge.a)
+    log_slopes = materialize(
+        jnp.log(edge.mix) + edge.log_scales + edge.a * softplus(x) - log_scales
+    )
+    mix, log_slope = materialize((nn.softmax(log_slopes, axis=0), nn.logsumexp(log_slopes, axis=0)))
+    weights = materialize(mix * jnp.exp(log_scales) / edge.a)
     return edge._replace(mix=mix, log_scales=log_scales, weights=weights), log_slope
 
 

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_nac.censoring.boxes import Boxes
-from numpyro_nac.jax_utils.eager import whole
+from numpyro_nac.jax_utils.eager import eager_jit
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.margins.inspection import interior_point
 from numpyro_nac.sampling.arrivals import log_exponentials
 
 
-@whole()
+@eager_jit()
 def redraw(
     margins: Margins, key: Array, boxes: Boxes, ends: tuple[Array, Array], draws: Array
 ) -> Array:

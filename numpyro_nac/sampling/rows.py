@@ -13,7 +13,7 @@ from numpyro_nac.censoring.point_masses import as_ranges
 from numpyro_nac.generators import nesting
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.jax_utils.concrete import first_index, is_concrete
-from numpyro_nac.jax_utils.eager import Whole, whole
+from numpyro_nac.jax_utils.eager import EagerJit, eager_jit
 from numpyro_nac.kernel.shapes import CellValues
 from numpyro_nac.likelihood import joint as likelihood
 from numpyro_nac.likelihood.censored_joint import CensoredJoint, unless
@@ -23,7 +23,7 @@ from numpyro_nac.margins.sides import Survival
 from numpyro_nac.sampling import arrivals, descent, inversion, pathwise, plateaus, radii
 from numpyro_nac.tree import Tree
 
-_invert = Whole(inversion.draw, static=(4,))
+_invert = EagerJit(inversion.draw, static=(4,))
 
 
 def sample_seen(key: Array, censored: CensoredJoint, shape: tuple[int, ...]) -> Array:
@@ -122,7 +122,7 @@ def _to_data(joint: Joint, log_t: Array, shape: tuple[int, ...]) -> Array:
     return lax.stop_gradient(draws) if joint.margins.have_atoms else draws
 
 
-@whole(2)
+@eager_jit(2)
 def _quantiles(margins: Margins, loglog_u: Array, survival: Survival) -> Array:
     return margins.quantile(loglog_u, survival)
 

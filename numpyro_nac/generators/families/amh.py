@@ -18,8 +18,8 @@ from numpyro_nac.numerics.logspace import (
     Level,
     log_exprel,
     log_softplus,
+    materialize,
     mean_decay,
-    once,
     polynomial,
     softplus,
 )
@@ -66,7 +66,7 @@ class AMH(GeometricFamily):
             jnp.log1p(-self.theta),
             level.loglog + jnp.log(mean_decay(-level.log)),
         )
-        log_mix = jnp.log(1 - self.theta + self.theta * once(jnp.exp(level.log)))
+        log_mix = jnp.log(1 - self.theta + self.theta * materialize(jnp.exp(level.log)))
         return log_gap + log_complement - level.log, log_gap - level.log - log_mix
 
     def expand_root(self, log_t: Array, order: int) -> Expansion:

@@ -26,8 +26,8 @@ from numpyro_nac.numerics.logspace import (
     log_add,
     log_exprel,
     log_softplus,
+    materialize,
     mean_decay,
-    once,
     polynomial,
     softplus,
 )
@@ -90,10 +90,10 @@ class Frank(GeometricFamily):
     ) -> tuple[Array, Array]:
         """The same, for 1 - u = factor * e^log_scale."""
         # e^t - 1 = (1 - e^(-theta (1 - u))) / (e^(theta u) - 1)
-        u, complement = once((jnp.exp(log_u), factor * jnp.exp(log_scale)))
+        u, complement = materialize((jnp.exp(log_u), factor * jnp.exp(log_scale)))
         above, below = self._parts
         size = above + below
-        log_slope = once(-log_u - above * u - jnp.log(mean_decay(size * u)))
+        log_slope = materialize(-log_u - above * u - jnp.log(mean_decay(size * u)))
         log_numerator = jnp.log(factor * mean_decay(size * complement)) + below * complement
         return log_scale + log_numerator + log_slope, log_slope
 

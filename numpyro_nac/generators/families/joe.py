@@ -18,7 +18,7 @@ from numpyro_nac.generators.geometric import (
 )
 from numpyro_nac.generators.protocol import Expansion
 from numpyro_nac.kernel.contraction import MOST_DEGREE
-from numpyro_nac.numerics.logspace import LINEAR, Level, expm1, log1mexp, once, polynomial
+from numpyro_nac.numerics.logspace import LINEAR, Level, expm1, log1mexp, materialize, polynomial
 from numpyro_nac.numerics.solve import solve_increasing
 
 
@@ -56,9 +56,9 @@ class Joe(GeometricFamily):
         # z = e^-t = 1 - (1 - u)^theta. It is linear in a tiny u, which can thus be scaled up.
         is_near_one, least = level.loglog < LINEAR, math.log(jnp.finfo(level.log.dtype).tiny) / 2
         log_u = jnp.where(level.log < least, least, level.log)
-        log_complement = once(log1mexp(jnp.where(is_near_one, -1.0, log_u)))
+        log_complement = materialize(log1mexp(jnp.where(is_near_one, -1.0, log_u)))
         log_complement = jnp.where(is_near_one, level.loglog, log_complement)
-        log_z = once(jnp.log(-expm1(self.theta * log_complement)) + (level.log - log_u))
+        log_z = materialize(jnp.log(-expm1(self.theta * log_complement)) + (level.log - log_u))
         log_slope = jnp.log(self.theta) + (self.theta - 1) * log_complement - log_z
         return self.theta * log_complement - log_z, log_slope
 

@@ -20,7 +20,7 @@ from numpyro_nac.generators.protocol import Expansion
 from numpyro_nac.kernel.layout import Segments, pick
 from numpyro_nac.kernel.polynomial import degrees, times
 from numpyro_nac.kernel.series import Series, constant, factorial_scale
-from numpyro_nac.numerics.logspace import Level, once, softplus
+from numpyro_nac.numerics.logspace import Level, materialize, softplus
 from numpyro_nac.numerics.solve import find_smooth_zero
 
 # A table of the inverse has this many knots, and each guess comes from the nearest few.
@@ -89,8 +89,10 @@ class Network(NamedTuple):
         """A start and two bounds for the search. Its result lies among the single units'."""
         raised, log_excess = _raise_to_floor(log_value)
         on_edge = softplus(raised + jnp.log(jnp.abs(self.a)) - self.log_scales)
-        log_bases = once(jnp.where(self.a < 0, -jnp.exp(raised), on_edge) / self.a)
-        each = once(self.log_scales + log_bases + jnp.log(-jnp.expm1(-log_bases)) + log_excess)
+        log_bases = materialize(jnp.where(self.a < 0, -jnp.exp(raised), on_edge) / self.a)
+        each = materialize(
+            self.log_scales + log_bases + jnp.log(-jnp.expm1(-log_bases)) + log_excess
+        )
         low, high = _over_units(jnp.minimum, each), _over_units(jnp.maximum, each)
         # Widened past its own rounding, since the bracket is a single point if all units agree.
         margin = 64 * jnp.finfo(low.dtype).eps * (1 + jnp.abs(low) + jnp.abs(high))
@@ -201,7 +203,7 @@ def _spread(leaves: Segments | None, values: _Arrays) -> _Arrays:
         # A gather along the first axis needs no transposes.
         flat = x.reshape(-1, x.shape[-1])
         index = np.arange(len(flat)).reshape(x.shape[:-1])[..., leaves.owners]
-        return once(pick(once(flat), index))
+        return materialize(pick(materialize(flat), index))
 
     return jax.tree.map(spread, values)
 
@@ -249,8 +251,8 @@ def _interpolate(table: Array, owners: np.ndarray, position: Array) -> Array:
 def _log_bases(log_w: Array, log_scales: Array, rates: Array) -> tuple[Array, Array]:
     """One exponential serves all units. Above its ceiling, each log is linear in log w."""
     capped = jnp.minimum(log_w, math.log(jnp.finfo(log_w.dtype).max) / 2)
-    ratios = once(jnp.exp(capped)) * rates
-    return once((jnp.log1p(ratios) + (log_w - capped), ratios / (1 + ratios)))
+    ratios = materialize(jnp.exp(capped)) * rates
+    return materialize((jnp.log1p(ratios) + (log_w - capped), ratios / (1 + ratios)))
 
 
 @_log_bases.defjvp
@@ -270,13 +272,13 @@ def _grow(a: Array, log_bases: Array) -> tuple[Array, Array, Array]:
     growth = a * log_bases
     top = _over_units(jnp.maximum, lax.stop_gradient(growth))
     origin = jnp.minimum(top, 0.0)
-    powers, floor = once((jnp.exp(growth - top), jnp.exp(origin - top)))
+    powers, floor = materialize((jnp.exp(growth - top), jnp.exp(origin - top)))
     # expm1 without a second exponential, by the Pade approximant e^x = (even + odd) / (even - odd)
     x = growth - origin
     even, odd = 1 + x**2 * (1 / 9 + x**2 / 1008), x * (1 / 2 + x**2 * (1 / 72 + x**2 / 30240))
     # Its order is (5, 5), so for |x| < 0.2 its error, about 1e-10 x^11, is below rounding.
     near = 2 * odd / (even - odd)
-    return top, powers, once(jnp.where(jnp.abs(x) < 0.2, near * floor, powers - floor))
+    return top, powers, materialize(jnp.where(jnp.abs(x) < 0.2, near * floor, powers - floor))
 
 
 @_grow.defjvp
@@ -335,7 +337,7 @@ def _binomial_terms_jvp(order: int, primals: tuple, tangents: tuple) -> tuple[Ar
 def _unpack(numbers: Array, count: int, ndim: int) -> tuple[Power, list[Array]]:
     """A network's power and its ``count`` vectors, to broadcast with arrays of ``ndim`` axes."""
     numbers = jnp.expand_dims(numbers, range(max(ndim + 1 - numbers.ndim, 0)))
-    numbers = once(jnp.moveaxis(numbers, -1, 0))
+    numbers = materialize(jnp.moveaxis(numbers, -1, 0))
     return Power(numbers[0], numbers[1]), jnp.split(numbers[2:], count)
 
 

@@ -16,7 +16,7 @@ from numpyro_nac.kernel.taylor import numbers
 from numpyro_nac.kernel.taylor.algebra import Taylor, log, log_abs
 from numpyro_nac.kernel.taylor.interpreter import Mode, run
 from numpyro_nac.kernel.taylor.numbers import Number
-from numpyro_nac.numerics.rounding import ROUGHNESS
+from numpyro_nac.numerics.rounding import NOISE_IN_EPS
 
 _Formula = Callable[..., Array]
 
@@ -87,7 +87,7 @@ def _over_exponential(
     # The difference keeps only an absolute precision, and -w G'' / 2 is its limit as w falls.
     gap, limit = jnp.where(is_linear, ratio, 1.0) - slope[0], -slope[1] / (2 * rates[0])
     # Well above the noise of a roughened run, so that both runs take the same branch.
-    noise = 16 * ROUGHNESS * jnp.finfo(value.dtype).eps * jnp.abs(slope[0])
+    noise = 16 * NOISE_IN_EPS * jnp.finfo(value.dtype).eps * jnp.abs(slope[0])
     gap = jnp.where(jnp.abs(gap - limit) < noise, limit, gap)
     sources = jnp.concatenate([gap[None], -series.derivative(slope)])
     gaps = series.feed_back(sources, -rates, 1 / np.maximum(np.arange(len(slope)), 1))

@@ -20,7 +20,7 @@ from numpyro_nac.kernel.polynomial import pad, resize
 from numpyro_nac.kernel.taylor import algebra, numbers
 from numpyro_nac.kernel.taylor.algebra import Taylor, exp, from_slope, log, power
 from numpyro_nac.kernel.taylor.numbers import Number
-from numpyro_nac.numerics.rounding import roughen
+from numpyro_nac.numerics.rounding import add_noise
 
 # A scan is unrolled, so a longer one would be slow to compile.
 _MOST_SCAN_STEPS = 64
@@ -107,7 +107,7 @@ def _finish(name: str, result: Taylor, inputs: list[Any], mode: Mode) -> Taylor:
         if mode.shift is not None:
             result, number = result + mode.shift, Number(number.rest + mode.shift, number.whole)
     if mode.is_rough and name not in _EXACT:
-        result = replace(result, terms=roughen(result.terms), number=None)
+        result = replace(result, terms=add_noise(result.terms), number=None)
         number = number and replace(number, moves=True).roughened()
     return replace(result.with_number(number) if number else result, source=source)
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_nac.numerics.rounding import roughen
+from numpyro_nac.numerics.rounding import add_noise
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Number:
     def roughened(self) -> Number:
         # A parameter such as 1 / theta = 1 is exact, and noise in it would be another model.
         may_be_exact = self.whole is None and not self.moves
-        return replace(self, rest=roughen(self.rest, keep_short=may_be_exact))
+        return replace(self, rest=add_noise(self.rest, keep_short=may_be_exact))
 
     def log_abs(self) -> Array:
         if self.logarithm is not None:

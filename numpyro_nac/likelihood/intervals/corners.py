@@ -18,7 +18,7 @@ from jax import Array, lax
 from numpyro_nac.censoring.boxes import Boxes
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.jax_utils.eager import is_staged
-from numpyro_nac.kernel.row_blocks import map_rows_with_notes, rows_first
+from numpyro_nac.kernel.row_blocks import map_rows_with_aux, rows_first
 from numpyro_nac.likelihood.copula import log_argument_derivative, may_cancel
 from numpyro_nac.likelihood.limits import MOST_FOR_CORNERS
 from numpyro_nac.numerics.rounding import error_from_drift
@@ -120,7 +120,7 @@ def log_box_mass_in_chunks(
             # Each row's gradient is taken at once, so that a chunk leaves nothing else behind.
             arguments = len(zeros), generators, boxes, rules[0], numbers[None]
             skip = zeros, (zeros - jnp.inf, zeros)
-            run = partial(map_rows_with_notes, chunk_sum, *arguments)
+            run = partial(map_rows_with_aux, chunk_sum, *arguments)
             return lax.cond(numbers[0] < needed, run, lambda: skip)
 
         zeros = jnp.zeros_like(rules[1])

@@ -16,7 +16,7 @@ from jax import Array
 from numpyro_nac.censoring.boxes import Boxes
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.jax_utils.eager import is_staged
-from numpyro_nac.kernel.row_blocks import map_rows_with_notes, rows_first
+from numpyro_nac.kernel.row_blocks import map_rows_with_aux, rows_first
 from numpyro_nac.likelihood.intervals import corners, frailties
 from numpyro_nac.likelihood.limits import MOST_COLUMNS_FOR_FRAILTIES
 from numpyro_nac.numerics.logspace import Level
@@ -100,4 +100,4 @@ def _corners_in_blocks(
         return corners.log_box_mass_in_chunks(tree, generators, boxes, most)
 
     generators = jax.tree.map(lambda x: x.astype(boxes.log_t.dtype), generators)
-    return map_rows_with_notes(of_block, _BLOCK_SIZE, generators, boxes)
+    return map_rows_with_aux(of_block, _BLOCK_SIZE, generators, boxes)

@@ -14,7 +14,7 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import validate_sample
 
 from numpyro_nac.jax_utils.concrete import as_float_array, is_concrete
-from numpyro_nac.jax_utils.eager import Whole
+from numpyro_nac.jax_utils.eager import EagerJit
 from numpyro_nac.margins.classes import is_stock
 from numpyro_nac.margins.hazard_protocol import HazardMargin
 from numpyro_nac.margins.inspection import End, has_valid_parameters
@@ -109,7 +109,7 @@ def _or_nan(function: Callable[[TimeMargin, Array], Array], margin: TimeMargin, 
     return jnp.where(has_valid_parameters(margin) & ~jnp.isnan(x), function(margin, x), jnp.nan)
 
 
-_where_valid = Whole(_or_nan, static=(0,))
+_where_valid = EagerJit(_or_nan, static=(0,))
 
 
 def _log_prob(margin: TimeMargin, time: Array) -> Array:

@@ -16,7 +16,7 @@ from jax import Array, lax
 from numpyro_nac.censoring.boxes import Boxes
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.kernel.polynomial import resize
-from numpyro_nac.kernel.row_blocks import map_rows_with_notes, map_rows_with_slope, rows_first
+from numpyro_nac.kernel.row_blocks import map_rows_with_aux, map_rows_with_slope, rows_first
 from numpyro_nac.kernel.shapes import RowValues
 from numpyro_nac.kernel.variable_loop import Scaled
 from numpyro_nac.likelihood.copula import may_cancel
@@ -56,7 +56,7 @@ def log_box_mass(tree: Tree, generators: NodeGenerators, boxes: Boxes) -> tuple[
     """Return each row's log mass, and an estimate of that log's absolute error."""
     generators = jax.tree.map(lambda x: x.astype(boxes.log_t.dtype), generators)
     boxes = drop_distant_ends(tree, generators, boxes)
-    return map_rows_with_notes(partial(_of_batch, tree), _BATCH_SIZE, generators, boxes)
+    return map_rows_with_aux(partial(_of_batch, tree), _BATCH_SIZE, generators, boxes)
 
 
 def _of_batch(tree: Tree, generators: NodeGenerators, boxes: Boxes) -> tuple[RowValues, RowValues]:

@@ -16,7 +16,7 @@ C = TypeVar("C")
 T = TypeVar("T")
 
 
-def scan(
+def scan_by_structure(
     step: Callable[[C, T, ArrayLike], tuple[C, Array | None]],
     carry: C,
     items: Sequence[T],

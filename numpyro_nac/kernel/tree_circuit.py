@@ -25,7 +25,7 @@ from numpyro_nac.kernel.series import (
     log_combined_rate,
 )
 from numpyro_nac.kernel.shapes import NodeValues, RootValues, RowValues
-from numpyro_nac.numerics.logspace import capped_exp, once
+from numpyro_nac.numerics.logspace import capped_exp, materialize
 
 
 class Batch(NamedTuple):
@@ -105,7 +105,7 @@ def _descend(wiring: _Wiring, log_values: _LinkValues, log_curvatures: _LinkValu
     def advance(rates: Array, step: Array) -> tuple[Array, None]:
         link, above = step
         rate = log_combined_rate(rates[above] + log_values[link], rates[link])
-        return lax.dynamic_update_index_in_dim(rates, once(rate), link, 0), None
+        return lax.dynamic_update_index_in_dim(rates, materialize(rate), link, 0), None
 
     if not wiring.above.any():
         others = log_combined_rate(log_curvatures[:1] + log_values[1:], log_curvatures[1:])
