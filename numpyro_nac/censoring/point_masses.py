@@ -9,7 +9,7 @@ from jax import Array
 from numpyro_nac.censoring.boxes import most_error
 from numpyro_nac.censoring.masks import Cells, Censoring
 from numpyro_nac.jax_utils.concrete import AnyArray, Mask, array_module, where
-from numpyro_nac.margins.atoms import last_time
+from numpyro_nac.margins.atoms import largest_time
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.numerics.logspace import Level, log_add
 
@@ -20,7 +20,7 @@ def row_cells(censoring: Censoring, value: AnyArray, margins: Margins) -> Cells:
     if not margins.have_cure.any():
         return cells
     is_cured = margins.have_cure & (cells.lower == np.inf)
-    return cells._replace(lower=where(is_cured, last_time(), cells.lower))
+    return cells._replace(lower=where(is_cured, largest_time(), cells.lower))
 
 
 def as_ranges(cells: Cells, margins: Margins) -> Cells:
@@ -32,7 +32,7 @@ def as_ranges(cells: Cells, margins: Margins) -> Cells:
         upper, observed = where(is_discrete, floor(upper), upper), observed & ~is_discrete
     if margins.have_cure.any():
         is_cured = margins.have_cure & observed & (lower == np.inf)
-        lower, observed = where(is_cured, last_time(), lower), observed & ~is_cured
+        lower, observed = where(is_cured, largest_time(), lower), observed & ~is_cured
     return Cells(lower, upper, observed)
 
 

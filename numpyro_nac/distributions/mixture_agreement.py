@@ -12,7 +12,7 @@ from numpyro.distributions import Distribution, ExpandedDistribution
 
 from numpyro_nac.censoring.masks import MASKS, Censoring
 from numpyro_nac.jax_utils.concrete import is_concrete, keep_concrete, where
-from numpyro_nac.margins.classes import is_stock
+from numpyro_nac.margins.classes import has_only_library_classes
 from numpyro_nac.margins.columns import Margins
 
 
@@ -59,7 +59,9 @@ def _unexpanded(margin: Distribution) -> Distribution:
 def _distributions_differ(first: Distribution, second: Distribution) -> bool:
     if type(first) is not type(second):
         return True
-    if first is second or not (is_stock(first) and is_stock(second)):
+    if first is second or not (
+        has_only_library_classes(first) and has_only_library_classes(second)
+    ):
         return False
     ones, others = jax.tree.leaves(first), jax.tree.leaves(second)
     return len(ones) == len(others) and any(map(_arrays_differ, ones, others))

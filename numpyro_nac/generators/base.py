@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import jax
@@ -12,14 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
-from numpyro.distributions.constraints import Constraint
+from numpyro.distributions import biject_to
 
 from numpyro_nac.arrays.labels import Labels, read_labels
 from numpyro_nac.generators import custom as formula
 from numpyro_nac.generators import measures
-from numpyro_nac.generators.protocol import Expansion, GeneratorProtocol, Requirement
+from numpyro_nac.generators.batching import GeneratorBatch
+from numpyro_nac.generators.protocol import Expansion, Requirement
 from numpyro_nac.jax_utils.concrete import (
-    array_module,
     as_float_array,
     evaluate_now,
     first_index,
@@ -30,9 +31,10 @@ from numpyro_nac.kernel.layout import Segments
 from numpyro_nac.kernel.shapes import LeafValues, NodeValues, RowValues
 from numpyro_nac.migration import adopt_release_hooks
 from numpyro_nac.numerics.logspace import Level
+from numpyro_nac.numerics.solve import solve_increasing
 
 # A group crosses an edge, by a table of its size squared whose entries must stay in range.
-MOST_IN_A_GROUP = 300
+MAX_GROUP_COLUMNS = 300
 
 _ORDERS = {
     "increasing": (operator.le, "at least"),
@@ -41,7 +43,7 @@ _ORDERS = {
 }
 
 
-class Generator(GeneratorProtocol):
+class Generator(GeneratorBatch):
     """An Archimedean generator psi, with a batch of parameters.
 
     In a tree, the last batch axis runs over the nodes. To define a family, subclass this with
@@ -62,24 +64,19 @@ class Generator(GeneratorProtocol):
     0.5
     """
 
-    arg_constraints: ClassVar[Mapping[str, Constraint]] = {}
     nesting_order: ClassVar[Mapping[str, str]] = {}
 
     is_independence: ClassVar[bool] = False
     """Whether psi is e^-t, so that a node's cells and children are independent."""
-    is_exact: ClassVar[bool] = False
-    """Whether the expansions are closed forms in logs, and not taken from the formula."""
     parameter_labels: Mapping[str, Labels] = {}
     """By parameter, its table's labels. They are no part of the pytree."""
     _validates: bool = False
     """Whether its constructor validated it. This is no part of the pytree either."""
-    is_rough: bool = False
-    """Whether whatever may cancel is computed with added noise; see ``rounding``."""
-    works_in_shares: ClassVar[bool] = False
+    uses_relative_t: ClassVar[bool] = False
     """Whether each t can be held as its share, t over its node's sum, so no huge log t cancels."""
     most_valid_columns: ClassVar[float] = np.inf
     """Past this, psi makes no copula."""
-    most_columns_as_root: ClassVar[int] = MOST_IN_A_GROUP
+    most_columns_as_root: ClassVar[int] = MAX_GROUP_COLUMNS
     """Up to this, the likelihood is known to keep its range and its digits."""
     can_nest: ClassVar[bool] = True
     prior_scales: ClassVar[Mapping[str, float]] = {}
@@ -115,11 +112,6 @@ class Generator(GeneratorProtocol):
         self._validates = validate_args is not False
         if self._validates:
             self._validate()
-
-    @property
-    def batch_shape(self) -> tuple[int, ...]:
-        """The parameters' common shape, less the axes of vector parameters."""
-        return np.broadcast_shapes(*self._batch_shapes().values())
 
     def psi(self, t: ArrayLike) -> Array:
         """The generator, falling from 1 at t = 0 to 0 at infinity."""
@@ -173,7 +165,7 @@ class Generator(GeneratorProtocol):
         return type(self).psi_inverse is not Generator.psi_inverse
 
     def invert_level(self, level: Level) -> tuple[Array, Array]:
-        return formula.invert(self, level, formula.least_loglog(self.roughened(False)))
+        return formula.invert(self, level, formula.least_loglog(self.with_noise(False)))
 
     def expand_root(self, log_t: Array, order: int) -> Expansion:
         log_psi, slope = formula.expand_root(self, log_t, order)
@@ -187,12 +179,6 @@ class Generator(GeneratorProtocol):
         """log(-log psi) at t."""
         return self.expand_hazard(log_t, 0)[0]
 
-    def roughened(self, is_rough: bool = True) -> Self:
-        """A copy that adds noise wherever digits may cancel; see ``rounding``."""
-        values, fixed = self.tree_flatten()
-        fixed = tuple(item for item in fixed if item[0] != "is_rough")
-        return self.tree_unflatten(fixed + (("is_rough", True),) * is_rough, values)
-
     def sum_leaves_twice(
         self, leaves: Segments, level: Level, observed: LeafValues, count: NodeValues
     ) -> list[tuple[NodeValues, RowValues]]:
@@ -202,12 +188,14 @@ class Generator(GeneratorProtocol):
         """
         least = formula.least_loglog(self)
         least = leaves.spread(least) if self.arg_constraints else least
-        both = formula.invert_twice(jax.tree.map(leaves.spread, self), present_level(level), least)
+        both = formula.invert_twice(
+            jax.tree.map(leaves.spread, self), fill_absent_levels(level), least
+        )
         return [sum_inverted(leaves, level, observed, *inverted) for inverted in both]
 
     @classmethod
     def parameter_from_tau(cls, tau: Array) -> Array:
-        return measures.parameter_from_tau(cls, jnp.asarray(tau))
+        return _search_for_tau(cls, jnp.asarray(tau))
 
     def requirements(self, is_pair: bool) -> list[Requirement]:
         requirements = []
@@ -235,7 +223,7 @@ class Generator(GeneratorProtocol):
         return requirements
 
     def _validate(self) -> None:
-        family, shapes = type(self).__name__, self._batch_shapes()
+        family, shapes = type(self).__name__, self.parameter_batch_shapes()
         try:
             np.broadcast_shapes(*shapes.values())
         except ValueError:
@@ -265,41 +253,6 @@ class Generator(GeneratorProtocol):
                 where = f" at index {list(index)} (node {index[-1]})" if index else ""
                 raise ValueError(f"{self.member(index)}{where} is not valid: {text}.")
 
-    def _batch_shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes = {name: np.shape(getattr(self, name)) for name in self.arg_constraints}
-        return {
-            name: shape[: len(shape) - self.arg_constraints[name].event_dim]
-            for name, shape in shapes.items()
-        }
-
-    def map_parameters(self, function: Callable[[Array, int], object]) -> Self:
-        """A copy with ``function(parameter, event_dim)`` for each parameter."""
-        values, fixed = self.tree_flatten()
-        dims = [constraint.event_dim for constraint in self.arg_constraints.values()]
-        return self.tree_unflatten(fixed, list(map(function, values, dims)))
-
-    def broadcast_to(self, shape: tuple[int, ...]) -> Self:
-        return self.map_parameters(
-            lambda x, dim: array_module(x).broadcast_to(x, shape + np.shape(x)[np.ndim(x) - dim :])
-        )
-
-    def member(self, index: tuple[int, ...]) -> Self:
-        """One member of a concrete batch."""
-        return self.broadcast_to(self.batch_shape).map_parameters(lambda x, _: x[index])
-
-    def tree_flatten(self) -> tuple[list[Any], tuple[tuple[str, object], ...]]:
-        others = {*self.arg_constraints, "parameter_labels", "_validates"}
-        fixed = [item for item in vars(self).items() if item[0] not in others]
-        return [getattr(self, name) for name in self.arg_constraints], tuple(fixed)
-
-    @classmethod
-    def tree_unflatten(
-        cls, fixed: tuple[tuple[str, object], ...], values: Iterable[object]
-    ) -> Self:
-        generator = object.__new__(cls)
-        vars(generator).update(zip(cls.arg_constraints, values, strict=True), **dict(fixed))
-        return generator
-
 
 adopt_release_hooks(Generator)
 
@@ -309,7 +262,22 @@ def _parameter_from_tau(family: type[Generator], tau: Array) -> Array:
     return family.parameter_from_tau(tau)
 
 
-def present_level(level: Level) -> Level:
+@partial(jax.jit, static_argnums=0)
+def _search_for_tau(family: type[Generator], tau: Array) -> Array:
+    """The one parameter at which the family has this tau; NaN if there is none."""
+    (constraint,) = family.arg_constraints.values()
+
+    def tau_at(x: Array) -> Array:
+        return family(biject_to(constraint)(x), validate_args=False).kendall_tau()
+
+    first, second = tau_at(jnp.array([0.5, 1.0]))
+    sign = jnp.sign(second - first)
+    x = solve_increasing(lambda x: sign * (tau_at(x) - tau), jnp.full_like(tau, 0.5))
+    is_found = jnp.abs(tau_at(x) - tau) < jnp.finfo(tau.dtype).eps ** 0.5
+    return jnp.where(is_found, biject_to(constraint)(x), jnp.nan)
+
+
+def fill_absent_levels(level: Level) -> Level:
     """The cells' levels, with a harmless stand-in for those that are left out."""
     is_absent = level.loglog == -jnp.inf
     return Level(jnp.where(is_absent, -1.0, level.log), jnp.where(is_absent, 0.0, level.loglog))

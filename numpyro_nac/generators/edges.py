@@ -41,7 +41,7 @@ def is_proven(parent: Generator, child: Generator) -> bool:
     return has_closed_form(parent, child) and is_built_in(parent) and is_built_in(child)
 
 
-def has_whole_frailty(root: Generator, child: Generator) -> bool:
+def has_integer_frailty(root: Generator, child: Generator) -> bool:
     """Whether an edge from this root is valid as soon as exp(-h) has alternating derivatives.
 
     Given the root's frailty V, the child's columns have the generator exp(-V h). Under Frank, Joe,
@@ -49,11 +49,11 @@ def has_whole_frailty(root: Generator, child: Generator) -> bool:
     less than that h's own derivatives alternate. An edge with a closed form keeps the stricter
     rule, on which its sampler depends.
     """
-    is_whole = isinstance(root, GeometricFamily) or root.is_independence
-    return is_whole and is_built_in(root) and not has_closed_form(root, child)
+    is_integer = isinstance(root, GeometricFamily) or root.is_independence
+    return is_integer and is_built_in(root) and not has_closed_form(root, child)
 
 
-def never_valid(parent: Generator, child: Generator) -> str | None:
+def why_never_valid(parent: Generator, child: Generator) -> str | None:
     """Why no parameters can make this pair valid, if none can."""
     if not (isinstance(parent, ExactFamily) and isinstance(child, ExactFamily)):
         return None

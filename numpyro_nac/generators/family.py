@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_nac.generators.base import Generator, present_level, sum_inverted
+from numpyro_nac.generators.base import Generator, fill_absent_levels, sum_inverted
 from numpyro_nac.generators.protocol import Expansion, Requirement
 from numpyro_nac.jax_utils.concrete import keep_concrete
 from numpyro_nac.kernel.composition import compose
@@ -84,7 +84,7 @@ class ExactFamily(Generator):
         # The slope -psi' / psi. This division cancels at high orders, so a closed form is better.
         log_psi, slopes = self.expand_root(log_t, order)
         log_slope, log_step, terms = compose(slopes, order)
-        terms = add_noise(terms) if self.is_rough else terms
+        terms = add_noise(terms) if self.is_noisy else terms
         psi = pad(times(jnp.exp(log_slope + log_step - log_psi), integral(terms)[1:]), 1, 0, 1.0)
         return jnp.log(-log_psi), (Series(log_slope - log_psi, log_step, divide(terms, psi)),)
 
@@ -101,9 +101,9 @@ class ExactFamily(Generator):
     ) -> tuple[NodeValues, RowValues]:
         """The log of each node's sum of t over its leaves, and the observed ones' log |dt/du|.
 
-        With ``works_in_shares``, each dt is divided by its node's sum.
+        With ``uses_relative_t``, each dt is divided by its node's sum.
         """
-        inverted = self.invert_leaves(leaves, present_level(level))
+        inverted = self.invert_leaves(leaves, fill_absent_levels(level))
         return sum_inverted(leaves, level, observed, *inverted)
 
     def sum_leaves_twice(

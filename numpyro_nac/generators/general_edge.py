@@ -23,11 +23,11 @@ def expand_general_edge(parent: Generator, child: Generator, log_t: Array, order
     """h at t, with its slope to the given order."""
     log_hazard = child.expand_hazard(log_t, 0)[0]
     log_h, _ = parent.invert_level(
-        Level.from_loglog(add_noise(log_hazard) if child.is_rough else log_hazard)
+        Level.from_loglog(add_noise(log_hazard) if child.is_noisy else log_hazard)
     )
     if not _are_one_formula(parent, child):
-        outer, whole = _hazard_slope(parent, log_h, order), _hazard_slope(child, log_t, order)
-        return log_h, (solve_inner(outer, whole),)
+        outer, composite = _hazard_slope(parent, log_h, order), _hazard_slope(child, log_t, order)
+        return log_h, (solve_inner(outer, composite),)
     # Both ends go through the formula together, so that it is compiled once.
     both = _hazard_slope(_stack(parent, child, log_t.shape), jnp.stack([log_h, log_t]), order)
     slope = solve_inner(*(Series(both[0][end], both[1][end], both[2][:, end]) for end in (0, 1)))
@@ -44,7 +44,7 @@ def _hazard_slope(generator: Generator, log_t: Array, order: int) -> Series:
     if not slopes:  # independence
         return Series(jnp.zeros_like(log_t), log_t, pad(jnp.ones_like(log_t)[None], 0, order))
     log_slope, log_step, terms = compose(slopes, order)
-    if generator.is_rough:
+    if generator.is_noisy:
         return Series(add_noise(log_slope), log_step, pad(add_noise(terms[1:]), 1, 0, 1.0))
     return Series(log_slope, log_step, terms)
 
@@ -76,7 +76,7 @@ def _across_small_gaps(
 
         gap = jax.tree.map(narrow, parent, child)
         middle = jax.tree.map(lambda below, width: below - width / 2, child, gap)
-        shift, terms = formula.expand_flow(middle, gap, log_t, slope.log_step, order)
+        shift, terms = formula.expand_small_gap(middle, gap, log_t, slope.log_step, order)
         # Near an end of its range, a parameter may act faster than its size suggests. So both ways
         # must agree on h / t, to a little under the largest gap^2, which is eps^(2/3).
         miss = shift * jnp.exp(slope.log_step - log_t) - jnp.expm1(log_h - log_t)

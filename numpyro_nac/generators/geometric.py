@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from numpyro_nac.generators.base import present_level
+from numpyro_nac.generators.base import fill_absent_levels
 from numpyro_nac.generators.family import OneParameterFamily
 from numpyro_nac.kernel.layout import Segments
 from numpyro_nac.kernel.polynomial import MOST_UNROLLED, correlate, degrees, pad, times
@@ -59,7 +59,7 @@ class GeometricFamily(OneParameterFamily):
     def sum_leaves(
         self, leaves: Segments, level: Level, observed: LeafValues, count: NodeValues
     ) -> tuple[NodeValues, RowValues]:
-        present, level = level.loglog != -jnp.inf, materialize(present_level(level))
+        present, level = level.loglog != -jnp.inf, materialize(fill_absent_levels(level))
         log_odds, log_slope = jax.tree.map(leaves.spread, self).log_odds(level)
         log_odds = materialize(jnp.where(present, log_odds, -jnp.inf))
         # Where all of a node's odds are tiny, t is linear in them, so they can be scaled up.

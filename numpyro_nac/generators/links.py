@@ -41,7 +41,7 @@ class Power(NamedTuple):
         """log h(t), and the series of h'."""
         return self.a * log_t, _slope(jnp.log(self.a) - self.b * log_t, log_t, self.b)
 
-    def expand_in_shares(self, log_t: Array) -> tuple[Array, PowerSeries]:
+    def expand_relative(self, log_t: Array) -> tuple[Array, PowerSeries]:
         """``expand``, relative to t and h: the step is over t, and the slope is t h' / h."""
         return self.a * log_t, _slope(jnp.log(self.a), jnp.zeros_like(log_t), self.b)
 
@@ -68,7 +68,7 @@ class Shifted(NamedTuple):
         log_slope = self.log_weight - self.log_scale - self.b * log_base
         return log_h, _slope(log_slope, self.log_scale + log_base, self.b)
 
-    def expand_in_shares(self, log_t: Array) -> tuple[Array, PowerSeries]:
+    def expand_relative(self, log_t: Array) -> tuple[Array, PowerSeries]:
         """``expand``, relative to t and h: the step is over t, and the slope is t h' / h."""
         x = log_t - self.log_scale
         log_size, log_step, log_factor = log_softplus(x), softplus(x) - x, self.log_weight
@@ -120,7 +120,7 @@ class ChainFamily(ExactFamily):
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         if vars(cls).keys() & {"hazard_links", "edge_links", "expand_edge", "expand_root"}:
-            cls.works_in_shares = vars(cls).get("works_in_shares", False)
+            cls.uses_relative_t = vars(cls).get("uses_relative_t", False)
         if "expand_root" in vars(cls):  # only a power is integrated over its frailty
             cls.most_columns_as_root = min(cls.most_columns_as_root, MOST_DEGREE)
         # A closed form that was written beside another hazard would give another model.
@@ -168,10 +168,10 @@ class ChainFamily(ExactFamily):
     def expand_root(self, log_t: Array, order: int) -> Expansion:
         return self._exponentiate(*expand_chain(self.hazard_links(), log_t), order)
 
-    def expand_in_shares(self, parent: Self | None, log_t: Array, order: int) -> Expansion:
-        """The edge or the root, for a family that has ``works_in_shares``."""
+    def expand_relative(self, parent: Self | None, log_t: Array, order: int) -> Expansion:
+        """The edge or the root, for a family that has ``uses_relative_t``."""
         (link,) = self.hazard_links() if parent is None else self.edge_links(parent) or []
-        log_h, slope = link.expand_in_shares(log_t)
+        log_h, slope = link.expand_relative(log_t)
         if parent is not None:
             return log_h, (slope,)
         return self._exponentiate(

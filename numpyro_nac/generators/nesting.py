@@ -118,7 +118,7 @@ def has_right_signs(tree: Tree, generators: NodeGenerators) -> Array:
     The samplers take the terms of each edge's series as weights, so none may be negative. Under a
     root whose frailty is a whole number, a tree can be a copula without that.
     """
-    if not any(edges.has_whole_frailty(*pair) for pair in generators.pairs(tree)):
+    if not any(edges.has_integer_frailty(*pair) for pair in generators.pairs(tree)):
         return jnp.ones(generators.batch_shape, bool)
     return jnp.all(signs.find_wrong_signs(tree, generators, is_strict=True) == 0, axis=-1)
 
@@ -151,7 +151,7 @@ def _structural_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
             yield node, f"{found}, which does not nest. Use a flat tree, or another family."
         elif node:
             parent = generators.groups[generators.group_of[tree.parents[node]]]
-            if reason := edges.never_valid(parent, generator):
+            if reason := edges.why_never_valid(parent, generator):
                 above = tree.node_names[tree.parents[node]]
                 yield node, f"{found}, under {above!r}: {reason}. Use one family for both."
 

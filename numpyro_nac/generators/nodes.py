@@ -49,15 +49,17 @@ class NodeGenerators:
                 f"last axis must run over the tree's {tree.num_nodes} node(s). Give a value for "
                 "each node; for one value a row, add that axis, as in theta[:, None]."
             )
-        whole = cls((generator.broadcast_to((*shape[:-1], tree.num_nodes)),), (0,) * tree.num_nodes)
+        combined = cls(
+            (generator.broadcast_to((*shape[:-1], tree.num_nodes)),), (0,) * tree.num_nodes
+        )
         if not isinstance(generator, NeuralGenerator):
-            return whole
+            return combined
         if not generator.is_for(tree):
             raise ValueError("This neural generator is for another tree. Use NeuralFamily(tree).")
         # A group for each depth, so that no node pays for the edges that it does not have.
         levels = depths(tree)
         groups: list[Any] = [
-            whole.select(np.flatnonzero(levels == level)) for level in range(levels.max() + 1)
+            combined.select(np.flatnonzero(levels == level)) for level in range(levels.max() + 1)
         ]
         return cls(
             tuple(g.at_depth(level) for level, g in enumerate(groups)), tuple(levels.tolist())
@@ -112,22 +114,22 @@ class NodeGenerators:
         return all(group.is_independence for group in self.groups)
 
     @property
-    def work_in_shares(self) -> bool:
+    def use_relative_t(self) -> bool:
         """Whether each node's variable is taken as t over its own value."""
-        return len(self.groups) == 1 and self.groups[0].works_in_shares
+        return len(self.groups) == 1 and self.groups[0].uses_relative_t
 
     @property
-    def are_alike(self) -> bool:
+    def have_one_formula(self) -> bool:
         """Whether one formula gives every edge. Neural groups differ only in their depth."""
         return len(self.groups) == 1 or isinstance(self.groups[0], NeuralGenerator)
 
     @property
-    def are_rough(self) -> bool:
-        return self.groups[0].is_rough
+    def are_noisy(self) -> bool:
+        return self.groups[0].is_noisy
 
-    def roughened(self) -> NodeGenerators:
+    def with_noise(self) -> NodeGenerators:
         """The same as constants, but with noise added wherever they may cancel."""
-        groups = tuple(group.roughened() for group in jax.lax.stop_gradient(self.groups))
+        groups = tuple(group.with_noise() for group in jax.lax.stop_gradient(self.groups))
         return NodeGenerators(groups, self.group_of)
 
     def locate(self, nodes: np.ndarray) -> tuple[Generator, np.ndarray]:

@@ -60,7 +60,7 @@ class _Test(NamedTuple):
     order: int
     """The order to which psi is expanded, which may be more than these nodes need."""
     exponentiates: bool = False
-    """Whether exp(-h) is inspected in place of h; see ``edges.has_whole_frailty``."""
+    """Whether exp(-h) is inspected in place of h; see ``edges.has_integer_frailty``."""
 
 
 class WrongSign(NamedTuple):
@@ -114,7 +114,9 @@ def _plan(tree: Tree, generators: NodeGenerators, is_strict: bool) -> list[_Test
             kinds.setdefault((group, None, False), []).append(node)
         parent = generators.groups[generators.group_of[above]]
         if node and not edges.is_proven(parent, child):
-            exponentiates = above == 0 and not is_strict and edges.has_whole_frailty(parent, child)
+            exponentiates = (
+                above == 0 and not is_strict and edges.has_integer_frailty(parent, child)
+            )
             kinds.setdefault((group, generators.group_of[above], exponentiates), []).append(node)
 
     # Each order is compiled separately, but a series costs at least the square of its order. So
@@ -158,7 +160,7 @@ def _find_in_block(
     grid = np.maximum(_GRID, 0.4 * np.log(eps)).astype(zeros.dtype)[:, None, None]
     find = partial(_negative_terms, tree, tests, generators.by_node())
     is_precise = generators.are_exact and _keeps_digits(max(t.order for t in tests), zeros)
-    found = find(grid + zeros) if is_precise else _confirmed(find, grid + zeros)
+    found = find(grid + zeros) if is_precise else _confirm_negative_terms(find, grid + zeros)
 
     codes = jnp.broadcast_to(zeros, (tree.num_nodes, len(zeros)))
     for test, terms in zip(tests, found, strict=True):
@@ -169,7 +171,7 @@ def _find_in_block(
     return zeros, codes.T
 
 
-def _confirmed(find: Callable[[Array], list[_Terms]], loglog_u: Array) -> list[_Terms]:
+def _confirm_negative_terms(find: Callable[[Array], list[_Terms]], loglog_u: Array) -> list[_Terms]:
     """The negative coefficients from ``find`` that come out the same at several nearby grids.
 
     Those grids are far enough apart to round differently, and too near to change a true value;

@@ -121,15 +121,15 @@ def _block(
     sums, rough_sums = _sum_leaves(tree, scale, at_leaves, cells, observed)
     result, is_negative, log_cdf = _from_leaves(design, shared, generators, sums)
     is_kept = jnp.ones_like(is_negative)
-    if may_cancel(tree, generators) and not generators.are_rough:
-        rough = generators.roughened(), lax.stop_gradient(rough_sums)
+    if may_cancel(tree, generators) and not generators.are_noisy:
+        rough = generators.with_noise(), lax.stop_gradient(rough_sums)
         again, is_negative_again, _ = _from_leaves(design, shared, *rough)
         is_kept = jnp.abs(again - result) < most_drift(result) * jnp.maximum(jnp.abs(result), 1.0)
         is_kept = (is_kept | (again == result)) & (is_negative == is_negative_again)
     if scale != "log t":
         # In shares only the gradient cancels, and it is kept while it has three digits: in float64,
         # the factor moves the limit to where eps times the size is about 1e-3.
-        size = 5e-5 * _log_units(sums.leaves[0]) if generators.work_in_shares else sums.log_jacobian
+        size = 5e-5 * _log_units(sums.leaves[0]) if generators.use_relative_t else sums.log_jacobian
         is_kept &= ~has_cancelled(result, size, -log_cdf)
     # Added, and not selected, or XLA would repeat these tests all through the gradient.
     return result + jnp.where(is_kept, jnp.where(is_negative, -jnp.inf, 0.0), jnp.nan)
@@ -156,7 +156,7 @@ def _sum_leaves(
         else:
             both = [(segments.log_sum(own), jnp.zeros_like(cells[0]))] * 2
         # The Jacobian must be in the units that the nodes work in.
-        to_units = int(are_levels and generator.works_in_shares) - int(generators.work_in_shares)
+        to_units = int(are_levels and generator.uses_relative_t) - int(generators.use_relative_t)
         for run, (log_t, log_slopes) in enumerate(both):
             leaves = Leaves(log_t, count)
             log_slopes += to_units * _log_units(leaves) if to_units else 0.0

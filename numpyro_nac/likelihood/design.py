@@ -49,7 +49,7 @@ def choose(tree: Tree, generators: NodeGenerators, num_rows: int) -> Design:
     # A row's Bell tables and root polynomial. A block holds at most about 2^21 such numbers.
     entries = sum(len(s.nodes) * (s.degree + 1) ** 2 for s in stacks) + root.degree**2 // 8
     block_size = int(np.clip(2**21 // (1 + (terms // 4 if uses_circuit else entries)), 1, rows))
-    by_node_loop = uses_circuit and len(stacks) > 1 and generators.are_alike
+    by_node_loop = uses_circuit and len(stacks) > 1 and generators.have_one_formula
     return Design(outline, root, by_node_loop, uses_circuit, block_size)
 
 

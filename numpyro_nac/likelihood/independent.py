@@ -25,7 +25,7 @@ def log_product_of_masses(joint: Joint, value: AnyArray, missing: Mask) -> Array
     """Return each row's log-likelihood, or -inf if the row is impossible or a margin is invalid."""
     is_valid, nests = joint.validity()
     rows = np.broadcast_shapes(value.shape[:-1], joint.batch_shape)
-    return joint.guarded(nests).run(_log_product, rows, value, missing, is_valid)
+    return joint.with_safe_parameters(nests).run(_log_product, rows, value, missing, is_valid)
 
 
 @eager_jit()

@@ -28,7 +28,7 @@ from numpyro_nac.jax_utils.eager import EagerJit, eager_jit, without_gradient
 from numpyro_nac.likelihood.copula import has_cancelled, leaf_arguments, log_copula_derivative
 from numpyro_nac.likelihood.intervals.method import log_box_mass
 from numpyro_nac.likelihood.limits import refuse_many_two_sided
-from numpyro_nac.margins.atoms import last_time
+from numpyro_nac.margins.atoms import largest_time
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.margins.inspection import interior_point
 from numpyro_nac.margins.sides import Survival, by_side
@@ -75,12 +75,14 @@ class Joint:
         passes = nesting.passes_sign_test(self.tree, self.generators)
         return self.run(_validity, self.batch_shape, passes)
 
-    def guarded(self, nests: Array) -> "Joint":
+    def with_safe_parameters(self, nests: Array) -> "Joint":
         """The same, but so that invalid parameters send no NaN into any gradient."""
         generators = self.generators
         if all(group.batch_shape[:-1] == nests.shape for group in generators.groups):
             generators = jax.tree.map(lambda x: stop_gradient_unless(nests, x), generators)
-        return replace(self, generators=generators, margins=self.margins.guarded(self.tree.dim))
+        return replace(
+            self, generators=generators, margins=self.margins.with_safe_parameters(self.tree.dim)
+        )
 
 
 @eager_jit()
@@ -157,7 +159,7 @@ def log_mass_and_lost(
     """
     is_valid, nests = joint.validity()
     needs_guard = not (is_concrete(is_valid) and np.asarray(is_valid).all())
-    joint = joint.guarded(nests) if needs_guard else joint
+    joint = joint.with_safe_parameters(nests) if needs_guard else joint
     view = view_from_copula(joint, cells)
     rows = view.loglog_u.shape[:-1]
     shape = np.broadcast_shapes(is_valid.shape, rows, view.observed.shape[:-1])
@@ -313,7 +315,7 @@ def make_boxes(joint: Joint, view: View) -> tuple[Boxes, Array, Array]:
     ends = [leaf_arguments(tree, generators, level) for level in levels]
     rough = []
     if not generators.are_exact:  # a formula's t may have fewer digits
-        generators, levels = generators.roughened(), jax.lax.stop_gradient(levels)
+        generators, levels = generators.with_noise(), jax.lax.stop_gradient(levels)
         rough = [leaf_arguments(tree, generators, level)[0] for level in levels]
     return joint.run(_make_boxes, rows, view, far, ends, rough, masses)
 
@@ -363,7 +365,7 @@ def _make_boxes(
     is_narrow = is_close & (jnp.abs(near_log_dt_dx - far_log_dt_dx) < 10 * eps ** (1 / 3))
     if masses is not None:
         is_narrow &= ~joint.margins.are_discrete
-        is_narrow &= jnp.maximum(near_value, far_value) < last_time()
+        is_narrow &= jnp.maximum(near_value, far_value) < largest_time()
     span = jnp.where(is_narrow, jnp.abs(far_value - near_value), 1.0)
     by_slope = jnp.log(span) + (near_log_dt_dx + far_log_dt_dx) / 2
     if masses is not None:  # the same in u: |dt/du| times the margin's own mass

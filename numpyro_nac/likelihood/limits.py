@@ -1,6 +1,6 @@
 """The sizes up to which the likelihood is known to keep its range and its digits."""
 
-from numpyro_nac.generators.base import MOST_IN_A_GROUP
+from numpyro_nac.generators.base import MAX_GROUP_COLUMNS
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.jax_utils.concrete import is_double
 from numpyro_nac.kernel.contraction import MOST_DEGREE
@@ -39,7 +39,7 @@ def refuse_large_tree(tree: Tree, generators: NodeGenerators) -> None:
             f"The tree has {tree.dim} columns, and the limit under a {root.__name__} root is "
             f"{most}. Model fewer together, or see docs/limits.md for a root that takes more."
         )
-    most = MOST_IN_A_GROUP if tree.dim <= MOST_DEGREE else _MOST_IN_A_WIDE_TREE_GROUP
+    most = MAX_GROUP_COLUMNS if tree.dim <= MOST_DEGREE else _MOST_IN_A_WIDE_TREE_GROUP
     for name, size in zip(tree.node_names[1:], sizes(tree)[1:], strict=True):
         if size > most:
             raise ValueError(

@@ -4,7 +4,7 @@ Like nodes are expanded together, as one array. ``by_stacks`` does that level by
 program grows with the tree's depth and variety. ``by_node_loop`` finds every t in one loop over the
 nodes, and then expands them all.
 
-A term's *share* is the term over its node's t. With ``works_in_shares``, each node's variable is t
+A term's *share* is the term over its node's t. With ``uses_relative_t``, each node's variable is t
 over its own value, so the huge logs of a large theta never meet in a subtraction.
 """
 
@@ -66,14 +66,14 @@ def by_stacks(
 
         segments = Segments(np.concatenate(owners), len(stack.nodes))
         log_t, shares = segments.log_shares(jnp.concatenate(terms))
-        if generators.work_in_shares:
+        if generators.use_relative_t:
             parts = jnp.split(shares, np.cumsum([len(term) for term in terms[:-1]]))
             log_shares += 0.0 if count is None else jnp.sum(count * parts.pop(0), axis=0)
             children = [
                 node._replace(slopes=_rescale(node.slopes, part))
                 for node, part in zip(children, parts, strict=True)
             ]
-        generator, in_shares = generators.pick(stack.nodes), generators.work_in_shares
+        generator, in_shares = generators.pick(stack.nodes), generators.use_relative_t
         log_value, slopes = _expand(parent, generator, log_t, stack.degree - 1, in_shares)
         return log_value, Node(stack, count, slopes, tuple(children)), log_shares
 
@@ -85,7 +85,7 @@ def by_node_loop(
 ) -> tuple[RootValues, list[Batch], RowValues | float]:
     """The same, with batches in place of the root's node. ``leaves`` has every node's."""
     parents, sizes = np.array(outline.parents), outline.sizes
-    alike, in_shares = generators.as_one_group(), generators.work_in_shares
+    alike, in_shares = generators.as_one_group(), generators.use_relative_t
     root, below = np.split(np.arange(len(parents)), [1])
     ends = alike.pick(parents[below]), alike.pick(below)
     log_t = _sum_upwards(outline, in_shares, leaves.log_t, ends)
@@ -193,7 +193,7 @@ def _expand(
     # Any finite stand-in will do, since its value is replaced and no derivative is taken in it.
     log_t, order = jnp.where(is_empty, -3.0, log_t), int(order)
     if in_shares:
-        log_value, slopes = generator.expand_in_shares(parent, log_t, order)
+        log_value, slopes = generator.expand_relative(parent, log_t, order)
     elif parent is None:
         log_value, slopes = generator.expand_root(log_t, order)
     else:

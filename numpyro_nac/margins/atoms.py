@@ -1,7 +1,7 @@
 """Levels, quantiles and masses of any one margin, which may have point masses.
 
 A discrete margin's point k is the cell (k - 1, k]. A cure's point at inf is the cell
-(``last_time()``, inf], which holds no other float.
+(``largest_time()``, inf], which holds no other float.
 """
 
 import jax.numpy as jnp
@@ -14,14 +14,14 @@ from numpyro_nac.margins.discrete import reading
 from numpyro_nac.margins.discrete.laws import Law, loglog_of
 from numpyro_nac.margins.discrete.reading import is_discrete, law_of
 from numpyro_nac.margins.hazard_protocol import has_hazards
-from numpyro_nac.margins.inherited import unless_stale
+from numpyro_nac.margins.inherited import nan_if_stale
 from numpyro_nac.margins.inspection import End
-from numpyro_nac.margins.sides import turn
+from numpyro_nac.margins.sides import complement_unless
 from numpyro_nac.margins.times import cured
 from numpyro_nac.numerics.logspace import Level
 
 
-def last_time() -> np.floating:
+def largest_time() -> np.floating:
     """The largest float."""
     return np.finfo(jnp.result_type(float)).max
 
@@ -42,16 +42,16 @@ def loglog_level(margin: Distribution, x: Array, survival: bool) -> Array:
     """log(-log u), for u = P(X > x) if ``survival`` and P(X <= x) if not."""
     if is_discrete(margin):
         pair = law_of(margin).tails(jnp.floor(x))
-        return _spread(margin, loglog_of(pair[::-1] if survival else pair))
-    level = tails.tail_level(margin, _before_end(margin, x), survival=survival).loglog
-    return _with_end(margin, x, level, survival)
+        return _broadcast_to_batch(margin, loglog_of(pair[::-1] if survival else pair))
+    level = tails.tail_level(margin, _replace_cure_bound(margin, x), survival=survival).loglog
+    return _restore_cure_level(margin, x, level, survival)
 
 
 def log_density(margin: Distribution, x: Array) -> Array:
     """It is 0 for a discrete margin, whose cells are all ranges."""
     if is_discrete(margin):
-        return _spread(margin, jnp.zeros_like(x))
-    return tails.log_density(margin, _before_end(margin, x))
+        return _broadcast_to_batch(margin, jnp.zeros_like(x))
+    return tails.log_density(margin, _replace_cure_bound(margin, x))
 
 
 def level_and_density(margin: Distribution, x: Array, survival: bool) -> tuple[Array, Array]:
@@ -59,23 +59,28 @@ def level_and_density(margin: Distribution, x: Array, survival: bool) -> tuple[A
     if not has_hazards(margin):
         return loglog_level(margin, x, survival), log_density(margin, x)
     log_hazard, log_cumulative = (
-        _spread(margin, log) for log in margin.log_hazards(_before_end(margin, x))
+        _broadcast_to_batch(margin, log)
+        for log in margin.log_hazards(_replace_cure_bound(margin, x))
     )
     level = Level.from_loglog(log_cumulative)
     loglog = (level if survival else level.complement()).loglog
-    return _with_end(margin, x, loglog, survival), log_hazard - jnp.exp(log_cumulative)
+    return _restore_cure_level(margin, x, loglog, survival), log_hazard - jnp.exp(log_cumulative)
 
 
 def quantile(margin: Distribution, loglog_u: Array, survival: bool) -> Array:
     """The least x whose CDF reaches that of this level."""
     if is_discrete(margin):
-        level = Level.from_loglog(_spread(margin, loglog_u))
+        level = Level.from_loglog(_broadcast_to_batch(margin, loglog_u))
         log_odds = level.log - level.log_complement
         return _least_reaching(law_of(margin), -log_odds if survival else log_odds)
     x = quantiles.quantile(margin, loglog_u, survival=survival)
     if (share := cured.cured_level(margin)) is not None:
-        x = jnp.where((turn(loglog_u, survival) >= share.loglog) | (x >= last_time()), jnp.inf, x)
-    return unless_stale(margin, x)
+        x = jnp.where(
+            (complement_unless(loglog_u, survival) >= share.loglog) | (x >= largest_time()),
+            jnp.inf,
+            x,
+        )
+    return nan_if_stale(margin, x)
 
 
 def log_mass(
@@ -95,31 +100,31 @@ def log_mass(
         result = jnp.where(is_point, law.log_pmf(jnp.clip(stop, least, most)), result)
         error = jnp.where(is_point, 0.0, error)
     elif has_ranges and cured.has_cure(margin):
-        is_range = (start < stop) & (stop < last_time())
-        ends = (_before_end(margin, jnp.where(is_range, x, jnp.inf)) for x in (start, stop))
+        is_range = (start < stop) & (stop < largest_time())
+        ends = (_replace_cure_bound(margin, jnp.where(is_range, x, jnp.inf)) for x in (start, stop))
         result, error = cured.log_mass_between(margin, *ends)
         error = jnp.where(is_range, error, jnp.inf)
-    result, error = jnp.broadcast_arrays(_spread(margin, result), error)
+    result, error = jnp.broadcast_arrays(_broadcast_to_batch(margin, result), error)
     return result, error
 
 
-def _spread(margin: Distribution, x: Array) -> Array:
+def _broadcast_to_batch(margin: Distribution, x: Array) -> Array:
     return jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, margin.batch_shape))
 
 
-def _before_end(margin: Distribution, x: Array) -> Array:
+def _replace_cure_bound(margin: Distribution, x: Array) -> Array:
     """``x``, with a harmless time in place of the bound on a cure's point mass."""
     if not cured.has_cure(margin):
         return x
     inside = lax.stop_gradient(inspection.interior_point(*inspection.support_bounds(margin)))
-    return jnp.where(x >= last_time(), inside, x)
+    return jnp.where(x >= largest_time(), inside, x)
 
 
-def _with_end(margin: Distribution, x: Array, level: Array, survival: bool) -> Array:
-    """The level, with the cured share's where ``_before_end`` has replaced ``x``."""
+def _restore_cure_level(margin: Distribution, x: Array, level: Array, survival: bool) -> Array:
+    """The level, with the cured share's where ``_replace_cure_bound`` has replaced ``x``."""
     if (share := cured.cured_level(margin)) is not None:
-        level = jnp.where(x >= last_time(), turn(share.loglog, survival), level)
-    return unless_stale(margin, level)
+        level = jnp.where(x >= largest_time(), complement_unless(share.loglog, survival), level)
+    return nan_if_stale(margin, level)
 
 
 def _least_reaching(law: Law, log_odds: Array) -> Array:

@@ -26,7 +26,7 @@ def is_custom(part: object, *methods: str) -> bool:
     return any(cls and not is_numpyros(cls) for cls in owners)
 
 
-def is_plain(step: Transform, kind: type) -> bool:
+def is_numpyro_transform(step: Transform, kind: type) -> bool:
     """Whether a transform is of one of NumPyro's kinds, and still has that kind's formulas."""
     formulas = ("__call__", "_inverse", "log_abs_det_jacobian")
     return isinstance(step, kind) and not is_custom(step, *formulas)
@@ -77,9 +77,9 @@ def _description(cls: type, seen: dict[type, dict[str, type]]) -> dict[str, type
     return current
 
 
-def parts(whole: object) -> Iterator[Any]:
+def parts(margin: object) -> Iterator[Any]:
     """A margin, and every distribution, transform and constraint inside it, each once."""
-    found, queue = set(), [whole]
+    found, queue = set(), [margin]
     while queue:
         part = queue.pop()
         if isinstance(part, list | tuple):
@@ -90,7 +90,7 @@ def parts(whole: object) -> Iterator[Any]:
             queue += reversed(vars(part).values())
 
 
-def is_stock(margin: Distribution) -> bool:
+def has_only_library_classes(margin: Distribution) -> bool:
     """Whether all of a margin is NumPyro's or ours. A user's class may not survive flattening."""
     packages = {type(part).__module__.partition(".")[0] for part in parts(margin)}
     return packages <= {"numpyro", "numpyro_nac"}

@@ -16,13 +16,13 @@ from numpyro.distributions import Distribution
 from numpyro_nac.jax_utils.concrete import array_module, is_concrete, stop_gradient_unless
 from numpyro_nac.kernel.layout import map_groups
 from numpyro_nac.margins import atoms, inspection, parameters
-from numpyro_nac.margins.classes import is_stock
-from numpyro_nac.margins.discrete.reading import check_discrete, is_discrete, rebuildable
+from numpyro_nac.margins.classes import has_only_library_classes
+from numpyro_nac.margins.discrete.reading import check_discrete, is_discrete, make_flattenable
 from numpyro_nac.margins.hazard_protocol import HazardMargin
 from numpyro_nac.margins.inherited import refuse_stale_tails
 from numpyro_nac.margins.inspection import End
 from numpyro_nac.margins.quantiles import strictly_inside
-from numpyro_nac.margins.sides import Survival, by_side, turn
+from numpyro_nac.margins.sides import Survival, by_side, complement_unless
 from numpyro_nac.margins.support import Atoms
 from numpyro_nac.margins.times.cured import cured_level, has_cure
 from numpyro_nac.tree import Tree, one_each
@@ -53,7 +53,7 @@ class Margins:
             each = one_each(marginal_dist, tree.columns, "marginal_dist", "column")
             for column, margin in zip(tree.columns, each, strict=True):
                 _check(margin, f"the margin of column {column!r}")
-            return cls(None, tuple(map(rebuildable, each)))
+            return cls(None, tuple(map(make_flattenable, each)))
         _check(marginal_dist, "marginal_dist")
         shape = marginal_dist.batch_shape
         if shape and shape[-1] not in (1, tree.dim):
@@ -62,13 +62,13 @@ class Margins:
                 f"tree's {tree.dim} columns. Give a parameter for each column; for one value a "
                 "row, add that axis, as in scale[:, None]."
             )
-        return cls(rebuildable(marginal_dist), ())
+        return cls(make_flattenable(marginal_dist), ())
 
     @property
     def can_flatten(self) -> bool:
         """Whether they can be the argument of a compiled program."""
         margins = () if self.are_uniform else self.each or (self.joint,)
-        return len(margins) <= _MOST_ARGUMENTS and all(map(is_stock, margins))
+        return len(margins) <= _MOST_ARGUMENTS and all(map(has_only_library_classes, margins))
 
     @cached_property
     def are_discrete(self) -> np.ndarray:
@@ -106,7 +106,7 @@ class Margins:
         if self.are_uniform:
             return jnp.log(-by_side(survival, jnp.log1p(-value), jnp.log(value)))
         if not isinstance(survival, bool):
-            return turn(self.loglog_level(value, True), np.array(survival))
+            return complement_unless(self.loglog_level(value, True), np.array(survival))
         return self.map(partial(atoms.loglog_level, survival=survival), value)
 
     def quantile(self, loglog_u: Array, survival: Survival) -> Array:
@@ -115,7 +115,7 @@ class Margins:
             log_u = -jnp.exp(loglog_u)
             return strictly_inside(by_side(survival, -jnp.expm1(log_u), jnp.exp(log_u)), 0.0, 1.0)
         if not isinstance(survival, bool):
-            return self.quantile(turn(loglog_u, np.array(survival)), True)
+            return self.quantile(complement_unless(loglog_u, np.array(survival)), True)
         return self.map(partial(atoms.quantile, survival=survival), loglog_u)
 
     def log_density(self, value: Array) -> Array:
@@ -127,7 +127,7 @@ class Margins:
             return self.loglog_level(value, survival), self.log_density(value)
         if not isinstance(survival, bool):
             level, log_density = self.level_and_density(value, True)
-            return turn(level, np.array(survival)), log_density
+            return complement_unless(level, np.array(survival)), log_density
         return self.map(partial(atoms.level_and_density, survival=survival), value)
 
     def log_mass(self, start: Array, stop: Array, has_ranges: bool) -> tuple[Array, Array]:
@@ -147,15 +147,15 @@ class Margins:
         for column, margin in zip(tree.columns, self.each, strict=False):
             parameters.refuse_nan(margin, f"the margin of column {column!r}", has_failed)
 
-    def guarded(self, dim: int) -> Margins:
+    def with_safe_parameters(self, dim: int) -> Margins:
         """The same, with stand-ins for invalid parameters, or else with no derivatives."""
-        if self.are_uniform or not all(map(is_stock, self.each or (self.joint,))):
+        if self.are_uniform or not all(map(has_only_library_classes, self.each or (self.joint,))):
             return self
         is_any_valid = self.are_valid(dim).all(axis=-1).any()
 
         def guard(margin: Distribution) -> Distribution:
             return jax.tree.map(
-                partial(stop_gradient_unless, is_any_valid), _with_stand_ins(margin)
+                partial(stop_gradient_unless, is_any_valid), _replace_invalid_parameters(margin)
             )
 
         return Margins(self.joint and guard(self.joint), tuple(map(guard, self.each)))
@@ -202,17 +202,17 @@ def _check(margin: Distribution, label: str) -> None:
         jax.eval_shape(lambda: cured_level(margin))  # raises if its mass at inf is not known
 
 
-def _with_stand_ins(margin: Distribution) -> Distribution:
+def _replace_invalid_parameters(margin: Distribution) -> Distribution:
     """A margin whose traced parameters are harmless where they are invalid."""
     if isinstance(margin, HazardMargin):
-        return margin.guarded(_with_stand_ins)
+        return margin.with_safe_parameters(_replace_invalid_parameters)
     if is_discrete(margin):  # whose law has its own
         return margin
     is_valid = inspection.has_valid_parameters(margin)
 
     def of_part(x: Array | HazardMargin) -> Array | Distribution:
         if isinstance(x, HazardMargin):
-            return _with_stand_ins(x)
+            return _replace_invalid_parameters(x)
         if not is_concrete(x) and x.shape == margin.batch_shape:
             return jnp.where(is_valid, x, 1.0)
         return x
@@ -222,7 +222,7 @@ def _with_stand_ins(margin: Distribution) -> Distribution:
 
 def _kind(margin: Distribution) -> object:
     """Equal for margins that can be stacked. A user's class may not survive being flattened."""
-    if not is_stock(margin):
+    if not has_only_library_classes(margin):
         return object()
     leaves, structure = jax.tree.flatten(margin)
     return structure, [np.shape(leaf) for leaf in leaves]

@@ -41,12 +41,14 @@ class HazardMargin(Distribution):
         """log P(start < X <= stop) and its relative error. It too is asked only with a cure."""
         raise NotImplementedError
 
-    def guarded(self, guard_base: Callable[[Distribution], Distribution]) -> "HazardMargin":
+    def with_safe_parameters(
+        self, guard_base: Callable[[Distribution], Distribution]
+    ) -> "HazardMargin":
         """A copy with stand-ins for its own invalid parameters, and its bases guarded so."""
         raise NotImplementedError
 
 
-def is_ours(cls: type | None) -> bool:
+def _is_from_this_package(cls: type | None) -> bool:
     """Whether a class is this package's, so that it survives being flattened."""
     return cls is not None and cls.__module__.partition(".")[0] == "numpyro_nac"
 
@@ -54,5 +56,5 @@ def is_ours(cls: type | None) -> bool:
 def has_hazards(margin: Distribution) -> bool:
     """Whether it is a ``HazardMargin`` of which no subclass has replaced the density or a tail."""
     return isinstance(margin, HazardMargin) and all(
-        is_ours(owner(type(margin), name)) for name in ("log_prob", *TAIL_METHODS)
+        _is_from_this_package(owner(type(margin), name)) for name in ("log_prob", *TAIL_METHODS)
     )

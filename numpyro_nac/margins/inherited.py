@@ -17,7 +17,7 @@ _LARGEST_Z = 40.0
 
 
 def refuse_stale_tails(margin: Distribution, label: str) -> None:
-    for part, name, holds in _verdicts(margin):
+    for part, name, holds in _check_inherited_tails(margin):
         if is_concrete(holds) and not holds:
             source = getattr(owner(type(part), name), "__name__", "")
             raise ValueError(
@@ -28,19 +28,23 @@ def refuse_stale_tails(margin: Distribution, label: str) -> None:
             )
 
 
-def unless_stale(margin: Distribution, result: Array) -> Array:
+def nan_if_stale(margin: Distribution, result: Array) -> Array:
     """``result``, or NaN where traced parameters kept stale tails from being refused."""
-    for _, _, holds in _verdicts(margin):
+    for _, _, holds in _check_inherited_tails(margin):
         result = jnp.where(holds, result, jnp.nan)
     return result
 
 
-def _verdicts(margin: Distribution) -> list[tuple[Distribution, str, Array]]:
+def _check_inherited_tails(margin: Distribution) -> list[tuple[Distribution, str, Array]]:
     with jax.ensure_compile_time_eval():
-        return [(p, name, _holds(p, name)) for p in parts(margin) for name in inherited_tails(p)]
+        return [
+            (p, name, _matches_density(p, name))
+            for p in parts(margin)
+            for name in inherited_tails(p)
+        ]
 
 
-def _holds(margin: Distribution, name: str) -> Array:
+def _matches_density(margin: Distribution, name: str) -> Array:
     """Compare the tail's slope with the density, on grids that close in on the mass."""
 
     def log_tail(x: Array) -> Array:
@@ -51,11 +55,13 @@ def _holds(margin: Distribution, name: str) -> Array:
     # relative error is eps^0.55, well below the gap of eps^0.4 (5e-7) that counts as a mismatch.
     least, most = np.log(eps**0.45), -(eps**0.45)
     # Uneven, so as to miss the round numbers at which a piecewise density has its kinks.
-    shares = ((np.arange(_POINTS) + 0.382) / _POINTS).reshape(-1, *(1,) * len(margin.batch_shape))
+    fractions = ((np.arange(_POINTS) + 0.382) / _POINTS).reshape(
+        -1, *(1,) * len(margin.batch_shape)
+    )
     start, stop = (jnp.full(margin.batch_shape, end) for end in (-_LARGEST_Z, _LARGEST_Z))
     is_seen, is_mismatch, is_all_nan = jnp.array(False), jnp.array(False), jnp.array(True)
     for _ in range(_ZOOMS):
-        z = start + shares * (stop - start)
+        z = start + fractions * (stop - start)
         x, is_inside = _value_at(margin, z)
         tail, pullback = jax.vjp(log_tail, x)
         # The density is the tail times the slope of its log, so this is 0 if they match.

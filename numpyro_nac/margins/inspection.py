@@ -13,7 +13,13 @@ from jax.typing import ArrayLike
 from numpyro.distributions import constraints, transforms
 
 from numpyro_nac.jax_utils.concrete import AnyArray, keep_concrete, where
-from numpyro_nac.margins.classes import TAIL_METHODS, is_custom, is_plain, own_tails, owner
+from numpyro_nac.margins.classes import (
+    TAIL_METHODS,
+    is_custom,
+    is_numpyro_transform,
+    own_tails,
+    owner,
+)
 from numpyro_nac.margins.hazard_protocol import HazardMargin
 
 MIXTURES = (dist.MixtureSameFamily, dist.MixtureGeneral)
@@ -55,9 +61,9 @@ def elementary_steps(chain: list[transforms.Transform]) -> list[transforms.Trans
     """The same chain of transforms, with compositions and their inverses written out."""
     steps = []
     for step in chain:
-        if is_plain(step, transforms.ComposeTransform):
+        if is_numpyro_transform(step, transforms.ComposeTransform):
             steps += elementary_steps(step.parts)
-        elif is_plain(step.inv, transforms.ComposeTransform):
+        elif is_numpyro_transform(step.inv, transforms.ComposeTransform):
             steps += elementary_steps([part.inv for part in reversed(step.inv.parts)])
         else:
             steps.append(step)
@@ -192,9 +198,9 @@ def _ends(constraint: constraints.Constraint) -> _Bounds:
 def _natural_ends(step: transforms.Transform) -> tuple[_Bounds, _Bounds]:
     """The ends of the domain and of the codomain, ignoring any narrowing that was declared."""
     line, half_line = (-math.inf, math.inf), (0.0, math.inf)
-    if any(is_plain(side, transforms.AffineTransform) for side in (step, step.inv)):
+    if any(is_numpyro_transform(side, transforms.AffineTransform) for side in (step, step.inv)):
         return line, line
-    if is_plain(step, transforms.ExpTransform):
+    if is_numpyro_transform(step, transforms.ExpTransform):
         return line, half_line
     return _ends(step.domain), _ends(step.codomain)
 

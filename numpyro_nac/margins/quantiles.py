@@ -90,8 +90,8 @@ def _search(margin: dist.Distribution, log_odds: Array) -> Array:
         )
         # Too few digits for a likelihood are still enough for a draw.
         if "cdf" in own_tails(margin):
-            rough = jnp.arcsinh(logit(jnp.clip(margin.cdf(x), 0.0, 1.0)))
-            found = jnp.where(jnp.isnan(found), rough, found)
+            from_cdf = jnp.arcsinh(logit(jnp.clip(margin.cdf(x), 0.0, 1.0)))
+            found = jnp.where(jnp.isnan(found), from_cdf, found)
         is_outside = [x <= jnp.maximum(low, -huge), x >= jnp.minimum(high, huge)]
         return jnp.select(is_outside, [-jnp.inf, jnp.inf], found - jnp.arcsinh(log_odds))
 

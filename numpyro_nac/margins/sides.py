@@ -46,7 +46,7 @@ def by_side(survival: Survival, if_survival: Any, otherwise: Any) -> Any:
     return where(np.array(survival), if_survival, otherwise)
 
 
-def turn(loglog_u: Array, is_kept: np.ndarray | bool) -> Array:
+def complement_unless(loglog_u: Array, is_kept: np.ndarray | bool) -> Array:
     """log(-log u) in the columns that are kept, and the same of 1 - u in the others."""
     is_end = jnp.isinf(loglog_u)  # u is 0 or 1, where the derivative would be NaN
     other = Level.from_loglog(jnp.where(is_kept | is_end, 0.0, loglog_u)).complement().loglog

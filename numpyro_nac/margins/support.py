@@ -72,9 +72,9 @@ class _WithAtoms(constraints.Constraint):
 
     def __call__(self, x: Array) -> Mask:
         are_discrete, have_cure = map(np.array, self.atoms)
-        is_whole = (x == array_module(x).floor(x)) & (x <= self.high) & (x < np.inf)
+        is_integer = (x == array_module(x).floor(x)) & (x <= self.high) & (x < np.inf)
         is_time = (x < self.high) | (have_cure & (x == np.inf))
-        return (x > self.low) & where(are_discrete, is_whole, is_time)
+        return (x > self.low) & where(are_discrete, is_integer, is_time)
 
     def feasible_like(self, prototype: ArrayLike) -> AnyArray:
         point = self.example

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from numpyro.distributions.transforms import PowerTransform
 
 from numpyro_nac.margins import inspection, special, student
-from numpyro_nac.margins.classes import is_custom, is_plain, own_tails
+from numpyro_nac.margins.classes import is_custom, is_numpyro_transform, own_tails
 from numpyro_nac.margins.hazard_protocol import has_hazards
 from numpyro_nac.margins.inspection import MIXTURES, TRUNCATIONS
 from numpyro_nac.numerics.logspace import Level, log1mexp, log_exprel, log_softplus, softplus
@@ -152,7 +152,7 @@ def _density(m: dist.Distribution, x: Array) -> Array:
             total = jnp.zeros_like(x)
             for step in reversed(inspection.elementary_steps(m.transforms)):
                 y, x = x, step.inv(x)
-                if is_plain(step, PowerTransform):  # NumPyro's y / x overflows
+                if is_numpyro_transform(step, PowerTransform):  # NumPyro's y / x overflows
                     total += jnp.log(x) - jnp.log(y) - jnp.log(jnp.abs(step.exponent))
                 else:
                     total -= step.log_abs_det_jacobian(x, y)

@@ -53,7 +53,7 @@ class _Descent:
         stream = self._enter(root, None, source)
         # Each stack is compiled apart, and a ragged or deep tree has one for every few nodes.
         num_stacks = len(list(root.walk()))
-        if self.generators.are_alike and num_stacks > max(4, self.tree.num_nodes / 8):
+        if self.generators.have_one_formula and num_stacks > max(4, self.tree.num_nodes / 8):
             return self._node_by_node(stream[:, 0])
         columns, values = zip(*self._stack_by_stack(root, stream), strict=True)
         return jnp.concatenate(values)[np.argsort(np.concatenate(columns))]

@@ -14,7 +14,7 @@ from numpyro_nac.likelihood.censored_joint import CensoredJoint
 from numpyro_nac.likelihood.intervals import counts
 from numpyro_nac.likelihood.joint import Joint
 from numpyro_nac.likelihood.rosenblatt import is_survival_column, log_natural_tail
-from numpyro_nac.margins.atoms import last_time
+from numpyro_nac.margins.atoms import largest_time
 from numpyro_nac.numerics.logspace import log1mexp, log_softplus
 from numpyro_nac.numerics.solve import Search, divide_by_slope
 
@@ -67,7 +67,7 @@ class _Column(NamedTuple):
 
     def log_tail(self, x: Array) -> tuple[Array, Array]:
         """``log_natural_tail`` at x."""
-        at = jnp.where(x == jnp.inf, last_time(), x)[..., None]
+        at = jnp.where(x == jnp.inf, largest_time(), x)[..., None]
         known = Cells(self.row, self.row, np.True_), at, self.floor
         return log_natural_tail(self.joint, known, x.shape, self.most, self.position)
 

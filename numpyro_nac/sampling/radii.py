@@ -155,7 +155,7 @@ def _search(
 
     # A roughened run must put the draw in the same place, to within a drift in x or in the hazard.
     step = drift * jnp.maximum(jnp.abs(log_x), 1.0)
-    rough = [generator.roughened() for generator in generators]
+    rough = [generator.with_noise() for generator in generators]
     found = lax.map(lambda x: law(*rough, x), jnp.stack([log_x - step, log_x + step]))
     before, after = jnp.maximum(-jnp.log(jnp.maximum(found.survival, 0.0)) - e, found.overshoot)
     return jnp.where((before < drift) & (after > -drift), log_x, jnp.nan)

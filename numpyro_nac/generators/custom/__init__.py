@@ -17,12 +17,12 @@ from numpyro_nac.generators.custom.inverse import (
     invert_unchecked,
     least_loglog,
 )
-from numpyro_nac.generators.custom.slopes import expand_flow, expand_hazard, expand_root
+from numpyro_nac.generators.custom.slopes import expand_hazard, expand_root, expand_small_gap
 
 __all__ = [
-    "expand_flow",
     "expand_hazard",
     "expand_root",
+    "expand_small_gap",
     "has_right_ends",
     "has_right_inverse",
     "invert",

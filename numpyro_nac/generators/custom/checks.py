@@ -1,22 +1,16 @@
 """Whether a formula can be expanded, and has the ends and the inverse of a generator."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from numpyro_nac.generators.batching import GeneratorBatch
 from numpyro_nac.generators.custom.evaluation import evaluate, hazard_near, psi_terms
-from numpyro_nac.generators.custom.inverse import MOST_MISS
+from numpyro_nac.generators.custom.inverse import INVERSE_TOLERANCE
 from numpyro_nac.kernel import taylor
 
-if TYPE_CHECKING:  # base imports this module
-    from numpyro_nac.generators.base import Generator
 
-
-def refuse_unsupported(generator: Generator) -> None:
+def refuse_unsupported(generator: GeneratorBatch) -> None:
     """Raise if psi is not a scalar formula in operations that have Taylor rules."""
     family, one = type(generator).__name__, jnp.ones(())
     # Shapes alone, since a sharded parameter would bring its mesh into these traces.
@@ -40,7 +34,7 @@ def refuse_unsupported(generator: Generator) -> None:
 
 
 @jax.jit
-def has_right_ends(generator: Generator) -> tuple[Array, Array]:
+def has_right_ends(generator: GeneratorBatch) -> tuple[Array, Array]:
     """Whether psi(0) = 1, and whether psi falls to 0."""
     info = jnp.finfo(jnp.result_type(float))
     # Stand-ins for both ends lie well inside the floats, so that a formula may scale or square
@@ -59,16 +53,20 @@ def has_right_ends(generator: Generator) -> tuple[Array, Array]:
 
 
 @jax.jit
-def has_right_inverse(generator: Generator) -> Array:
+def has_right_inverse(generator: GeneratorBatch) -> Array:
     """False where the user's inverse misses at every level, as rounding alone would not."""
     u = jnp.array([0.1, 0.5, 0.9]).reshape(-1, *(1,) * len(generator.batch_shape))
     t = evaluate(generator, "psi_inverse", u)
-    misses = (jnp.abs(evaluate(generator, "psi", t) - u) > MOST_MISS) & (t != 0) & jnp.isfinite(t)
+    misses = (
+        (jnp.abs(evaluate(generator, "psi", t) - u) > INVERSE_TOLERANCE)
+        & (t != 0)
+        & jnp.isfinite(t)
+    )
     return ~misses.all(axis=0)
 
 
 @jax.jit
-def is_convex(generator: Generator) -> Array:
+def is_convex(generator: GeneratorBatch) -> Array:
     """False where psi is plainly not convex, so that it makes no copula even for a pair.
 
     The range and the tolerance are empirical, and keep well clear of rounding. A distribution

@@ -1,46 +1,41 @@
 """t = psi^-1(u) and its slope, from a formula for psi."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from numpyro_nac.generators.batching import GeneratorBatch
 from numpyro_nac.generators.custom.evaluation import evaluate, hazard_near
 from numpyro_nac.numerics.logspace import Level
 from numpyro_nac.numerics.rounding import most_drift
 from numpyro_nac.numerics.solve import find_zero
 
-if TYPE_CHECKING:  # base imports this module
-    from numpyro_nac.generators.base import Generator
-
 # A user's inverse that misses log u by more than this is wrong, and not just rounded.
-MOST_MISS = 1e-4
+INVERSE_TOLERANCE = 1e-4
 
 
 @jax.jit
-def least_loglog(generator: Generator) -> Array:
+def least_loglog(generator: GeneratorBatch) -> Array:
     """The log(-log u) below which the formula cannot tell u from 1."""
     generator, tiny = lax.stop_gradient(generator), jnp.finfo(jnp.result_type(float)).tiny
     # The hazard at about the least t that a formula can take, or its noise there if that is more.
     log_t = jnp.asarray(0.9 * math.log(tiny), tiny.dtype)
-    plain, rough = (hazard_near(generator.roughened(r), log_t, 0)[0] for r in (False, True))
-    least = 2 * jnp.maximum(jnp.abs(plain), jnp.abs(rough))
+    plain, noisy = (hazard_near(generator.with_noise(r), log_t, 0)[0] for r in (False, True))
+    least = 2 * jnp.maximum(jnp.abs(plain), jnp.abs(noisy))
     return jnp.log(jnp.where(least > 0, least, 8 * jnp.finfo(tiny.dtype).eps))
 
 
-def invert(generator: Generator, level: Level, least: Array) -> tuple[Array, Array]:
+def invert(generator: GeneratorBatch, level: Level, least: Array) -> tuple[Array, Array]:
     """log t and log |dt/du|, where ``least`` is from ``least_loglog``."""
-    plain, rough = invert_twice(generator.roughened(False), level, least)
-    return rough if generator.is_rough else plain
+    plain, noisy = invert_twice(generator.with_noise(False), level, least)
+    return noisy if generator.is_noisy else plain
 
 
 @jax.jit
 def invert_twice(
-    generator: Generator, level: Level, least: Array
+    generator: GeneratorBatch, level: Level, least: Array
 ) -> tuple[tuple[Array, Array], ...]:
     """``invert``, and what it would give if the formula were roughened."""
     shape = jnp.broadcast_shapes(generator.batch_shape, level.loglog.shape)
@@ -48,18 +43,18 @@ def invert_twice(
     log_t, log_linear = _solve(generator, target)
     log_slope = log_t - log_linear - level.log
 
-    rough, at, log_u = lax.stop_gradient((generator.roughened(), log_t, level.log))
-    hazard, linear, quadratic = hazard_near(rough, at, 2)
+    noisy, at, log_u = lax.stop_gradient((generator.with_noise(), log_t, level.log))
+    hazard, linear, quadratic = hazard_near(noisy, at, 2)
     shift = (hazard + log_u) / linear  # one Newton step, in log t
-    rough_slope = at - jnp.log(-linear) - log_u + 2 * quadratic / linear * shift
+    noisy_slope = at - jnp.log(-linear) - log_u + 2 * quadratic / linear * shift
     is_found = jnp.abs(hazard + log_u) < most_drift(at) * jnp.maximum(-log_u, 1.0)
     # An error in psi leaves psi' uncertain, which matters only to an observed cell.
-    has_slope = is_found & (jnp.abs(rough_slope - log_slope) < most_drift(at))
+    has_slope = is_found & (jnp.abs(noisy_slope - log_slope) < most_drift(at))
     plain = jnp.where(is_found, log_t, jnp.nan), jnp.where(has_slope, log_slope, jnp.nan)
-    return plain, (at + shift, rough_slope)
+    return plain, (at + shift, noisy_slope)
 
 
-def invert_unchecked(generator: Generator, loglog_u: Array) -> Array:
+def invert_unchecked(generator: GeneratorBatch, loglog_u: Array) -> Array:
     """log t alone, by Newton's method, which compiles to far less than ``invert`` does.
 
     The result has no derivative, and the caller must check that psi(t) is u.
@@ -73,7 +68,7 @@ def invert_unchecked(generator: Generator, loglog_u: Array) -> Array:
 
 
 @jax.custom_jvp
-def _solve(generator: Generator, target: Array) -> tuple[Array, Array]:
+def _solve(generator: GeneratorBatch, target: Array) -> tuple[Array, Array]:
     """The log t at which the hazard's log is ``target``, and log(t * hazard') there."""
     log_t = _search(generator, target)
     return log_t, jnp.log(-hazard_near(generator, log_t, 1)[1])
@@ -81,7 +76,7 @@ def _solve(generator: Generator, target: Array) -> tuple[Array, Array]:
 
 @_solve.defjvp
 def _solve_jvp(
-    primals: tuple[Generator, Array], tangents: tuple[Generator, Array]
+    primals: tuple[GeneratorBatch, Array], tangents: tuple[GeneratorBatch, Array]
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     # Both implicit derivatives come from one evaluation of the formula.
     (generator, target), (d_generator, d_target) = primals, tangents
@@ -97,7 +92,7 @@ def _solve_jvp(
     )
 
 
-def _search(generator: Generator, target: Array) -> Array:
+def _search(generator: GeneratorBatch, target: Array) -> Array:
     """log t by Halley's method on log(-log psi), from the user's inverse if there is one."""
 
     def value_and_slope(log_t: Array) -> tuple[Array, Array, Array]:
@@ -111,4 +106,4 @@ def _search(generator: Generator, target: Array) -> Array:
     given = jnp.log(evaluate(generator, "psi_inverse", jnp.exp(-jnp.exp(target))))
     miss = jnp.abs(hazard_near(generator, given, 0)[0] - jnp.exp(target))
     log_t = find_zero(value_and_slope, jnp.where(jnp.isfinite(given), given, target))
-    return jnp.where(jnp.isfinite(given) & (miss > MOST_MISS), jnp.nan, log_t)
+    return jnp.where(jnp.isfinite(given) & (miss > INVERSE_TOLERANCE), jnp.nan, log_t)

@@ -4,28 +4,23 @@ Powers of ``tiny``, the least normal float, are fractions of the exponent's rang
 empirical, and leave room for the products that follow.
 """
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from numpyro_nac.generators.batching import GeneratorBatch
 from numpyro_nac.generators.custom.evaluation import hazard_near, hazard_terms, psi_terms
 from numpyro_nac.kernel import series
 from numpyro_nac.kernel.polynomial import degrees, times
 from numpyro_nac.kernel.series import Series, derivative, factorial_scale
 
-if TYPE_CHECKING:  # base imports this module
-    from numpyro_nac.generators.base import Generator
-
 # Up to this order, a step that is chosen from psi's first two derivatives stays in range.
 _MOST_UNPROBED = 24
 
 
-def expand_root(generator: Generator, log_t: Array, order: int) -> tuple[Array, Series]:
+def expand_root(generator: GeneratorBatch, log_t: Array, order: int) -> tuple[Array, Series]:
     """log psi, and the series of -psi'."""
     tiny = float(jnp.finfo(log_t.dtype).tiny)
     log_step = _choose_step(generator, log_t, order)
@@ -38,10 +33,10 @@ def expand_root(generator: Generator, log_t: Array, order: int) -> tuple[Array, 
     log_psi = jnp.where(
         (log_psi == -jnp.inf) & (log_t > math.log(-math.log(tiny) / 2)), jnp.nan, log_psi
     )
-    return log_psi, Series(log_slope, log_step, _from_one(slope))
+    return log_psi, Series(log_slope, log_step, _divide_by_first(slope))
 
 
-def expand_hazard(generator: Generator, log_t: Array, order: int) -> tuple[Array, Series]:
+def expand_hazard(generator: GeneratorBatch, log_t: Array, order: int) -> tuple[Array, Series]:
     """The log of the hazard -log psi, and the series of its slope."""
     log_step = _choose_step(generator, log_t, order)
     if order == 0:
@@ -51,11 +46,11 @@ def expand_hazard(generator: Generator, log_t: Array, order: int) -> tuple[Array
     slope = -derivative(terms)
     # Near t = 0 the hazard may be rounded to either side of 0. A roughened run then tells.
     log_hazard = jnp.log(jnp.abs(terms[0]) + jnp.finfo(terms.dtype).tiny)
-    return log_hazard, Series(jnp.log(slope[0]) - log_step, log_step, _from_one(slope))
+    return log_hazard, Series(jnp.log(slope[0]) - log_step, log_step, _divide_by_first(slope))
 
 
-def expand_flow(
-    middle: Generator, gap: Generator, log_t: Array, log_step: Array, order: int
+def expand_small_gap(
+    middle: GeneratorBatch, gap: GeneratorBatch, log_t: Array, log_step: Array, order: int
 ) -> tuple[Array, Array]:
     """(h - t) / step and the terms of h', for an edge across a small gap in the parameters.
 
@@ -66,14 +61,14 @@ def expand_flow(
         lambda g: hazard_terms(g, log_t, log_step, order + 3), (middle,), (gap,)
     )
     slope = -derivative(hazard)
-    velocity = series.divide(times(1 / slope[0], change[:-1]), _from_one(slope))
+    velocity = series.divide(times(1 / slope[0], change[:-1]), _divide_by_first(slope))
     shift = velocity[:-1] - series.multiply(velocity[:-1], derivative(velocity)) / 2
     return shift[0], (degrees(order + 1, log_t) == 0) - derivative(shift)
 
 
-def _choose_step(generator: Generator, log_t: Array, order: int) -> Array:
+def _choose_step(generator: GeneratorBatch, log_t: Array, order: int) -> Array:
     """A log step at which the coefficients neither overflow nor underflow."""
-    generator, log_t = lax.stop_gradient((generator.roughened(False), log_t))
+    generator, log_t = lax.stop_gradient((generator.with_noise(False), log_t))
     log_t = jnp.broadcast_to(log_t, jnp.broadcast_shapes(generator.batch_shape, log_t.shape))
     if order == 0:
         return log_t
@@ -101,7 +96,7 @@ def _choose_step(generator: Generator, log_t: Array, order: int) -> Array:
     return lax.fori_loop(0, 2, lengthen, shortest)
 
 
-def _from_one(terms: Array) -> Array:
+def _divide_by_first(terms: Array) -> Array:
     """The series over its first term."""
     terms *= lax.stop_gradient(1 / terms[0])  # or the derivative of 1 / terms[0] would overflow
     return times(1 / terms[0], terms)

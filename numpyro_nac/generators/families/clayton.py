@@ -27,7 +27,7 @@ class Clayton(ChainFamily, OneParameterFamily):
     nesting_order = {"theta": "increasing"}
     theta_range = Range(0.0)
     tau_range = Range(0.0, 1.0)
-    works_in_shares = True
+    uses_relative_t = True
     has_lower_tail, has_upper_tail = True, False
     prior_scales = {"theta": 2.0}
     # Past MOST_DEGREE columns the root is integrated over its gamma frailty; see kernel.quadrature.

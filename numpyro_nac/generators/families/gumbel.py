@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import constraints
 
-from numpyro_nac.generators.base import present_level
+from numpyro_nac.generators.base import fill_absent_levels
 from numpyro_nac.generators.family import OneParameterFamily, Range, ratio
 from numpyro_nac.generators.links import ChainFamily, Link, Power
 from numpyro_nac.kernel.contraction import MOST_DEGREE
@@ -26,7 +26,7 @@ class Gumbel(ChainFamily, OneParameterFamily):
     nesting_order = {"theta": "increasing"}
     theta_range = Range(1.0, includes_low=True)
     tau_range = Range(0.0, 1.0, includes_low=True)
-    works_in_shares = True
+    uses_relative_t = True
     has_lower_tail, has_upper_tail = False, True
     most_columns_as_root = MOST_DEGREE
     prior_scales = {"theta": 1.0}
@@ -51,7 +51,7 @@ class Gumbel(ChainFamily, OneParameterFamily):
         self, leaves: Segments, level: Level, observed: LeafValues, count: NodeValues
     ) -> tuple[NodeValues, RowValues]:
         # t = (-log u)^theta, and |dt/du| = theta t / (-u log u).
-        present, (log_u, loglog_u) = level.loglog != -jnp.inf, present_level(level)
+        present, (log_u, loglog_u) = level.loglog != -jnp.inf, fill_absent_levels(level)
         log_t = jnp.where(present, leaves.spread(self.theta) * loglog_u, -jnp.inf)
         top, offset, log_total = leaves.log_sum_parts(log_t)
         log_jacobian = jnp.sum(jnp.where(observed, offset - loglog_u - log_u, 0.0), axis=0)

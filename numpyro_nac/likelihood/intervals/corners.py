@@ -93,7 +93,7 @@ def _log_box_mass(
 
     log_mass, error = add_up(evaluate(generators, points))
     if may_cancel(tree, generators):  # then a corner may have fewer digits than its size says
-        rough, _ = add_up(evaluate(generators.roughened(), lax.stop_gradient(points)))
+        rough, _ = add_up(evaluate(generators.with_noise(), lax.stop_gradient(points)))
         error += error_from_drift(jnp.where(rough == log_mass, 0.0, rough - log_mass))
     return log_mass, error
 
@@ -132,7 +132,7 @@ def log_box_mass_in_chunks(
 
     log_mass, error = add_up(generators, boxes)
     if may_cancel(tree, generators):
-        rough, _ = add_up(generators.roughened(), lax.stop_gradient(boxes))
+        rough, _ = add_up(generators.with_noise(), lax.stop_gradient(boxes))
         error += error_from_drift(jnp.where(rough == log_mass, 0.0, rough - log_mass))
     return log_mass, error
 

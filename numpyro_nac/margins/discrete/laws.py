@@ -36,7 +36,9 @@ class Law(ABC):
         """log P(X <= k) and log P(X > k)."""
         least, most = self.ends
         inner = self.inner_tails(jnp.where((k < least) | (k >= most), least, k))
-        return _unless(k < least, (-jnp.inf, 0.0), _unless(k >= most, (0.0, -jnp.inf), inner))
+        return _where_pair(
+            k < least, (-jnp.inf, 0.0), _where_pair(k >= most, (0.0, -jnp.inf), inner)
+        )
 
     @abstractmethod
     def log_pmf(self, k: Array) -> Array:
@@ -61,13 +63,13 @@ class Poisson(Law):
     rate: Array
 
     def inner_tails(self, k: Array) -> Pair:
-        log_tail, is_upper = special.gamma_log_tail(k + 1, 1.0, positive(self.rate))
-        return _unless(self.rate == 0, (0.0, -jnp.inf), _with_complement(log_tail, is_upper))
+        log_tail, is_upper = special.gamma_log_tail(k + 1, 1.0, positive_or_one(self.rate))
+        return _where_pair(self.rate == 0, (0.0, -jnp.inf), _with_complement(log_tail, is_upper))
 
     def log_pmf(self, k: Array) -> Array:
-        rate = positive(self.rate)
+        rate = positive_or_one(self.rate)
         log_pmf = special.gamma_log_kernel(k + 1, 1.0, rate) - jnp.log(rate)
-        return jnp.where(self.rate == 0, log_of(k == 0), log_pmf)
+        return jnp.where(self.rate == 0, safe_log(k == 0), log_pmf)
 
 
 @dataclass
@@ -82,13 +84,13 @@ class Binomial(Law):
         return 0.0, self.count
 
     def inner_tails(self, k: Array) -> Pair:
-        return _beta_tails(k + 1, positive(self.count - k), self.chance)[::-1]
+        return _beta_tails(k + 1, positive_or_one(self.count - k), self.chance)[::-1]
 
     def log_pmf(self, k: Array) -> Array:
         rest, (log_p, log_q) = jnp.maximum(self.count - k, 0.0), self.chance
         log_pmf = _beta_log_density(k + 1, rest + 1, self.chance) - jnp.log(k + rest + 1)
         is_certain = jnp.minimum(log_p, log_q) == -jnp.inf
-        return jnp.where(is_certain, log_of(jnp.where(log_p < log_q, k, rest) == 0), log_pmf)
+        return jnp.where(is_certain, safe_log(jnp.where(log_p < log_q, k, rest) == 0), log_pmf)
 
 
 @dataclass
@@ -104,7 +106,7 @@ class NegativeBinomial(Law):
     def log_pmf(self, k: Array) -> Array:
         (log_p, log_q), r = self.chance, self.failures
         log_pmf = _beta_log_density(k + 1, r, self.chance) + log_q - jnp.log(k + r)
-        return jnp.where(log_p == -jnp.inf, log_of(k == 0), log_pmf)
+        return jnp.where(log_p == -jnp.inf, safe_log(k == 0), log_pmf)
 
 
 @dataclass
@@ -116,12 +118,12 @@ class Geometric(Law):
     def inner_tails(self, k: Array) -> Pair:
         hazard = loglog_of(self.chance[::-1])
         above = Level.from_loglog(jnp.log(k + 1) + jnp.where(jnp.isinf(hazard), 0.0, hazard))
-        return _unless(jnp.isinf(hazard), self.chance, (above.log_complement, above.log))
+        return _where_pair(jnp.isinf(hazard), self.chance, (above.log_complement, above.log))
 
     def log_pmf(self, k: Array) -> Array:
         log_p, log_q = self.chance
         fails = k * jnp.where(log_q == -jnp.inf, 0.0, log_q)
-        return log_p + jnp.where(log_q == -jnp.inf, log_of(k == 0), fails)
+        return log_p + jnp.where(log_q == -jnp.inf, safe_log(k == 0), fails)
 
 
 @dataclass
@@ -135,10 +137,10 @@ class Uniform(Law):
 
     def inner_tails(self, k: Array) -> Pair:
         each = self.log_pmf(k)
-        return log_of(k + 1 - self.least) + each, log_of(self.most - k) + each
+        return safe_log(k + 1 - self.least) + each, safe_log(self.most - k) + each
 
     def log_pmf(self, k: Array) -> Array:
-        return jnp.zeros_like(k) - jnp.log(positive(self.most + 1 - self.least))
+        return jnp.zeros_like(k) - jnp.log(positive_or_one(self.most + 1 - self.least))
 
 
 class Categories(Law):
@@ -172,7 +174,7 @@ class Table(Categories):
     def log_between(self, start: Array, stop: Array) -> Array:
         k = jnp.arange(self.log_probs.shape[-1])
         is_in = (k > start[..., None]) & (k <= stop[..., None])
-        return log_total(jnp.where(is_in, self.log_probs, -jnp.inf))
+        return safe_logsumexp(jnp.where(is_in, self.log_probs, -jnp.inf))
 
 
 @dataclass
@@ -236,7 +238,7 @@ class WithZeros(Law):
         if self.is_hurdle:
             of_base -= self.base.tails(jnp.zeros(()))[1]
         terms = jnp.broadcast_arrays(jnp.where(has_zero, self.gate[0], -jnp.inf), of_base)
-        return log_total(jnp.stack(terms, -1))
+        return safe_logsumexp(jnp.stack(terms, -1))
 
 
 @dataclass
@@ -259,16 +261,16 @@ class Custom(Law):
         return self.margin.log_prob(k.astype(int))
 
 
-def positive(x: Array) -> Array:
+def positive_or_one(x: Array) -> Array:
     """``x``, with a harmless 1 where it is not a positive number."""
     return jnp.where((x > 0) & (x < jnp.inf), x, 1.0)
 
 
-def log_of(p: Array) -> Array:
-    return jnp.where(p > 0, jnp.log(positive(p)), -jnp.inf)
+def safe_log(p: Array) -> Array:
+    return jnp.where(p > 0, jnp.log(positive_or_one(p)), -jnp.inf)
 
 
-def log_total(logs: Array) -> Array:
+def safe_logsumexp(logs: Array) -> Array:
     """The log of the sum over the last axis, whose terms may all be 0."""
     is_zero = (logs == -jnp.inf).all(axis=-1)
     return jnp.where(is_zero, -jnp.inf, nn.logsumexp(jnp.where(is_zero[..., None], 0.0, logs), -1))
@@ -278,18 +280,18 @@ def loglog_of(pair: Pair) -> Array:
     """log(-log u), which is infinite where u is 0 or 1."""
     log_u, log_rest = pair
     is_zero, is_one = log_u == -jnp.inf, log_rest == -jnp.inf
-    loglog = Level.from_both(*_unless(is_zero | is_one, (-1.0, -1.0), pair)).loglog
+    loglog = Level.from_both(*_where_pair(is_zero | is_one, (-1.0, -1.0), pair)).loglog
     return jnp.where(is_zero, jnp.inf, jnp.where(is_one, -jnp.inf, loglog))
 
 
-def _unless(condition: Array, special_case: tuple[ArrayLike, ArrayLike], usual: Pair) -> Pair:
+def _where_pair(condition: Array, special_case: tuple[ArrayLike, ArrayLike], usual: Pair) -> Pair:
     first, second = (jnp.where(condition, *x) for x in zip(special_case, usual, strict=True))
     return first, second
 
 
 def _with_complement(log_tail: Array, is_first: Array) -> Pair:
     other = log1mexp(log_tail)
-    return _unless(is_first, (log_tail, other), (other, log_tail))
+    return _where_pair(is_first, (log_tail, other), (other, log_tail))
 
 
 def _from_near_end(a: Array, b: Array, point: Pair) -> tuple[Array, Array, Array, Array]:
@@ -297,7 +299,7 @@ def _from_near_end(a: Array, b: Array, point: Pair) -> tuple[Array, Array, Array
 
     Below that floor the density is exactly a power, so a logit of any size can be carried.
     """
-    near, far = _unless(point[0] > point[1], (b, a), (a, b))
+    near, far = _where_pair(point[0] > point[1], (b, a), (a, b))
     log_x = jnp.where(point[0] > point[1], point[1], point[0])
     log_x = jnp.where(log_x == -jnp.inf, -1.0, log_x)
     floor = math.log(jnp.finfo(log_x.dtype).tiny) / 2
@@ -310,7 +312,7 @@ def _beta_tails(a: Array, b: Array, point: Pair) -> Pair:
     near, far, x, lost = _from_near_end(a, b, point)
     log_tail, is_upper = special.beta_log_tail(near, far, x)
     tails = _with_complement(log_tail + near * lost, is_upper == (point[0] > point[1]))
-    return _unless(jnp.minimum(*point) == -jnp.inf, point, tails)
+    return _where_pair(jnp.minimum(*point) == -jnp.inf, point, tails)
 
 
 def _beta_log_density(a: Array, b: Array, point: Pair) -> Array:

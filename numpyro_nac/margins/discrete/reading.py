@@ -14,7 +14,7 @@ from numpyro_nac.jax_utils.concrete import is_concrete, keep_concrete
 from numpyro_nac.margins import inspection
 from numpyro_nac.margins.classes import inherited_tails, is_custom, is_numpyros, own_tails
 from numpyro_nac.margins.discrete import laws
-from numpyro_nac.margins.discrete.laws import Law, Pair, log_of, log_total, positive
+from numpyro_nac.margins.discrete.laws import Law, Pair, positive_or_one, safe_log, safe_logsumexp
 from numpyro_nac.margins.inspection import End
 from numpyro_nac.numerics.logspace import softplus
 
@@ -67,13 +67,13 @@ def check_discrete(margin: dist.Distribution, label: str) -> None:
             )
 
 
-def rebuildable(m: dist.Distribution) -> dist.Distribution:
+def make_flattenable(m: dist.Distribution) -> dist.Distribution:
     """The same distribution, in a form that JAX can take apart and put together again.
 
     The base of NumPyro's ``HurdleNegativeBinomial2`` lists its read-only ``mean`` as a field, so it
     cannot be an argument of a compiled program. It is replaced by the ``GammaPoisson`` that it is.
     """
-    if isinstance(m, _WRAPPERS) and (base := rebuildable(m.base_dist)) is not m.base_dist:
+    if isinstance(m, _WRAPPERS) and (base := make_flattenable(m.base_dist)) is not m.base_dist:
         m = copy.copy(m)
         m.base_dist = base
     elif type(m) in dist.NegativeBinomial2.__subclasses__() and is_numpyros(type(m)):
@@ -136,43 +136,47 @@ def law_of(m: dist.Distribution) -> Law:
         case dist.BernoulliProbs() | dist.BernoulliLogits():
             return laws.Table(jnp.stack(_chance(m)[::-1], -1))
         case dist.BinomialProbs() | dist.BinomialLogits():
-            return laws.Binomial(_finite(m.total_count), _chance(m))
+            return laws.Binomial(_finite_or_one(m.total_count), _chance(m))
         case dist.GeometricProbs() | dist.GeometricLogits():
             return laws.Geometric(_chance(m))
         case dist.Poisson():
-            return laws.Poisson(_finite(m.rate))
+            return laws.Poisson(_finite_or_one(m.rate))
         case dist.NegativeBinomialProbs():
-            return laws.NegativeBinomial(positive(_finite(m.total_count)), _from_probs(m.probs))
+            return laws.NegativeBinomial(
+                positive_or_one(_finite_or_one(m.total_count)), _from_probs(m.probs)
+            )
         case dist.NegativeBinomialLogits():
-            return laws.NegativeBinomial(positive(_finite(m.total_count)), _from_logits(m.logits))
+            return laws.NegativeBinomial(
+                positive_or_one(_finite_or_one(m.total_count)), _from_logits(m.logits)
+            )
         case dist.GammaPoisson():
-            log_p, log_q = _from_logits(-jnp.log(positive(_finite(m.rate))))
+            log_p, log_q = _from_logits(-jnp.log(positive_or_one(_finite_or_one(m.rate))))
             is_zero = jnp.isinf(m.rate)
             chance = jnp.where(is_zero, -jnp.inf, log_p), jnp.where(is_zero, 0.0, log_q)
-            return laws.NegativeBinomial(positive(_finite(m.concentration)), chance)
+            return laws.NegativeBinomial(positive_or_one(_finite_or_one(m.concentration)), chance)
         case dist.OrderedLogistic():
-            return laws.OrderedLogistic(_finite(m.predictor), _unless_nan(m.cutpoints))
+            return laws.OrderedLogistic(_finite_or_one(m.predictor), _nan_to_one(m.cutpoints))
         case dist.CategoricalProbs():
-            return _table(log_of(_finite(m.probs)))
+            return _table(safe_log(_finite_or_one(m.probs)))
         case dist.CategoricalLogits():
-            return _table(jnp.where(jnp.isneginf(m.logits), -jnp.inf, _finite(m.logits)))
-    return laws.Uniform(_finite(m.low), _finite(m.high))
+            return _table(jnp.where(jnp.isneginf(m.logits), -jnp.inf, _finite_or_one(m.logits)))
+    return laws.Uniform(_finite_or_one(m.low), _finite_or_one(m.high))
 
 
 def _is_positive(x: ArrayLike) -> Array:
     return jnp.greater(x, 0) & jnp.isfinite(x)
 
 
-def _finite(x: ArrayLike) -> Array:
+def _finite_or_one(x: ArrayLike) -> Array:
     return jnp.where(jnp.isfinite(x), jnp.asarray(x, float), 1.0)
 
 
-def _unless_nan(x: ArrayLike) -> Array:
+def _nan_to_one(x: ArrayLike) -> Array:
     return jnp.where(jnp.isnan(x), 1.0, jnp.asarray(x, float))
 
 
 def _table(log_weights: Array) -> laws.Table:
-    return laws.Table(log_weights - _finite(log_total(log_weights))[..., None])
+    return laws.Table(log_weights - _finite_or_one(safe_logsumexp(log_weights))[..., None])
 
 
 def _chance(m: dist.Distribution) -> Pair:
@@ -180,12 +184,12 @@ def _chance(m: dist.Distribution) -> Pair:
 
 
 def _from_logits(logits: ArrayLike) -> Pair:
-    x, is_infinite = _finite(logits), jnp.isinf(logits)
-    log_p = jnp.where(is_infinite, log_of(jnp.greater(logits, 0)), -softplus(-x))
-    return log_p, jnp.where(is_infinite, log_of(jnp.less(logits, 0)), -softplus(x))
+    x, is_infinite = _finite_or_one(logits), jnp.isinf(logits)
+    log_p = jnp.where(is_infinite, safe_log(jnp.greater(logits, 0)), -softplus(-x))
+    return log_p, jnp.where(is_infinite, safe_log(jnp.less(logits, 0)), -softplus(x))
 
 
 def _from_probs(probs: ArrayLike) -> Pair:
     p = jnp.asarray(probs, float)
     p = jnp.where((p >= 0) & (p <= 1), p, 0.5)
-    return log_of(p), jnp.where(p == 1, -jnp.inf, jnp.log1p(-jnp.where(p == 1, 0.0, p)))
+    return safe_log(p), jnp.where(p == 1, -jnp.inf, jnp.log1p(-jnp.where(p == 1, 0.0, p)))

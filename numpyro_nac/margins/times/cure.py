@@ -10,7 +10,7 @@ from numpyro.distributions import Distribution, constraints
 from numpyro_nac.jax_utils.concrete import as_float_array
 from numpyro_nac.margins.inspection import support_bounds
 from numpyro_nac.margins.times import arguments, cured, hazards
-from numpyro_nac.margins.times.time_margin import TimeMargin, between, one_minus_exp
+from numpyro_nac.margins.times.time_margin import TimeMargin, one_minus_exp, support_between
 from numpyro_nac.numerics.logspace import Level
 
 
@@ -43,7 +43,7 @@ class Cure(TimeMargin):
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)
     def support(self) -> constraints.Constraint:
-        return between(support_bounds(self.base)[0], math.inf)
+        return support_between(support_bounds(self.base)[0], math.inf)
 
     @property
     def bases(self) -> list[Distribution]:
@@ -79,7 +79,7 @@ class Cure(TimeMargin):
         time = hazards.time_at(self.base, jnp.where(is_cured, 0.0, log_cumulative + log_stretch))
         return jnp.where(is_cured, jnp.inf, time)
 
-    def time_below(self, q: Array) -> Array:
+    def icdf_unchecked(self, q: Array) -> Array:
         rest = 1 - jnp.asarray(self.share, float)
         time = hazards.inverse_cdf(self.base, jnp.where(q >= rest, 1.0, q / rest))
         return jnp.where(q > 1, jnp.nan, jnp.where(q > rest, jnp.inf, time))

@@ -8,7 +8,7 @@ from numpyro.distributions import Distribution, constraints
 from numpyro_nac.jax_utils.concrete import as_float_array
 from numpyro_nac.margins.inspection import support_bounds
 from numpyro_nac.margins.times import arguments, cured, hazards
-from numpyro_nac.margins.times.time_margin import TimeMargin, between
+from numpyro_nac.margins.times.time_margin import TimeMargin, support_between
 from numpyro_nac.numerics.logspace import Level, log_softplus
 
 
@@ -42,7 +42,7 @@ class ProportionalHazards(TimeMargin):
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)
     def support(self) -> constraints.Constraint:
-        return between(*support_bounds(self.base))
+        return support_between(*support_bounds(self.base))
 
     @property
     def bases(self) -> list[Distribution]:

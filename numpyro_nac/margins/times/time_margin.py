@@ -15,7 +15,7 @@ from numpyro.distributions.util import validate_sample
 
 from numpyro_nac.jax_utils.concrete import as_float_array, is_concrete
 from numpyro_nac.jax_utils.eager import EagerJit
-from numpyro_nac.margins.classes import is_stock
+from numpyro_nac.margins.classes import has_only_library_classes
 from numpyro_nac.margins.hazard_protocol import HazardMargin
 from numpyro_nac.margins.inspection import End, has_valid_parameters
 from numpyro_nac.margins.times.arguments import refuse_entries
@@ -40,7 +40,9 @@ class TimeMargin(HazardMargin):
                 refuse_entries(value, ~(is_in & np.isfinite(value)), label, rule)
         super().validate_args(strict)
 
-    def guarded(self, guard_base: Callable[[Distribution], Distribution]) -> "TimeMargin":
+    def with_safe_parameters(
+        self, guard_base: Callable[[Distribution], Distribution]
+    ) -> "TimeMargin":
         result = copy.copy(self)
         for name, constraint in self.arg_constraints.items():
             if is_concrete(value := getattr(self, name)):
@@ -76,7 +78,7 @@ class TimeMargin(HazardMargin):
     def icdf(self, q: ArrayLike) -> Array:
         return self._evaluate(_icdf, q)
 
-    def time_below(self, q: Array) -> Array:
+    def icdf_unchecked(self, q: Array) -> Array:
         """``icdf``, for valid parameters."""
         return inverse_cdf(self, q)
 
@@ -87,10 +89,12 @@ class TimeMargin(HazardMargin):
     def _evaluate(self, function: Callable[["TimeMargin", Array], Array], x: ArrayLike) -> Array:
         x = as_float_array(x, "value")
         cells = math.prod(np.broadcast_shapes(x.shape, self.batch_shape))
-        return _where_valid(function, self, x, cells=cells, can_flatten=is_stock(self))
+        return _where_valid(
+            function, self, x, cells=cells, can_flatten=has_only_library_classes(self)
+        )
 
 
-def between(low: End, high: End) -> constraints.Constraint:
+def support_between(low: End, high: End) -> constraints.Constraint:
     """The support with these ends."""
     if not (is_concrete(high) and np.all(high == np.inf)):
         return constraints.interval(low, high)
@@ -147,7 +151,7 @@ def _cdf(margin: TimeMargin, time: Array) -> Array:
 
 
 def _icdf(margin: TimeMargin, q: Array) -> Array:
-    return margin.time_below(q)
+    return margin.icdf_unchecked(q)
 
 
 def _time_at(margin: TimeMargin, log_cumulative: Array) -> Array:

@@ -104,7 +104,7 @@ def _of_block(
     log_mass = integrate(generators, boxes, error_scale)
     if not may_cancel(tree, generators):
         return log_mass, jnp.zeros_like(log_mass)
-    rough = integrate(*lax.stop_gradient((generators.roughened(), boxes, error_scale)))
+    rough = integrate(*lax.stop_gradient((generators.with_noise(), boxes, error_scale)))
     return log_mass, lax.stop_gradient(rough - log_mass)
 
 

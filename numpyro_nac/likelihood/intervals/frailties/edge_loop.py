@@ -30,7 +30,7 @@ class Edges(NamedTuple):
     @classmethod
     def of(cls, tree: Tree, generators: NodeGenerators) -> "Edges":
         """``generators`` has the nodes on its first axis."""
-        generators = generators.as_one_group() if generators.are_alike else generators
+        generators = generators.as_one_group() if generators.have_one_formula else generators
         below, above = np.arange(1, tree.num_nodes), np.array(tree.parents[1:])
         pairs = np.take(generators.group_of, np.stack([above, below], axis=1))
         _, firsts, kinds = np.unique(pairs, axis=0, return_index=True, return_inverse=True)
