@@ -30,6 +30,7 @@ from numpyro_nac.generators.families import (
 from numpyro_nac.generators.nesting import check_nesting
 from numpyro_nac.generators.neural.neural_family import NeuralFamily
 from numpyro_nac.inference.mle import fit_mle
+from numpyro_nac.inference.posterior import Posterior
 from numpyro_nac.inference.sharding import shard_rows
 from numpyro_nac.margins.times import Cure, PiecewiseExponential, ProportionalHazards, SplineHazard
 from numpyro_nac.migration import forward_release_modules
@@ -60,6 +61,7 @@ __all__ = [
     "NestingTransform",
     "NeuralFamily",
     "PiecewiseExponential",
+    "Posterior",
     "ProportionalHazards",
     "SplineHazard",
     "TerminalEvent",

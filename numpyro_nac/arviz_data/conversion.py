@@ -39,7 +39,7 @@ from numpyro_nac.inference.model.sites import (
 )
 from numpyro_nac.inference.model.weights import weight
 from numpyro_nac.inference.reading.latents import differs
-from numpyro_nac.inference.reading.reader import Fit, Posterior, model_of, read_fit
+from numpyro_nac.inference.reading.reader import Fit, FitDraws, model_of, read_fit
 from numpyro_nac.inference.reading.stored import call_attributes
 from numpyro_nac.inference.reading.unrecorded import refuse_forgotten_arguments
 from numpyro_nac.jax_utils.concrete import is_concrete
@@ -119,7 +119,7 @@ def to_arviz(
     # An MCMC has stored its deterministic sites, so only the other groups need every latent.
     is_mcmc, first = posterior.kind == "mcmc", posterior.draw(0)
     needs_replay = bool(log_likelihood or has_prior or has_predictive or not is_mcmc)
-    trace_at = partial(Posterior.trace, needs_every_latent=needs_replay)
+    trace_at = partial(FitDraws.trace, needs_every_latent=needs_replay)
     watch = KeyWatch(posterior.model.fn)
     trace = trace_at(_with(posterior, fn=watch), first, check_shapes=posterior.kind == "draws")
     observed = observed_sites(trace)
@@ -195,7 +195,7 @@ def _is_one_array(site: Site) -> bool:
     return jax.tree_util.all_leaves([site["value"]])
 
 
-def _with(posterior: Posterior, **changes: Any) -> Posterior:
+def _with(posterior: FitDraws, **changes: Any) -> FitDraws:
     return replace(posterior, model=replace(posterior.model, **changes))
 
 
@@ -212,7 +212,7 @@ def _without_latent_cells(first: np.ndarray, last: np.ndarray) -> np.ndarray:
 
 
 def _replay(
-    posterior: Posterior,
+    posterior: FitDraws,
     key: jax.Array,
     trace: Mapping[str, Site],
     derived: Collection[str],
@@ -243,7 +243,7 @@ def _replay(
     return map_draws(evaluate, draws, len(posterior), count_cells(trace))
 
 
-def _refuse_one_point(posterior: Posterior) -> None:
+def _refuse_one_point(posterior: FitDraws) -> None:
     draws = posterior.draws.values()
     if posterior.kind == "svi" and len(posterior) > 1 and all((x == x[0]).all() for x in draws):
         raise ValueError(

@@ -25,7 +25,7 @@ from numpyro_nac.inference.model.replay import (
 from numpyro_nac.inference.model.sites import has_data, row_shape
 from numpyro_nac.inference.model.weights import weight
 from numpyro_nac.inference.reading.joints import FittedJoint
-from numpyro_nac.inference.reading.reader import Posterior
+from numpyro_nac.inference.reading.reader import FitDraws
 
 # These draw complete values, and do not know when follow-up would have ended.
 _CENSORED = (
@@ -47,7 +47,7 @@ class Predictive(NamedTuple):
 
 
 def draw_predictive(
-    posterior: Posterior,
+    posterior: FitDraws,
     key: jax.Array,
     trace: Mapping[str, Site],
     sites: Sequence[str],

@@ -26,7 +26,7 @@ from numpyro_nac.inference.reading.joints import (
     refuse_nan,
 )
 from numpyro_nac.inference.reading.latents import settle
-from numpyro_nac.inference.reading.reader import Fit, Posterior, read_fit
+from numpyro_nac.inference.reading.reader import Fit, FitDraws, read_fit
 from numpyro_nac.jax_utils.eager import jit_for
 from numpyro_nac.margins.classes import is_numpyros, parts
 
@@ -89,7 +89,7 @@ def posterior_joint(
     return joint
 
 
-def _around_estimates(fit: MLEFit, point: Posterior, count: int, key: Array) -> Posterior:
+def _around_estimates(fit: MLEFit, point: FitDraws, count: int, key: Array) -> FitDraws:
     """Replace a maximum-likelihood fit's one point by draws from its sampling distribution."""
     model = point.model
     draws = normal_draws(fit, model.args, model.kwargs, count, key)

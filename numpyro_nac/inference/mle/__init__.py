@@ -12,11 +12,11 @@ import numpy as np
 
 from numpyro_nac.inference.mle.errors import sandwich_errors, standard_errors
 from numpyro_nac.inference.mle.likelihood import Likelihood
-from numpyro_nac.inference.mle.line_labels import entry_labels
-from numpyro_nac.inference.mle.result import MLEFit, call_of, normal_draws, shown_sites
+from numpyro_nac.inference.mle.result import MLEFit, call_of, normal_draws
 from numpyro_nac.inference.mle.search import find_start, maximise
 from numpyro_nac.inference.mle.uncertainty import measure_uncertainty
 from numpyro_nac.inference.model.call import remember_call
+from numpyro_nac.inference.model.line_labels import entry_labels, shown_sites
 from numpyro_nac.inference.model.sites import is_derived
 from numpyro_nac.inference.model.weights import count_rows, with_readable_weights
 from numpyro_nac.jax_utils.concrete import is_double
@@ -88,7 +88,7 @@ def fit_mle(
     values = {
         name: found[name] for name in likelihood.sites if name in [*likelihood.slices, *derived]
     }
-    labels = entry_labels(likelihood, values)
+    labels = entry_labels(lambda: likelihood.trace_with(values), values)
     params = {name: values[name] for name in likelihood.slices}
     shown = shown_sites(params, {name: values[name] for name in derived})
     errors, slopes, problems, converged = standard_errors(

@@ -16,12 +16,12 @@ import numpy as np
 from numpyro_nac.inference.mle.corrections import HIGHEST_LEVEL, USUAL_SCORE, normal_score
 from numpyro_nac.inference.mle.uncertainty import Uncertainty, Weights, wald_limit
 from numpyro_nac.inference.model.call import Call
+from numpyro_nac.inference.model.line_labels import shown_sites
 from numpyro_nac.inference.model.replay import Arrays, Program
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_MOST_DERIVED_SHOWN = 30
 # Wald's interval is kept if its 95% limits are within this many standard errors of the profile's.
 _CLOSE_TO_PROFILE = 0.1
 _WEIGHTS_NOTES = {
@@ -34,11 +34,6 @@ _WEIGHTS_NOTES = {
         "sandwich's, AIC allows for the weights, and there is no BIC."
     ),
 }
-
-
-def shown_sites(params: Arrays, derived: Arrays) -> list[str]:
-    """The sites in a summary or a table. A large deterministic one is for rows, as a rule."""
-    return [*params, *(name for name, x in derived.items() if x.size <= _MOST_DERIVED_SHOWN)]
 
 
 @dataclass(frozen=True, repr=False, eq=False)

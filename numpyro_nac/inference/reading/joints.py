@@ -27,7 +27,7 @@ from numpyro_nac.inference.model.replay import Arrays, Site, count_cells, is_lat
 from numpyro_nac.inference.model.sites import has_data
 from numpyro_nac.inference.model.weights import weight
 from numpyro_nac.inference.reading import latents
-from numpyro_nac.inference.reading.reader import Fit, Posterior, read_fit
+from numpyro_nac.inference.reading.reader import Fit, FitDraws, read_fit
 from numpyro_nac.jax_utils.eager import jit_for
 
 
@@ -59,7 +59,7 @@ class FittedJoint:
 
     def __init__(
         self,
-        fit: Fit | Posterior,
+        fit: Fit | FitDraws,
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
         site: str | None,

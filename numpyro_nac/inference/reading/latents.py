@@ -14,15 +14,15 @@ from numpyro.ops.provenance import eval_provenance
 
 from numpyro_nac.inference.model.replay import Site, is_joint, is_latent, layers, scan_step
 from numpyro_nac.inference.model.sites import is_imputed, row_shape
-from numpyro_nac.inference.reading.reader import Posterior
+from numpyro_nac.inference.reading.reader import FitDraws
 from numpyro_nac.inference.reading.unrecorded import refuse_forgotten_arguments
 
 Trace = Mapping[str, Site]
 
 
 def settle(
-    posterior: Posterior, site: str | None, *, needs_value: bool, can_redraw: bool
-) -> tuple[Posterior, Trace, str]:
+    posterior: FitDraws, site: str | None, *, needs_value: bool, can_redraw: bool
+) -> tuple[FitDraws, Trace, str]:
     """The posterior made ready for these rows, its first trace, and the name of the joint's site.
 
     A site without suitable draws is harmless if the joint does not depend on it, as with latent
@@ -82,7 +82,7 @@ def refuse_other_rows(trace: Trace) -> None:
             )
 
 
-def later_traces(posterior: Posterior) -> list[Trace]:
+def later_traces(posterior: FitDraws) -> list[Trace]:
     """The middle draw's and the last's, under the first's random numbers."""
     positions = {len(posterior) // 2, len(posterior) - 1} - {0}
     return [posterior.trace(posterior.draw(position)) for position in positions]
@@ -93,7 +93,7 @@ def differs(first: Any, second: Any) -> np.ndarray:
     return (first != second) & ~(np.isnan(first) & np.isnan(second))
 
 
-def _reaches(posterior: Posterior, names: list[str], argument: str, default: Any) -> bool:
+def _reaches(posterior: FitDraws, names: list[str], argument: str, default: Any) -> bool:
     """Say whether one of the model's arguments may affect these sites, at a given draw.
 
     It is possible to rule that out only for a plain number, such as a weight or a prior's scale.
@@ -114,7 +114,7 @@ def _reaches(posterior: Posterior, names: list[str], argument: str, default: Any
 
 
 def _sources(
-    posterior: Posterior, trace: Trace, name: str, lacking: list[str], needs_value: bool
+    posterior: FitDraws, trace: Trace, name: str, lacking: list[str], needs_value: bool
 ) -> dict[str, set[str]]:
     """For the joint's site and each lacking one, the lacking sites that it is computed from."""
     ready = replace(posterior, unused=frozenset([name] if is_latent(trace[name]) else []))

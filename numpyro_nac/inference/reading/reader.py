@@ -34,16 +34,19 @@ from numpyro_nac.inference.model.replay import (
     value_shape,
 )
 from numpyro_nac.inference.model.sites import is_imputed, stand_in
+from numpyro_nac.inference.posterior import Posterior, remembered_call
 from numpyro_nac.inference.reading.sample_stats import sample_stats
 from numpyro_nac.inference.reading.stored import is_arviz, read_stored, stored_call, variable_names
 from numpyro_nac.inference.reading.unreadable import refuse_unreadable
 
-Fit: TypeAlias = MCMC | tuple[SVI, SVIRunResult] | MLEFit | tuple[Model, Mapping[str, Any]]
+Fit: TypeAlias = (
+    Posterior | MCMC | tuple[SVI, SVIRunResult] | MLEFit | tuple[Model, Mapping[str, Any]]
+)
 Kind: TypeAlias = Literal["mcmc", "svi", "mle", "draws"]
 
 
 @dataclass(frozen=True)
-class Posterior:
+class FitDraws:
     """Draws on one leading axis, chain after chain, and the model that they belong to.
 
     A maximum-likelihood estimate is a single draw.
@@ -65,7 +68,7 @@ class Posterior:
     def draw(self, index: int) -> Arrays:
         return {name: values[index] for name, values in self.draws.items()}
 
-    def thinned(self, most: int) -> Posterior:
+    def thinned(self, most: int) -> FitDraws:
         """At most this many draws, evenly spaced over all the chains."""
         kept = np.linspace(0, len(self) - 1, min(len(self), most)).round().astype(int)
         draws = {name: values[kept] for name, values in self.draws.items()}
@@ -142,6 +145,8 @@ def model_of(fit: Fit) -> Model | None:
     match fit:
         case MLEFit() if call := call_of(fit):
             return _with_call(fit.model, call)
+        case Posterior() if call := remembered_call(fit):
+            return _with_call(fit.model, call)
         case MCMC():
             return getattr(fit.sampler, "model", None)
         case (SVI() as svi, _):
@@ -161,7 +166,7 @@ def _with_call(model: Model, call: Call) -> Model:
 
 
 def read_fit(
-    fit: Fit | Posterior,
+    fit: Fit | FitDraws,
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
     num_samples: int,
@@ -169,7 +174,7 @@ def read_fit(
     *,
     caller: str,
     options: Mapping[str, object],
-) -> Posterior:
+) -> FitDraws:
     """Any finished fit. Anything else is an error, as are arguments that its model cannot take.
 
     Args:
@@ -187,8 +192,10 @@ def read_fit(
         return bind_model(model, args, kwargs, caller, options, call)
 
     match fit:
-        case Posterior():
+        case FitDraws():
             return fit
+        case Posterior():
+            return _read_posterior(fit, bind(fit.model, remembered_call(fit)))
         case MCMC():
             posterior = _read_mcmc(fit, bind(_model_of_finished(fit)))
         case (SVI() as svi, result) if hasattr(result, "losses"):
@@ -204,7 +211,7 @@ def read_fit(
             call = call_of(fit) if isinstance(fit, MLEFit) else None
             program = replace(bind(model, call), params=params, in_data_order=True)
             point = {name: np.asarray(value)[None] for name, value in params.items()}
-            return Posterior("mle", program, point, (1, 1), unchecked_fit=None if call else fit)
+            return FitDraws("mle", program, point, (1, 1), unchecked_fit=None if call else fit)
         case _:
             raise TypeError(_why_no_fit(fit))
     refuse_unreadable(fit, posterior)
@@ -234,7 +241,15 @@ def _model_of_finished(mcmc: MCMC) -> Model:
     return mcmc.sampler.model
 
 
-def _read_mcmc(mcmc: MCMC, model: Program) -> Posterior:
+def _read_posterior(fit: Posterior, model: Program) -> FitDraws:
+    """Read a result of ``fit_nuts`` or ``fit_svi``, which has its deterministic sites already."""
+    chains, length = next(iter(fit.draws.values())).shape[:2]
+    flat = {name: x.reshape(chains * length, *x.shape[2:]) for name, x in fit.draws.items()}
+    model = replace(model, params=fit.params, has_one_key=True, in_data_order=True)
+    return FitDraws("mcmc", model, flat, (chains, length), fit.sample_stats)
+
+
+def _read_mcmc(mcmc: MCMC, model: Program) -> FitDraws:
     draws = jax.device_get(mcmc.get_samples(group_by_chain=True))
     chains, length = jax.tree.leaves(draws)[0].shape[:2]
     flat = {
@@ -243,12 +258,12 @@ def _read_mcmc(mcmc: MCMC, model: Program) -> Posterior:
         if isinstance(values, np.ndarray)
     }
     model, stats = replace(model, has_one_key=True), sample_stats(mcmc, (chains, length))
-    return Posterior("mcmc", model, flat, (chains, length), stats, unchecked_fit=mcmc)
+    return FitDraws("mcmc", model, flat, (chains, length), stats, unchecked_fit=mcmc)
 
 
 def _read_svi(
     svi: SVI, result: SVIRunResult, model: Program, count: int, key: jax.Array
-) -> Posterior:
+) -> FitDraws:
     params = {**result.params, **(getattr(result.state, "mutable_state", None) or {})}
     model = replace(model, params=params)
     guide = replace(model, fn=svi.guide)
@@ -264,20 +279,20 @@ def _read_svi(
         if isinstance(part, AutoLaplaceApproximation):  # calling it gives only the mode
             part_key = jax.random.fold_in(key, count + index)
             draws |= part.sample_posterior(part_key, result.params, sample_shape=(count,))
-    return Posterior("svi", model, jax.device_get(draws), (1, count), unchecked_fit=svi)
+    return FitDraws("svi", model, jax.device_get(draws), (1, count), unchecked_fit=svi)
 
 
-def _read_draws(model: Program, given: Mapping[str, ArrayLike]) -> Posterior:
+def _read_draws(model: Program, given: Mapping[str, ArrayLike]) -> FitDraws:
     draws = {name: np.atleast_1d(values) for name, values in given.items()}
     if len(lengths := {len(values) for values in draws.values()}) > 1 or 0 in lengths:
         raise ValueError(
             f"The sites have {sorted(lengths)} draws. Give each the same number, at least one, on "
             "a leading axis."
         )
-    return Posterior("draws", model, draws, (1, max(lengths, default=1)))
+    return FitDraws("draws", model, draws, (1, max(lengths, default=1)))
 
 
-def _read_arviz(model: Program, data: Any) -> Posterior:
+def _read_arviz(model: Program, data: Any) -> FitDraws:
     stored = read_stored(data)
 
     def latent(site: Site) -> jax.Array:
@@ -304,7 +319,7 @@ def _read_arviz(model: Program, data: Any) -> Posterior:
         refuse_misaligned({"The model's tree": ours, "the ArviZ data": theirs})
     params = {name: params[name] for name in fitted if name in params}
     model = replace(model, params=params, has_one_key=is_mcmc)
-    return Posterior("draws", model, draws, stored.shape, stored.stats)
+    return FitDraws("draws", model, draws, stored.shape, stored.stats)
 
 
 def _wrong_shape(site: Site, found: tuple[int, ...]) -> str | None:

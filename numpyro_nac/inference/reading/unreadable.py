@@ -16,10 +16,10 @@ from numpyro_nac.inference.model.sites import differing_sites
 from numpyro_nac.inference.reading.unrecorded import last_state
 
 if TYPE_CHECKING:
-    from numpyro_nac.inference.reading.reader import Posterior
+    from numpyro_nac.inference.reading.reader import FitDraws
 
 
-def refuse_unreadable(fit: object, posterior: Posterior) -> None:
+def refuse_unreadable(fit: object, posterior: FitDraws) -> None:
     """Raise an error if running the model at the draws would not repeat what was fitted."""
     trace, faults = posterior.survey()
     usable = replace(posterior, unused=frozenset(faults))
@@ -39,7 +39,7 @@ def _refuse_reversed_scans(trace: Mapping[str, Site]) -> None:
             )
 
 
-def _refuse_random_params(posterior: Posterior, trace: Mapping[str, Site]) -> None:
+def _refuse_random_params(posterior: FitDraws, trace: Mapping[str, Site]) -> None:
     """A sampler holds a ``param`` at its initial value, and does not store that value."""
     draw = posterior.draw(0)
     unknown = [
@@ -67,7 +67,7 @@ def _refuse_random_params(posterior: Posterior, trace: Mapping[str, Site]) -> No
         )
 
 
-def _refuse_stale_bounds(mcmc: MCMC, posterior: Posterior, trace: Mapping[str, Site]) -> None:
+def _refuse_stale_bounds(mcmc: MCMC, posterior: FitDraws, trace: Mapping[str, Site]) -> None:
     """NumPyro maps each draw onto the support it found at the start, unless it sees that move.
 
     It sees only the simplest bounds move, and never those of a joint distribution's margins.
