@@ -411,7 +411,8 @@ def test_refusals(arguments, options, message):
 
 
 def test_impossible_data_are_refused():
-    with pytest.warns(UserWarning, match="support"), pytest.raises(ValueError, match="'y' gives"):
+    message = f"'y' has the log density nan in row {len(Y)}"
+    with pytest.warns(UserWarning, match="support"), pytest.raises(ValueError, match=message):
         nac.fit_mle(normal, np.append(Y, np.nan))
 
 

@@ -78,7 +78,7 @@ def fit_mle(
     likelihood = Likelihood(model, args, kwargs, init_values or {})
     start = find_start(likelihood, init_values or {})
     if likelihood.loss_and_gradient(start)[0] == math.inf:
-        raise ValueError(_why_no_start(likelihood, start))
+        raise ValueError(likelihood.explain_start(start))
     start = likelihood.drop_idle_fillers(start)
     with np.errstate(all="ignore"):  # a probe may overflow, and is then simply rejected
         maximum = maximise(likelihood, start, max_steps)
@@ -120,15 +120,4 @@ def fit_mle(
         _labels=labels,
         _call=remember_call(model, args, kwargs, likelihood.sites),
         _uncertainty=uncertainty,
-    )
-
-
-def _why_no_start(likelihood: Likelihood, start: np.ndarray) -> str:
-    # Outside jit, a distribution that can name the faulty cell raises or warns here.
-    terms = {name: term.sum() for name, term in likelihood.terms(start).items()}
-    faults = [f"{name!r} gives {term}" for name, term in terms.items() if not np.isfinite(term)]
-    cause = f"site {', and '.join(faults)}" if faults else "its gradient is not"
-    return (
-        f"The log-likelihood must be finite where the search starts, but {cause}. Look for NaN or "
-        "impossible values in the data, or pass init_values under which every row is possible."
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,6 +20,7 @@ from numpyro_nac.inference.mle.free_parameters import (
     trace_parameters,
 )
 from numpyro_nac.inference.mle.row_terms import terms_by_row
+from numpyro_nac.inference.model.bad_start import explain_bad_start
 from numpyro_nac.inference.model.replay import Arrays, Program, Site, count_cells
 from numpyro_nac.inference.model.sites import is_derived, is_imputed, is_term, stand_in
 from numpyro_nac.jax_utils.eager import jit_for
@@ -75,7 +77,10 @@ class Likelihood:
             # A fault of the data is raised again here.
             for name in self._places.keys() - init_values.keys():
                 self.guess[self._places[name]] = 0.0
-            self.sites = self.trace_with(self.values(self.guess))
+            try:
+                self.sites = self.trace_with(self.values(self.guess))
+            except ValueError as error:
+                raise ValueError(self.explain_start(self.guess)) from error
         if unknown := [name for name in init_values if name not in self._guesses]:
             derived = [name for name, site in self.sites.items() if site["type"] == "deterministic"]
             if unknown := [name for name in unknown if name not in derived]:
@@ -104,6 +109,15 @@ class Likelihood:
         self._scores: Arrays = {}
         cells = sum(np.size(site["value"]) for site in self.sites.values() if is_term(site))
         self._is_small = 0 < cells <= _FEW_CELLS
+
+    def explain_start(self, x: np.ndarray) -> str:
+        """Return the message for a start at which the log-likelihood or its gradient fails."""
+        found = self.values(x)
+        # A discrete value that obs_mask adds has been made a float, so it is left to be filled in.
+        values = {name: found[name] for name in self.slices if not name.endswith("_unobserved")}
+        program = replace(self._program, in_data_order=True)
+        cause = explain_bad_start(program, values, with_priors=False)
+        return f"The search for a maximum cannot start. {cause}"
 
     def terms(self, x: np.ndarray | jax.Array) -> dict[str, jax.Array]:
         """The log-likelihood of each observed site and factor by row, from all the free numbers."""

@@ -1,0 +1,50 @@
+"""Convert the arrays among a model's arguments, and leave the other arguments as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+
+from numpyro_nac.jax_utils.concrete import AnyArray, is_concrete
+
+T = TypeVar("T")
+
+
+def gather_shards(arguments: T) -> T:
+    """Replace each array that lies on a device mesh by an ordinary array with all of its rows.
+
+    The result can be read in full, and used with no mesh. If an array is spread over several
+    processes, all of them must make this call together.
+    """
+
+    def gather(array: AnyArray) -> AnyArray:
+        if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
+            return array
+        if isinstance(array.sharding, jax.sharding.SingleDeviceSharding):
+            return array
+        rows = array if is_concrete(array) else multihost_utils.process_allgather(array, tiled=True)
+        with jax.set_mesh(None):
+            return jnp.asarray(np.asarray(rows))
+
+    return _map_arrays(gather, arguments)
+
+
+def _map_arrays(function: Callable[[AnyArray], AnyArray], value: Any) -> Any:
+    """Apply a function to an array, or to each array inside nested dicts, lists and tuples.
+
+    ``jax.tree.map`` would sort a dict's keys, and a model may depend on their order.
+    """
+    if isinstance(value, np.ndarray | jax.Array):
+        return function(value)
+    if type(value) is dict:
+        return {key: _map_arrays(function, part) for key, part in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_map_arrays(function, part) for part in value)
+    if isinstance(value, tuple) and hasattr(value, "_make"):  # a named tuple
+        return value._make(_map_arrays(function, part) for part in value)
+    return value
