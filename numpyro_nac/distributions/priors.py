@@ -14,26 +14,33 @@ from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import validate_sample
 
-from numpyro_nac.distributions.transforms import Coordinate, Nested, sum_from_root, tau_by_distance
+from numpyro_nac.distributions.transforms import (
+    Coordinate,
+    Nested,
+    Tied,
+    sum_from_root,
+    tau_by_distance,
+)
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.jax_utils.concrete import is_double
 from numpyro_nac.jax_utils.eager import eager_jit
 from numpyro_nac.tree import Tree, depths
 
 
-def nesting_prior(tree: Tree, family: type[Generator]) -> Distribution:
+def nesting_prior(tree: Tree, family: type[Generator], tied: Tied = None) -> Distribution:
     """A weakly informative prior on the parameters of ``family`` that nest validly in ``tree``.
 
     It is set on Kendall's scale, so it means the same for every family. Each node takes a
     Beta(1, levels + 1) share of the tau that its parent leaves, where ``levels`` counts the nodes
     on the longest path through it. A family with several parameters gets a trailing axis for them.
+    With ``tied="depth"`` the nodes of one depth have the same parameters.
 
     >>> from numpyro_nac import BB1, Clayton, Tree
     >>> tree = Tree([[0, 1], [2, 3]])
     >>> nesting_prior(tree, Clayton).event_shape, nesting_prior(tree, BB1).event_shape
     ((3,), (3, 2))
     """
-    return _NestingPrior(tree, family)
+    return _NestingPrior(tree, family, tied)
 
 
 class _Height(NamedTuple):
@@ -59,15 +66,16 @@ class _NestingPrior(Distribution):
     share is Beta(1, rate).
     """
 
-    pytree_aux_fields = ("tree", "family")
+    pytree_aux_fields = ("tree", "family", "tied")
+    tied: Tied = None  # for pickles from before it was an argument
 
-    def __init__(self, tree: Tree, family: Any) -> None:
-        self.tree, self.family = tree, family
-        super().__init__(event_shape=Nested(tree, family).event_shape)
+    def __init__(self, tree: Tree, family: Any, tied: Tied = None) -> None:
+        self.tree, self.family, self.tied = tree, family, tied
+        super().__init__(event_shape=Nested(tree, family, tied).event_shape)
 
     @constraints.dependent_property(is_discrete=False)
     def support(self) -> Nested:
-        return Nested(self.tree, self.family)
+        return Nested(self.tree, self.family, self.tied)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         cells = math.prod(sample_shape) * self.tree.num_nodes
@@ -81,13 +89,14 @@ class _NestingPrior(Distribution):
 
     def _rates(self, coordinate: Coordinate) -> np.ndarray:
         """One more than the steps on the longest path through each node: depth adds no strength."""
-        below = np.zeros(self.tree.num_nodes)
-        for node in range(self.tree.num_nodes - 1, 0, -1):
-            parent = self.tree.parents[node]
+        tree = self.support.free_tree
+        below = np.zeros(tree.num_nodes)
+        for node in range(tree.num_nodes - 1, 0, -1):
+            parent = tree.parents[node]
             below[parent] = max(below[parent], below[node] + 1)
-        levels = depths(self.tree) + below + 1
+        levels = depths(tree) + below + 1
         steps = sum(1 if other.is_shared else levels for other in self.support.coordinates)
-        return (steps + np.ones_like(levels))[: coordinate.size(self.tree)]
+        return (steps + np.ones_like(levels))[: coordinate.size(tree)]
 
     def _height(self, coordinate: Coordinate) -> _Height:
         family, exact = self.family, self.family.prior_scales.get(coordinate.name)
@@ -114,20 +123,20 @@ def _sample(prior: _NestingPrior, key: Array, sample_shape: tuple[int, ...]) -> 
         steps = jax.random.exponential(key, (*sample_shape, len(rates))) / rates
         # Keep tau a share of sqrt(eps) from both ends of its range, where theta may be invalid.
         limit = -math.log(jnp.finfo(steps.dtype).eps) / 2
-        heights = jnp.clip(sum_from_root(steps, prior.tree), math.exp(-limit), limit)
+        heights = jnp.clip(sum_from_root(steps, nested.free_tree), math.exp(-limit), limit)
         values.append(prior._height(coordinate).inverse(heights))
     return nested.assemble(values)
 
 
 @eager_jit()
 def _log_prob(prior: _NestingPrior, parts: list[Array], is_valid: Array) -> Array:
-    total = jnp.zeros(())
-    for coordinate, values in zip(prior.support.coordinates, parts, strict=True):
+    nested, total = prior.support, jnp.zeros(())
+    for coordinate, values in zip(nested.coordinates, parts, strict=True):
         rates = prior._rates(coordinate)
-        free = jnp.asarray(values[..., : len(rates)])
+        free = jnp.asarray(nested.free_values(coordinate, values))
         heights, log_slopes = prior._height(coordinate).with_log_slope(free)
         # A height counts for its own step, and against each of its children's.
-        parents = np.array(prior.tree.parents[1 : len(rates)], int)
+        parents = np.array(nested.free_tree.parents[1 : len(rates)], int)
         weights = rates - np.bincount(parents, rates[1:], len(rates))
         total += jnp.sum(np.log(rates) - weights * heights + log_slopes, axis=-1)
     return jnp.where(is_valid & jnp.isfinite(total), total, -jnp.inf)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,8 @@ from numpyro_nac.tree import Tree, depths, require_tree
 
 # Empirical: up to this many nodes, a mask of each one's ancestors compiles to less than indices do.
 _FEW_NODES = 16
+
+Tied = Literal["depth"] | None
 
 
 class Coordinate(NamedTuple):
@@ -97,10 +99,33 @@ class Coordinate(NamedTuple):
 class _OnTree:
     """What is defined by a tree and a family alone, and so is static under ``jit``."""
 
-    def __init__(self, tree: Tree, family: type[Generator]) -> None:
+    tied: Tied = None  # for pickles from before it was an argument
+
+    def __init__(self, tree: Tree, family: type[Generator], tied: Tied = None) -> None:
         require_tree(tree)
-        self.tree, self.family = tree, family
+        if not (tied is None or (isinstance(tied, str) and tied == "depth")):
+            raise ValueError(
+                f"tied is {tied!r:.80}. Pass 'depth' to give the nodes of one depth the same "
+                "parameters, or None to give each node its own."
+            )
+        self.tree, self.family, self.tied = tree, family, tied
         self.coordinates = _coordinates(tree, family)
+
+    @property
+    def free_tree(self) -> Tree:
+        """The tree whose nodes each have their own parameters: a chain if depths are tied."""
+        if not self.tied:
+            return self.tree
+        chain: list[Any] = [0]
+        for leaf in range(1, depths(self.tree).max() + 1):
+            chain = [leaf, chain]
+        return Tree(chain)
+
+    def free_values(self, coordinate: Coordinate, values: Any) -> Any:
+        """From one parameter's values at every node, select the one or more that are free."""
+        if self.tied:
+            values = values[..., np.unique(depths(self.tree), return_index=True)[1]]
+        return values[..., : coordinate.size(self.free_tree)]
 
     @property
     def event_shape(self) -> tuple[int, ...]:
@@ -114,20 +139,22 @@ class _OnTree:
         return [array] if count == 1 else [array[..., index] for index in range(count)]
 
     def assemble(self, free: list[Array]) -> Array:
-        values = [
-            c.undo_rounding(v, self.tree) for c, v in zip(self.coordinates, free, strict=True)
-        ]
+        tree = self.free_tree
+        values = [c.undo_rounding(v, tree) for c, v in zip(self.coordinates, free, strict=True)]
+        if self.tied:
+            values = [by_depth[..., depths(self.tree)] for by_depth in values]
         return values[0] if len(values) == 1 else jnp.stack(values, axis=-1)
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return (), ((), {"tree": self.tree, "family": self.family, "coordinates": self.coordinates})
+        names = "tree", "family", "tied", "coordinates"
+        return (), ((), {name: getattr(self, name) for name in names})
 
     def eq(self, other: object, static: bool = False) -> bool:
         is_alike = isinstance(other, _OnTree) and type(other) is type(self)
         return is_alike and self.tree_flatten() == other.tree_flatten()  # type: ignore[attr-defined]
 
     def __hash__(self) -> int:
-        return hash((self.tree, self.family))
+        return hash((self.tree, self.family, self.tied))
 
 
 class Nested(_OnTree, constraints.Constraint):
@@ -144,10 +171,13 @@ class Nested(_OnTree, constraints.Constraint):
             values = without_gradient(values)
             is_ordered = coordinate.is_ordered(values[..., parents], values)
             is_valid &= (coordinate.allowed.contains(values) & is_ordered).all(axis=-1)
+            if self.tied and not coordinate.is_shared:
+                by_depth = self.free_values(coordinate, values)
+                is_valid &= (by_depth[..., depths(self.tree)] == values).all(axis=-1)
         return is_valid
 
     def feasible_like(self, prototype: ArrayLike) -> Array:
-        transform = NestingTransform(self.tree, self.family)
+        transform = NestingTransform(self.tree, self.family, self.tied)
         return transform(jnp.zeros(transform.inverse_shape(jnp.shape(prototype))))
 
     def __repr__(self) -> str:
@@ -161,6 +191,7 @@ class NestingTransform(_OnTree, Transform):
     Where theta is bounded, as for AMH, that sum is its odds. A family with several parameters
     takes their free numbers one after the other, and gives a trailing axis: BB1 maps its one theta
     and then each node's delta, ``num_nodes + 1`` numbers, to the shape ``(num_nodes, 2)``.
+    With ``tied="depth"`` it takes a number for each depth in place of one for each node.
 
     >>> from numpyro_nac import Gumbel, Tree
     >>> NestingTransform(Tree([0, [1, 2]]), Gumbel)(jnp.zeros(2)).tolist()
@@ -171,7 +202,7 @@ class NestingTransform(_OnTree, Transform):
 
     @property
     def codomain(self) -> constraints.Constraint:
-        return Nested(self.tree, self.family)
+        return Nested(self.tree, self.family, self.tied)
 
     def __call__(self, x: ArrayLike) -> Array:
         free = self._free(x)
@@ -191,24 +222,23 @@ class NestingTransform(_OnTree, Transform):
         return (*shape[:-1], *self.event_shape)
 
     def inverse_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        size = sum(coordinate.size(self.tree) for coordinate in self.coordinates)
+        size = sum(coordinate.size(self.free_tree) for coordinate in self.coordinates)
         return (*shape[: -len(self.event_shape)], size)
 
     def _free(self, x: ArrayLike) -> Any:
-        return _with_shape(x, self.inverse_shape(self.event_shape), self.tree)
+        return _with_shape(x, self.inverse_shape(self.event_shape), self.tree, self.tied)
 
     def _distances(self, x: ArrayLike) -> list[tuple[Coordinate, Array]]:
         free = jnp.asarray(x)
         # Neither 0 nor inf is a valid step. The fourth root leaves room for sums and products.
         limit = math.log(jnp.finfo(free.dtype).max) / 4
-        ends = np.cumsum([coordinate.size(self.tree) for coordinate in self.coordinates])
+        ends = np.cumsum([coordinate.size(self.free_tree) for coordinate in self.coordinates])
         steps = jnp.split(jnp.exp(jnp.clip(free, -limit, limit)), ends[:-1], axis=-1)
-        return [
-            (c, sum_from_root(s, self.tree)) for c, s in zip(self.coordinates, steps, strict=True)
-        ]
+        totals = [sum_from_root(step, self.free_tree) for step in steps]
+        return list(zip(self.coordinates, totals, strict=True))
 
 
-biject_to.register(Nested, lambda nested: NestingTransform(nested.tree, nested.family))
+biject_to.register(Nested, lambda nested: NestingTransform(nested.tree, nested.family, nested.tied))
 
 
 @eager_jit()
@@ -218,9 +248,9 @@ def _constrain(transform: NestingTransform, x: Array) -> Array:
 
 @eager_jit()
 def _unconstrain(transform: NestingTransform, parameters: Array) -> Array:
-    tree = transform.tree
+    tree = transform.free_tree
     steps = [
-        _less_parents(c.distance(jnp.asarray(values[..., : c.size(tree)])), tree)
+        _less_parents(c.distance(jnp.asarray(transform.free_values(c, values))), tree)
         for c, values in zip(transform.coordinates, transform.split(parameters), strict=True)
     ]
     return jnp.log(jnp.concatenate(steps, axis=-1))
@@ -322,11 +352,11 @@ def _range(family: type[Generator], constraint: constraints.Constraint) -> Range
     return Range(low, high, includes_low=math.isfinite(low) and bool(constraint(low)))
 
 
-def _with_shape(values: ArrayLike, shape: tuple[int, ...], tree: Tree) -> Any:
+def _with_shape(values: ArrayLike, shape: tuple[int, ...], tree: Tree, tied: Tied = None) -> Any:
     array = as_float_array(values, "The parameters")
     if array.shape[-len(shape) :] != shape:
         raise ValueError(
             f"The parameters have the shape {array.shape}, but for a tree of {tree.num_nodes} "
-            f"node(s) it must end in {shape}."
+            f"node(s){', tied by depth,' if tied else ''} it must end in {shape}."
         )
     return array

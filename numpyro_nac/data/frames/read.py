@@ -8,13 +8,13 @@ import numpy as np
 from narwhals.typing import IntoDataFrame
 
 from numpyro_nac.data.frames import censoring_columns as _censoring
+from numpyro_nac.data.frames.clusters import cluster_layout
 from numpyro_nac.data.frames.covariates import read_covariates
 from numpyro_nac.data.frames.result_arrays import FrameData, named
 from numpyro_nac.data.frames.table import Table, fold, listed
 from numpyro_nac.data.frames.table_layout import (
     Outcomes,
     Source,
-    cluster_layout,
     long_layout,
     wide_layout,
 )
@@ -29,7 +29,7 @@ def from_frame(
     *,
     id: str | None = None,
     outcome: str | None = None,
-    cluster: str | None = None,
+    cluster: str | Sequence[str] | None = None,
     time: Source | None = None,
     value: Source | None = None,
     event: Source | None = None,
@@ -56,8 +56,10 @@ def from_frame(
             table's: sorted if it is long, and in its order if it is wide.
         id: Whose row it is. A long table needs it, and comes back sorted by it.
         outcome: Which outcome a row is for. Giving it says that the table is long.
-        cluster: Which cluster a row is a member of. The result has one row a cluster, sorted. Its
-            members are the columns 0 to m - 1, in the table's order, padded with missing cells.
+        cluster: The column that says which cluster a row is a member of, or a list of such
+            columns with the outermost first, as in ``["centre", "patient"]``. An inner id counts
+            only within its outer cluster. The result has one row for each outermost cluster,
+            sorted, and padded with missing cells. Its ``tree`` has one depth for each name.
         time: Times, which cannot be negative; with ``upper``, their lower bounds. In a wide
             table it defaults to the outcomes' own columns.
         value: Measurements of either sign, in place of ``time``. It is the default if none of
@@ -91,6 +93,8 @@ def from_frame(
             "order. If a column says which member is which, pass it as outcome, and the cluster "
             "as id."
         )
+    if isinstance(cluster, set | frozenset):
+        raise TypeError("cluster is a set, which has no order. Pass a list, outermost first.")
     if cluster is not None and time is None and value is None:
         raise ValueError("With cluster, pass one of time and value, to name the members' column.")
     if outcome is not None and (id is None or (time is None and value is None)):
@@ -115,9 +119,10 @@ def from_frame(
     sources = [main, *(source for source in (event, upper, entry) if source is not None)]
     by_id, by_outcome = _names(covariates), _names(outcome_covariates)
     table, outcomes = Table(frame), _outcomes(columns)
+    tree = columns if isinstance(columns, Tree) else None
     id = None if id is None else str(id)
     if cluster is not None:
-        layout = cluster_layout(table, str(cluster), outcomes, sources)
+        layout = cluster_layout(table, _names(cluster), outcomes, tree, sources)
     elif id is not None and outcome is not None:
         layout = long_layout(table, id, str(outcome), outcomes, sources)
     else:
@@ -150,6 +155,9 @@ def from_frame(
         columns=layout.outcomes,
         id=layout.id,
         covariates=found,
+        table_rows=np.array(layout.rows),
+        inner_ids=layout.inner_ids,
+        _tree=layout.tree or tree,
     )
 
 

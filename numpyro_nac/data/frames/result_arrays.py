@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 import numpy as np
 
 from numpyro_nac.data.frames.censoring_columns import Masks, is_observed
 from numpyro_nac.data.frames.table import listed
 from numpyro_nac.data.frames.table_layout import Outcomes
+from numpyro_nac.tree import Tree
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -27,6 +28,10 @@ class FrameData:
         covariates: ``(n,)`` or ``(n, d)`` arrays by name: floats with NaN where blank, or, for a
             text or categorical column, labels with None. The labels of an ordered column also
             have ``categories`` and ``codes``, and they compare and sort in its order.
+        table_rows: ``(n, d)`` integers: the position of each cell's row in the table, as for
+            ``iloc``, or -1 where the table has no row for the cell.
+        inner_ids: For each name in ``cluster`` after the first, the ``(n, d)`` ids of the cells'
+            clusters at that level, with None in the padding.
     """
 
     value: np.ndarray
@@ -34,6 +39,18 @@ class FrameData:
     columns: Outcomes
     id: np.ndarray
     covariates: dict[str, np.ndarray]
+    table_rows: np.ndarray | None = None  # None in a pickle from before it was kept
+    inner_ids: dict[str, np.ndarray] = field(default_factory=dict)
+    _tree: Tree | None = None
+
+    @property
+    def tree(self) -> Tree:
+        """The clusters' tree, or the ``Tree`` that was passed, or else a flat one of the columns.
+
+        The clusters' tree has one depth for each name in ``cluster``: the root is the outermost
+        cluster, the nodes at depth 1 are its sub-clusters, and so on.
+        """
+        return self._tree or Tree([], cast(Any, self.columns))
 
     def __getitem__(self, rows: int | slice | list[int] | np.ndarray) -> FrameData:
         if isinstance(rows, str | tuple):
@@ -48,10 +65,12 @@ class FrameData:
             masks={name: mask[kept] for name, mask in self.masks.items()},
             id=self.id[kept],
             covariates={name: values[kept] for name, values in self.covariates.items()},
+            table_rows=None if self.table_rows is None else self.table_rows[kept],
+            inner_ids={name: ids[kept] for name, ids in self.inner_ids.items()},
         )
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state)
+        vars(self).update({"inner_ids": {}} | state)
         for array in self.value, *self.masks.values():
             # Older pickles hold their arrays without the names.
             if isinstance(array, NamedArray) and "columns" not in vars(array):

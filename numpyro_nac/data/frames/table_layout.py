@@ -3,13 +3,14 @@
 import functools
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from numpyro_nac.data.frames.table import Table, fold, is_unnamed, listed, warn
+from numpyro_nac.data.frames.table import Table, fold, is_unnamed, listed
 from numpyro_nac.data.frames.typed_columns import Factor, identifiers
+from numpyro_nac.tree import Tree
 
 # A column's name; or, in a wide table, a pattern such as "{}_time" or a mapping by outcome.
 Source = str | Mapping[Any, str]
@@ -26,6 +27,8 @@ class Layout:
     rows: np.ndarray
     keys: tuple[str, ...]  # the columns that say whose row it is
     is_clustered: bool = False  # the ids are clusters, and the outcomes their members
+    tree: Tree | None = None
+    inner_ids: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def noun(self) -> str:
@@ -69,14 +72,14 @@ def long_layout(
 ) -> Layout:
     """One row an id and outcome. Ids are sorted, so the table's order does not matter."""
     for source in sources:
-        if _is_by_outcome(source):
+        if is_by_outcome(source):
             raise ValueError(
                 f"{source!r:.80} names a column for each outcome, as in a wide table, but outcome "
                 "was given, as for a long one. Pass one column's name, or leave outcome out."
             )
     ids, labels = identifiers(table, id), identifiers(table, outcome)
     is_used = (ids.codes >= 0) & (labels.codes >= 0)
-    _refuse_unlabelled(table, ~is_used, [id, outcome], [id, outcome, *map(str, sources)])
+    refuse_unlabelled(table, ~is_used, [id, outcome], [id, outcome, *map(str, sources)])
     outcomes = tuple(labels.levels) if columns is None else columns
     cells = np.where(is_used, ids.codes * len(outcomes) + _positions(labels, outcomes), -1)
     fix = "Keep one row for each, such as the first event."
@@ -86,47 +89,12 @@ def long_layout(
     return Layout(table, ids.level_array(), outcomes, rows, (id, outcome))
 
 
-def cluster_layout(
-    table: Table, cluster: str, columns: Outcomes | None, sources: Sequence[Source]
-) -> Layout:
-    """One row a member. Clusters are sorted, and their members keep the table's order."""
-    for source in filter(_is_by_outcome, sources):
-        raise ValueError(
-            f"{source!r:.80} names a column for each outcome, as in a wide table, but with cluster "
-            "each row is one member. Pass one column's name."
-        )
-    ids = identifiers(table, cluster)
-    _refuse_unlabelled(table, ids.codes < 0, [cluster], [*map(str, sources)])
-    lines = np.flatnonzero(ids.codes >= 0)
-    lines = lines[np.argsort(ids.codes[lines], kind="stable")]
-    sizes = np.bincount(ids.codes[lines])
-    members = tuple(range(sizes.max())) if columns is None else columns
-    if set(members) != set(range(len(members))):
-        raise ValueError(
-            f"The columns are {listed(members)}, but a cluster's members are numbered from 0, as "
-            f"in Tree(range({sizes.max()})). If a column of the table says which member is which, "
-            "pass id and outcome in place of cluster."
-        )
-    if sizes.max() > len(members):
-        raise ValueError(
-            f"Cluster {ids.levels[sizes.argmax()]!r} has {sizes.max():,} members, but there are "
-            f"only {len(members):,} columns. Leave columns out, and build the tree from the "
-            "result, as in Tree(data.columns)."
-        )
-    if sizes.max() == 1 and len(sizes) > 1 and columns is None:
-        warn(f"No two rows share their {cluster!r}, so each cluster has only one member.")
-    rows = np.full((len(sizes), len(members)), -1)
-    rows[np.arange(len(members)) < sizes[:, None]] = lines
-    rows = rows[:, np.array(members, int)]
-    return Layout(table, ids.level_array(), members, rows, (cluster,), is_clustered=True)
-
-
 def wide_layout(
     table: Table, id: str | None, columns: Outcomes | None, sources: list[Source], others: list[str]
 ) -> Layout:
     """One row an id, in the table's order. ``others`` are the covariates, which are no outcomes."""
     outcomes = columns or _wide_outcomes(table, id, sources, others)
-    if not any(map(_is_by_outcome, sources)):
+    if not any(map(is_by_outcome, sources)):
         raise ValueError(
             f"Every outcome would be read from the same column, {sources[0]!r}. For a long table, "
             "pass id and outcome. For a wide one, pass a pattern, as in time='{}_time'. For one "
@@ -137,7 +105,7 @@ def wide_layout(
     if id is not None:
         ids = identifiers(table, id)
         used = [name for source in sources for name in column_names(source, outcomes)]
-        _refuse_unlabelled(table, ids.codes < 0, [id], used)
+        refuse_unlabelled(table, ids.codes < 0, [id], used)
         fix = "A wide table has one row for each. If this is a long table, pass outcome."
         fix += " If its rows are the members of clusters, pass cluster in place of id."
         table.refuse(_repeats(ids.codes), [id], "An id has more than one row", fix)
@@ -151,13 +119,13 @@ def _wide_outcomes(
     table: Table, id: str | None, sources: Sequence[Source], covariates: Sequence[str]
 ) -> Outcomes:
     """The outcomes whose columns fit the first pattern, and are not there for something else."""
-    main = next(filter(_is_by_outcome, sources), sources[0])
+    main = next(filter(is_by_outcome, sources), sources[0])
     others = [source for source in sources if source is not main] + list(covariates)
     if isinstance(main, Mapping):
         if not main:
             raise ValueError("A mapping from outcome to column is empty. Name each one's column.")
         return tuple(main)
-    if not _is_by_outcome(main := str(main)):
+    if not is_by_outcome(main := str(main)):
         return (main,)
     pattern = re.compile("(.*)".join(map(re.escape, main.split("{}"))), re.IGNORECASE)
     matches = {name: pattern.fullmatch(name.strip()) for name in table.names}
@@ -202,7 +170,7 @@ def _refuse_unlikely_outcome(table: Table, name: str) -> None:
         )
 
 
-def _is_by_outcome(source: Source) -> bool:
+def is_by_outcome(source: Source) -> bool:
     return isinstance(source, Mapping) or "{}" in str(source)
 
 
@@ -218,7 +186,7 @@ def _positions(labels: Factor, outcomes: Outcomes) -> np.ndarray:
     return labels.by_row([position[fold(level)] for level in labels.levels], -1)
 
 
-def _refuse_unlabelled(
+def refuse_unlabelled(
     table: Table, is_unlabelled: np.ndarray, keys: list[str], used: list[str]
 ) -> None:
     """Only a row that is empty, as a spreadsheet's often are, may lack its keys."""

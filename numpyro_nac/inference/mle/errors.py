@@ -95,7 +95,10 @@ def standard_errors(
         kind = "boundary" if further[site].max() <= 0.9 * here[site].max() else "infinite"
         mark(kind, here)
         # A child that equals its parent moves with it, but is on the boundary all the same.
-        lacking[kind][site][np.argmax(here[site] > 0)] = True
+        # So are the nodes that are tied to it, which have the very same value.
+        is_moved, entries = here[site] > 0, values[site].ravel()
+        is_tied = is_moved & (entries == entries[np.argmax(is_moved)])
+        lacking[kind][site][is_tied] = lacking[kind][site][np.argmax(is_moved)] = True
 
     problems = {}
     for kind, masks in lacking.items():
