@@ -12,6 +12,8 @@ import jax  # noqa: E402
 import numpyro  # noqa: E402
 import pytest  # noqa: E402
 
+import numpyro_nac as nac  # noqa: E402
+
 numpyro.enable_x64()
 # Tracing spends a quarter of its time on pytest's deep call stack and on collecting garbage.
 jax.config.update("jax_include_full_tracebacks_in_locations", False)
@@ -25,3 +27,17 @@ def _release_compiled_programs():
     yield
     jax.clear_caches()
     gc.collect()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """Let doctest find the examples of public names, in the modules that define them.
+
+    Those names report their public paths, so doctest would take them for imports and skip them.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if type(collector).__name__ == "DoctestModule":
+            for package in nac, nac.datasets, nac.plots:
+                for member in filter(callable, map(vars(package).get, package.__all__)):
+                    patch.setattr(member, "__module__", member._defined_in)
+        return (yield)

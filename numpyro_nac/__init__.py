@@ -1,5 +1,7 @@
 """Nested Archimedean copulas for NumPyro, with exact censored likelihoods."""
 
+import sys
+
 from numpyro_nac import datasets, plots
 from numpyro_nac.arviz_data.conversion import to_arviz
 from numpyro_nac.checks.windows import GapTimes, TerminalEvent, Visits
@@ -33,11 +35,10 @@ from numpyro_nac.inference.mle import fit_mle
 from numpyro_nac.inference.posterior import Posterior
 from numpyro_nac.inference.sharding import shard_rows
 from numpyro_nac.margins.times import Cure, PiecewiseExponential, ProportionalHazards, SplineHazard
-from numpyro_nac.migration import forward_release_modules
+from numpyro_nac.migration import provide_old_paths
+from numpyro_nac.pickling import restore_part, use_public_paths
 from numpyro_nac.prediction.new_rows import posterior_joint
 from numpyro_nac.tree import Tree
-
-forward_release_modules()
 
 __all__ = [
     "AMH",
@@ -76,7 +77,10 @@ __all__ = [
     "plots",
     "posterior_joint",
     "pseudo_observations",
+    "restore_part",
     "shard_rows",
     "suggest_tree",
     "to_arviz",
 ]
+
+provide_old_paths(use_public_paths(sys.modules[__name__], datasets, plots))

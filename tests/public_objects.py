@@ -68,7 +68,9 @@ def make_objects():
     cured = nac.NestedArchimedean(tree, clayton, [*times, margins[0]], right_censored=IS_CENSORED)
     counts = nac.NestedArchimedean(tree, clayton, dist.Poisson(2.0))
     by_row = nac.NestedArchimedean(tree, clayton, dist.Uniform(0, TIME + 1), missing=IS_CENSORED)
-    mixture = nac.Mixture(np.array([0.3, 0.7]), [plain, nac.NestedArchimedean(tree, clayton, margins)])
+    mixture = nac.Mixture(
+        np.array([0.3, 0.7]), [plain, nac.NestedArchimedean(tree, clayton, margins)]
+    )
     objects["supports"] += [x.support for x in (cured, by_row, mixture)]
     return objects | {
         "times": times,

@@ -1,7 +1,6 @@
 """The values that a row may hold, as a constraint for NumPyro."""
 
 import math
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -58,8 +57,18 @@ def _with_filler(
     rows: constraints.Constraint, cells: constraints.Constraint
 ) -> constraints.Constraint:
     """Set on the instance, since ``MixtureGeneral`` would tell a subclass from NumPyro's own."""
-    rows.feasible_like = partial(_feasible_like, cells)
+    rows.feasible_like = FeasibleRow(cells)
     return rows
+
+
+class FeasibleRow:
+    """A support's ``feasible_like``. Unlike a ``partial``, it pickles with no module path."""
+
+    def __init__(self, cells: constraints.Constraint) -> None:
+        self.cells = cells
+
+    def __call__(self, prototype: ArrayLike) -> ArrayLike:
+        return _feasible_like(self.cells, prototype)
 
 
 def _feasible_like(cells: constraints.Constraint, prototype: ArrayLike) -> ArrayLike:

@@ -29,7 +29,6 @@ from numpyro_nac.jax_utils.concrete import (
 from numpyro_nac.jax_utils.eager import eager_jit
 from numpyro_nac.kernel.layout import Segments
 from numpyro_nac.kernel.shapes import LeafValues, NodeValues, RowValues
-from numpyro_nac.migration import adopt_release_hooks
 from numpyro_nac.numerics.logspace import Level
 from numpyro_nac.numerics.solve import solve_increasing
 
@@ -84,7 +83,6 @@ class Generator(GeneratorBatch):
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
-        adopt_release_hooks(cls)
         jax.tree_util.register_pytree_node(cls, cls.tree_flatten, cls.tree_unflatten)
         order = cls.nesting_order
         if order and not (
@@ -252,9 +250,6 @@ class Generator(GeneratorBatch):
             if index is not None:
                 where = f" at index {list(index)} (node {index[-1]})" if index else ""
                 raise ValueError(f"{self.member(index)}{where} is not valid: {text}.")
-
-
-adopt_release_hooks(Generator)
 
 
 @eager_jit(0)

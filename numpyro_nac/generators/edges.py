@@ -31,7 +31,7 @@ def is_built_in(generator: Generator) -> bool:
     A user's subclass counts as its family only if it replaces nothing that the family defines.
     """
     classes = type(generator).__mro__
-    ours = [cls for cls in classes if cls.__module__.startswith("numpyro_nac.")]
+    ours = [cls for cls in classes if cls.__module__.partition(".")[0] == "numpyro_nac"]
     names = (name for cls in classes if cls not in ours for name in vars(cls))
     return not any(hasattr(ours[0], name) for name in names if not name.startswith("_"))
 

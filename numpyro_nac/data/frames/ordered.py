@@ -1,4 +1,4 @@
-"""The labels of an ordered categorical covariate. Pickles name this module."""
+"""The labels of an ordered categorical covariate."""
 
 from __future__ import annotations
 

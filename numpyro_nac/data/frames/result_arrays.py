@@ -1,4 +1,4 @@
-"""What ``from_frame`` returns. Pickles name this module, so its classes and ``named`` stay here."""
+"""What ``from_frame`` returns."""
 
 from __future__ import annotations
 
