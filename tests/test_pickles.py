@@ -47,6 +47,9 @@ def objects():
     table = pd.DataFrame({"a": [1.0, 2.0], "b": [2.0, 1.0], "grade": grade})
     return make_objects() | {
         "ordered covariate": nac.from_frame(table, ["a", "b"], covariates=["grade"]),
+        "posterior": nac.Posterior(
+            {"x": np.ones((1, 4))}, {}, True, (), near_a_boundary, "svi", {}, _labels={"x": ["x"]}
+        ),
         "profiled fit": nac.fit_mle(near_a_boundary, np.array([-0.3, 0.5, 0.1])),
     }
 
