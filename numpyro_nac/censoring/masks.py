@@ -1,4 +1,16 @@
-"""What is known of each cell, from the masks and the values."""
+"""Read and check the censoring arguments of a distribution, and turn them into bounds on cells.
+
+The user describes censoring by up to four boolean masks, the upper ends of intervals, and the times
+of delayed entry. ``Censoring`` holds those arguments. Combined with the data, it gives ``Cells``,
+which describe every kind of censoring in one way: by a lower and an upper bound.
+
+An array is *concrete* if its numbers can be read now, and *traced* if JAX is only recording
+operations on it, as under ``jit``. A fault in concrete input raises an error that names the cell. A
+fault in traced input can only make its row's log-likelihood -inf.
+
+A *blank* is an element of an argument that has no value: it is NaN, null, or hidden by the mask of
+a NumPy masked array.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +43,11 @@ MASKS = ("right_censored", "left_censored", "interval_censored", "missing")
 
 
 class Cells(NamedTuple):
-    """Each cell is observed at ``lower``, which is then ``upper``, or lies in (lower, upper]."""
+    """What is known of each cell, on the data's own scale. The fields broadcast together.
+
+    Where ``observed`` is true, the value is ``lower``, and ``upper`` equals it. Any other cell lies
+    in the range (lower, upper], either end of which may be infinite.
+    """
 
     lower: AnyArray
     upper: AnyArray
@@ -41,7 +57,10 @@ class Cells(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Censoring:
-    """The masks and bounds given to ``NestedArchimedean``; None where absent."""
+    """The censoring arguments of ``NestedArchimedean`` as arrays, with None for those not given.
+
+    The last axis of each array broadcasts against the tree's columns.
+    """
 
     right_censored: AnyArray | None = None
     left_censored: AnyArray | None = None
@@ -52,6 +71,12 @@ class Censoring:
 
     @classmethod
     def from_arguments(cls, tree: Tree, **arguments: Any) -> Censoring:
+        """Convert the user's censoring arguments to arrays, and check that they fit the tree.
+
+        This raises an error for a wrong type or last axis, for tables whose labels disagree, and
+        for ``upper`` without ``interval_censored`` or the reverse. The contents of the masks are
+        checked separately, by ``refuse_bad_masks``.
+        """
         arrays = {}
         for name, given in arguments.items():
             if given is None:
@@ -79,10 +104,15 @@ class Censoring:
 
     @classmethod
     def ahead_of_value(cls, tree: Tree, **arguments: Any) -> tuple[Censoring, dict[str, Any]]:
-        """``from_arguments`` before ``value`` is known, so masked entries count as missing.
+        """Build the censoring for a distribution's constructor, which has not seen the data yet.
 
-        What is made from a masked array, as by ``value > 5``, is masked wherever that is. The
-        second result has those cells by argument, to check later that ``value`` masks them too.
+        If the data are a NumPy masked array, then a mask that is computed from them, such as
+        ``value > 5``, is blank in the same cells. So unlike ``from_arguments``, this method
+        provisionally marks such cells as missing.
+
+        Returns:
+            The censoring, and a dict that gives the blank cells of each argument that has any. Once
+            the data arrive, the caller must check that they hide those cells too.
         """
         blanks: dict[str, Mask] = {n: masked_cells(arguments[n]) for n in (*MASKS[:-1], "entry")}
         blanks = {name: cells for name, cells in blanks.items() if cells.any()}
@@ -98,7 +128,12 @@ class Censoring:
         return cls.from_arguments(tree, **arguments), {}
 
     def _without_blanks(self, tree: Tree, name: str, given: Any) -> Censoring:
-        """An argument may be masked, and a mask may be null, only where it plays no part."""
+        """Return a copy in which the harmless blanks of the argument ``name`` are filled in.
+
+        A blank is harmless in a cell where the argument plays no part: a missing cell, or for
+        ``upper`` a cell that is no interval. ``given`` is the argument as the user passed it. If it
+        is a masked array that hides a cell which does matter, this raises a ValueError.
+        """
         array = getattr(self, name)
         if name == "missing":  # np.isnan of a masked array is masked too, over data that agree
             is_unused = np.ma.isMaskedArray(given) and given.data == 1
@@ -116,11 +151,14 @@ class Censoring:
         return replace(self, **{name: where(np.isnan(array) & is_unused, name == "missing", array)})
 
     def batch_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The axes before the columns', by the name of what has them."""
+        """Return the shape of the row axes of each argument that was given, by its name."""
         return {name: a.shape[:-1] for name, a in vars(self).items() if a is not None}
 
     def with_missing(self, tree: Tree, is_masked: Mask) -> Censoring:
-        """The same, with the cells that a masked array hides as missing too."""
+        """Return a copy that also marks as missing the cells that a masked array of data hides.
+
+        A hidden cell that is also marked as censored is ambiguous, and raises a ValueError.
+        """
         for name in MASKS[:-1]:
             if cell := find_cell(tree, is_masked & self.mask(name)):
                 raise ValueError(
@@ -131,11 +169,12 @@ class Censoring:
         return replace(self, missing=where(is_masked, True, given))
 
     def mask(self, name: str) -> Any:
+        """Return the mask of this name as booleans, or a single False if it was not given."""
         array = getattr(self, name)
         return np.False_ if array is None else keep_concrete(array) != 0
 
     def refuse_bad_masks(self, tree: Tree) -> None:
-        """Raise for the first fault in masks that are not being traced."""
+        """Raise a ValueError if a concrete mask is not boolean, or if a cell has two masks set."""
         given = {n: a for n in MASKS if (a := getattr(self, n)) is not None and is_concrete(a)}
         for name, array in given.items():
             if cell := find_cell(tree, _is_not_binary(np.asarray(array)), array):
@@ -151,7 +190,11 @@ class Censoring:
                 )
 
     def has_bad_masks(self) -> Mask:
-        """The cells that ``refuse_bad_masks`` is for, traced or not."""
+        """Mark the cells in which a mask is neither 0 nor 1, or in which two masks are set.
+
+        These are the faults that ``refuse_bad_masks`` reports. This method raises no error, so it
+        also works on traced masks.
+        """
         given = [name for name in MASKS if getattr(self, name) is not None]
         is_bad: Mask = np.False_
         for name in given:
@@ -162,7 +205,10 @@ class Censoring:
         return is_bad
 
     def cells(self, value: ArrayLike) -> Cells:
-        """All that the row says, its entry included."""
+        """Combine the data with the masks, and return each cell's lower and upper bound.
+
+        With delayed entry, a left-censored or missing cell is bounded below by its entry.
+        """
         right, left, interval, missing = map(self.mask, MASKS)
         lower = where(left | missing, -np.inf if self.entry is None else self.floor(), value)
         upper = where(right | missing, np.inf, value)
@@ -171,16 +217,27 @@ class Censoring:
         return Cells(lower, upper, ~(right | left | interval | missing))
 
     def floor(self) -> AnyArray:
-        """Each cell's left-truncation point: its entry, or -inf for a missing cell with none."""
+        """Return each cell's left-truncation point, for a censoring that has an ``entry``.
+
+        That point is the cell's entry. A missing cell whose entry is NaN gets -inf.
+        """
         entry = keep_concrete(self.entry)
         return where(self.mask("missing") & (entry != entry), -np.inf, entry)
 
     def has_far_entry(self, survival: Survival) -> bool:
-        """Whether ``entry`` makes any column two-sided."""
+        """Return whether there is an entry that may make a cell two-sided.
+
+        An entry is a lower bound on X. That is the near side of a column with ``survival=True``,
+        and the far side of any other column.
+        """
         return self.entry is not None and survival is not True
 
     def example(self, low: AnyArray | float, high: AnyArray | float) -> AnyArray | None:
-        """A row that fits the entry and the intervals' upper ends; None if there are neither."""
+        """Return values that lie above each entry and below each interval's upper end.
+
+        NumPyro asks a support for such a feasible point. ``low`` and ``high`` are the ends of the
+        margins' support. The result is None if neither an entry nor an interval restricts it.
+        """
         if self.entry is not None:
             low = where(self.floor() > low, self.floor(), low)
         if self.upper is not None:
@@ -189,9 +246,11 @@ class Censoring:
         return None if self.entry is None and self.upper is None else interior_point(low, high)
 
     def may_be_two_sided(self, survival: Survival, high: ArrayLike = np.inf) -> Any:
-        """The cells that can be bounded on the side where the copula has no closed form.
+        """Mark the cells that the masks could make two-sided, whatever the data turn out to be.
 
-        ``high`` is where the margins end.
+        A distribution counts these cells when it is built, to bound the work that a row needs.
+        ``high`` is the upper end of the margins' support. With ``survival=True``, an interval that
+        reaches that end is merely right-censored, and is not marked.
         """
         right, left, interval, missing = map(self.mask, MASKS)
         if self.has_far_entry(survival):
@@ -203,7 +262,12 @@ class Censoring:
 
 
 class FoundCell(NamedTuple):
-    """A cell to name in a message, with its entries in some arrays."""
+    """A faulty cell, ready to be named in an error message.
+
+    Attributes:
+        place: Where the cell is, such as "column 'a' of row 3". It is also the object's ``str``.
+        values: The cell's element in each of the arrays that were passed to ``find_cell``.
+    """
 
     place: str
     values: list[Any]
@@ -213,9 +277,11 @@ class FoundCell(NamedTuple):
 
 
 def find_cell(tree: Tree, mask: ArrayLike, *arrays: ArrayLike) -> FoundCell | None:
-    """The first cell at which a mask is true, if it and the arrays can be read.
+    """Return the first cell in which ``mask`` is true, for use in an error message.
 
-    Under ``grad`` a comparison is concrete, though the numbers that it compares are not.
+    The result is None if there is no such cell, or if the mask or any of ``arrays`` is traced. The
+    arrays need their own test, because under ``grad`` a comparison is concrete even though the
+    numbers that it compares are not.
     """
     if not (is_concrete(mask, arrays) and np.any(mask)):
         return None
@@ -227,7 +293,10 @@ def find_cell(tree: Tree, mask: ArrayLike, *arrays: ArrayLike) -> FoundCell | No
 
 
 def refuse_blank(tree: Tree, name: str, is_needed: Mask) -> None:
-    """Raise for an argument's masked cells that play a part."""
+    """Raise a ValueError if the argument ``name`` is blank in a cell where its value is needed.
+
+    ``is_needed`` marks the cells that are both blank and needed.
+    """
     if cell := find_cell(tree, is_needed):
         raise ValueError(
             f"{name} is masked in {cell}, where it is needed. Pass {name}.filled(...), or "
@@ -236,6 +305,7 @@ def refuse_blank(tree: Tree, name: str, is_needed: Mask) -> None:
 
 
 def _broadcasts(tree: Tree, shapes: list[tuple[int, ...]]) -> bool:
+    """Return whether these shapes broadcast together, with the tree's columns on the last axis."""
     try:
         return np.broadcast_shapes((tree.dim,), *shapes)[-1] == tree.dim
     except ValueError:
@@ -243,11 +313,15 @@ def _broadcasts(tree: Tree, shapes: list[tuple[int, ...]]) -> bool:
 
 
 def _is_not_binary(array: AnyArray) -> Mask:
+    """Mark the elements that are neither 0 nor 1."""
     return (array != 0) & (array != 1)
 
 
 def _advice_on_codes(mask: np.ndarray, name: str) -> str:
-    """How to turn the codes that were given as a mask into booleans with the right meaning."""
+    """Return a sentence of advice for a user who passed numeric codes in place of a boolean mask.
+
+    It recognises two common slips: ``~`` applied to integers, and R's status codes of 1 and 2.
+    """
     codes = set(np.unique(mask[~np.isnan(mask)]).tolist())
     flipped = ~np.array([0, 1], mask.dtype if mask.dtype.kind == "u" else int)
     if codes <= set(flipped.tolist()):
@@ -261,6 +335,10 @@ def _advice_on_codes(mask: np.ndarray, name: str) -> str:
 
 
 def _as_mask(given: object, name: str) -> AnyArray:
+    """Convert the user's mask to a boolean or numeric array, and raise a TypeError for text.
+
+    Codes other than 0 and 1 are kept, so that a later check can say what is wrong with them.
+    """
     try:
         array = as_array(given)
     except TypeError as error:

@@ -1,4 +1,8 @@
-"""Check a row of data against its masks and its margins' support."""
+"""Check the data that are passed to a distribution against its tree, masks and margins.
+
+A fault in concrete data gets an error or a warning that names the cell. Data that JAX is tracing
+cannot be read, so there a fault only marks its row as impossible.
+"""
 
 import warnings
 from typing import Any
@@ -26,7 +30,12 @@ UNMARKED_NAN = (
 
 
 def as_rows_of(value: Any, tree: Tree, batch_shape: tuple[int, ...], name: str = "value") -> Any:
-    """``value`` as an array, if its shape fits."""
+    """Convert the user's data to a float array whose last axis runs over the tree's columns.
+
+    This raises a ValueError if a table has its columns in another order than the tree, if the last
+    axis has the wrong length, or if the rows do not broadcast against the distribution's
+    ``batch_shape``. The messages call the argument ``name``.
+    """
     refuse_reordered_table(value, tree.columns, name)
     value = keep_concrete(as_float_array(value, name))
     if value.shape[-1:] != (tree.dim,):
@@ -46,7 +55,10 @@ def as_rows_of(value: Any, tree: Tree, batch_shape: tuple[int, ...], name: str =
 
 
 def read_uniforms(u: Any, tree: Tree, batch_shape: tuple[int, ...]) -> Any:
-    """``u`` as an array, if its shape fits and it holds probabilities."""
+    """Convert the input of the inverse Rosenblatt transform to an array of probabilities.
+
+    This raises a ValueError if the shape does not fit, or a concrete value is outside [0, 1].
+    """
     u = as_rows_of(u, tree, batch_shape, "u")
     if cell := find_cell(tree, ~((u >= 0) & (u <= 1)), u):
         raise ValueError(f"u is {cell.values[0]} in {cell}. Pass probabilities, from 0 to 1.")
@@ -54,9 +66,16 @@ def read_uniforms(u: Any, tree: Tree, batch_shape: tuple[int, ...]) -> Any:
 
 
 def find_bad_cells(
-    value: AnyArray, tree: Tree, margins: Margins, censoring: Censoring, complain: bool
+    value: AnyArray, tree: Tree, margins: Margins, censoring: Censoring, report: bool
 ) -> Any:
-    """The cells that make their row impossible. With ``complain``, concrete ones are reported."""
+    """Return a boolean array that marks each cell whose data make its row impossible.
+
+    The faults are an unmarked NaN, an event at time 0, a fraction in a discrete column, an empty
+    interval, a value before its entry, a range outside the margin's support, and a faulty mask.
+
+    If ``report`` is true and the data are concrete, the first five raise a ValueError that names
+    the cell. A range outside the support gives a warning, as it does in NumPyro.
+    """
     is_present, is_interval = ~censoring.mask("missing"), censoring.mask("interval_censored")
     cells = row_cells(censoring, value, margins)
     low, high = map(keep_concrete, margins.bounds())
@@ -93,10 +112,12 @@ def find_bad_cells(
         )
         is_early = is_present & ~is_late
         if not is_concrete(is_early) or np.any(is_early):
-            # Below the support all lower bounds say the same, so their order is no fault.
+            # If an entry and a lower bound both lie below the support, neither restricts the value.
+            # So it is no fault if they are in the wrong order.
             errors.append((is_early & is_above & (entry > low), (value, entry), message))
         errors.append(((is_early & ~is_above) | (entry != entry), (value, entry), message))
-    # A bound beyond the support only says less. It is the cell's range that must meet the support.
+    # One bound may lie beyond the support, where it merely restricts nothing. A cell is impossible
+    # only if no part of its range is inside the support.
     is_outside = (cells.lower >= high) | (cells.upper <= low)
     if is_discrete.any():
         is_outside = is_outside | is_discrete & (cells.lower >= cells.upper)
@@ -104,15 +125,15 @@ def find_bad_cells(
     is_bad = is_outside | censoring.has_bad_masks()
     for is_faulty, arrays, message in errors:
         is_bad = is_bad | is_faulty
-        if complain and (cell := find_cell(tree, is_faulty, *arrays)):
+        if report and (cell := find_cell(tree, is_faulty, *arrays)):
             raise ValueError(message.format(*cell.values, cell=cell))
     ends = cells.lower, cells.upper, low, high
-    if complain and (cell := find_cell(tree, is_outside, *ends, is_discrete)):
-        lower, upper, start, stop, is_whole = cell.values
-        found = upper if upper == lower + is_whole else f"censored to ({lower}, {upper}]"
+    if report and (cell := find_cell(tree, is_outside, *ends, is_discrete)):
+        lower, upper, start, stop, is_integer = cell.values
+        found = upper if upper == lower + is_integer else f"censored to ({lower}, {upper}]"
         fault = f"is not strictly between {start} and {stop}"
         fix = "For ranks, divide by n + 1." if margins.are_uniform else "Check it and the margin."
-        if is_whole:
+        if is_integer:
             if start == -1 and upper == stop + 1:
                 fix = "Categories are numbered from 0, so subtract 1 from items that start at 1."
             found = "censored to no whole number" if lower == upper < np.inf else found

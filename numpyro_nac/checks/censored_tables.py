@@ -1,4 +1,9 @@
-"""Censored tables, and the statistics of them that the checks compare."""
+"""Censored tables, and the statistics by which the checks compare them.
+
+The same code computes a statistic of the real data and of each simulated table. The statistics are
+the Kaplan-Meier curve and Kendall's tau. Either may be *pooled*, which means that several columns,
+or several pairs of columns, are counted together as one sample.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +23,10 @@ POOL_KINDS = (bool, Mapping)
 
 
 class Table(NamedTuple):
-    """Cells as (rows, dim): each is exact unless it is marked."""
+    """A real or simulated table with its masks, as NumPy arrays of shape (rows, columns).
+
+    A cell's value is exact unless one of the masks is set there.
+    """
 
     value: np.ndarray
     right_censored: np.ndarray
@@ -26,7 +34,11 @@ class Table(NamedTuple):
     missing: np.ndarray
 
     def finite(self) -> Table:
-        """With the cured as right-censored at the last time, which keeps every order."""
+        """Return the table with each cured cell right-censored at the last time, in place of inf.
+
+        The last time is the largest finite value in the table, so a cured cell still comes after
+        every event.
+        """
         is_cured = (self.value == np.inf) & ~self.missing
         if not is_cured.any():
             return self
@@ -41,10 +53,19 @@ def product_limit(
     entry: np.ndarray | None = None,
     weights: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct event times, and the Kaplan-Meier estimate before the first and after each.
+    """Compute the Kaplan-Meier estimate of a survival function.
 
-    With ``weights``, the events and the numbers at risk are sums of weights. SciPy's ``ecdf`` has
-    neither weights nor delayed entry.
+    SciPy's ``ecdf`` would do this, but it has neither weights nor delayed entry.
+
+    Args:
+        time: Each subject's time of event or of right-censoring.
+        is_event: Whether that time is an event.
+        entry: The time after which each subject is at risk, if entry is delayed.
+        weights: Each subject's weight. The events and the numbers at risk are then sums of weights.
+
+    Returns:
+        The distinct event times, and the estimates. The second array is one longer than the first:
+        it starts with 1, and then has the estimate just after each event time.
     """
     weights = np.ones(len(time)) if weights is None else weights
     times, index = np.unique(time[is_event], return_inverse=True)
@@ -60,15 +81,20 @@ def product_limit(
 
 
 def pooled_taus(table: Table, pools: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-    """``empirical_tau`` with its counts summed over each pool of the pairs of columns.
+    """Return Kendall's tau of a censored table, for each pool of pairs of columns.
 
-    ``pools`` numbers the pairs, in the order of ``np.triu_indices``. With ``weights``, a pair of
-    rows counts as the product of their weights.
+    As in ``empirical_tau``, two rows count only if censoring leaves their order certain in both
+    columns. The concordant and discordant counts are summed over a pool before their ratio is
+    taken, and a pool with no such rows gives NaN.
+
+    ``pools`` gives the number of each pair's pool, for the pairs in the order of
+    ``np.triu_indices``. With ``weights``, two rows count as the product of their weights.
     """
     value, *masks = table
     _, orders = read_orders(value, None, **dict(zip(Table._fields[1:], masks, strict=True)))
 
     def count(first: Order, second: Order) -> float:
+        """Count, or weigh, the pairs of rows in which one is surely earlier in both orders."""
         if weights is None:
             return count_earlier(first, second).sum()
         return _weigh_ordered_pairs(first, second, weights)
@@ -84,10 +110,12 @@ def pooled_taus(table: Table, pools: np.ndarray, weights: np.ndarray | None = No
 def _weigh_ordered_pairs(first: Order, second: Order, weights: np.ndarray) -> float:
     """Sum w[a] w[b] over the pairs of rows in which a is surely before b in both orders.
 
+    This is the weighted count of concordant pairs for Kendall's tau, in n log n steps.
+
     Each row is listed twice, as an a and as a b, and the list is sorted by the first order. One
-    rank in the second order is below another if, at the highest bit where they differ, it has the
-    0. So for each bit, we group the list by the higher bits, and give each b that has a 1 the
-    weight of the earlier a's in its group that have a 0. That takes n log n steps.
+    rank in the second order is below another if it has the 0 at the highest bit where they differ.
+    So for each bit, we group the list by the higher bits, and give each b that has a 1 the weight
+    of the earlier a's in its group that have a 0.
     """
     order = np.argsort(np.concatenate([2 * first.end + 1, 2 * first.start]))
     ranks = np.concatenate([second.end, second.start])[order]
@@ -107,7 +135,14 @@ def _weigh_ordered_pairs(first: Order, second: Order, weights: np.ndarray) -> fl
 def column_groups(
     pool: Pool, components: Sequence[NestedArchimedean]
 ) -> list[tuple[Column, list[int]]]:
-    """Named groups of columns' positions, which between them hold each column once."""
+    """Read a plot's ``pool`` argument, and return the groups of columns to draw together.
+
+    A mapping names the groups. True groups the columns in which the copula is symmetric, in every
+    one of a mixture's ``components``. Any column that is left over is a group by itself.
+
+    Returns:
+        A list of (name, positions of the columns), in column order, that has each column once.
+    """
     tree = components[0].tree
     groups: list[tuple[Column, list[int]]] = []
     if isinstance(pool, Mapping):
@@ -116,7 +151,7 @@ def column_groups(
                 raise ValueError(f"pool[{name!r}] is {members!r}. Pass a list of columns.")
             groups.append((name, positions(list(members), tree.columns)))
     elif pool:
-        # The copula is symmetric in the columns of one node that are turned the same way.
+        # The copula is symmetric in the columns of one node that have the same ``survival``.
         kinds = [(c.tree.column_nodes, np.broadcast_to(c.survival, tree.dim)) for c in components]
         keys = [tuple(x[i] for kind in kinds for x in kind) for i in range(tree.dim)]
         for key in dict.fromkeys(keys):
@@ -131,6 +166,7 @@ def column_groups(
 
 
 def _describe(columns: list[Column], dim: int) -> str:
+    """Return a short label for a group of two or more of the ``dim`` columns."""
     if len(columns) == dim:
         return "all columns"
     first, second, *rest = columns

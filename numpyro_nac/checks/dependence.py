@@ -1,6 +1,7 @@
-"""The dependence that a fit finds at each node: Kendall's tau, and the generator's shape.
+"""Summarise the dependence that a fit finds at each node: Kendall's tau and the generator's shape.
 
-A mixture's nodes are those of each component in turn.
+These summaries are what ``plots.tree`` and ``plots.generator`` draw. For a mixture, the nodes of
+all the components are listed together, one component after another.
 """
 
 from __future__ import annotations
@@ -21,12 +22,14 @@ from numpyro_nac.numerics.logspace import Level
 
 
 class NodeTaus(NamedTuple):
+    """Kendall's tau at each node of a fitted tree, with two kinds of interval."""
+
     mean: np.ndarray
-    """Over draws and rows."""
+    """The mean over the draws and the rows."""
     of_draws: Interval | None
-    """For the mean over the rows. A point estimate has none."""
+    """The posterior interval of the mean over the rows, or None for a point estimate."""
     of_rows: Interval | None
-    """Of the rows' own posterior means, if they differ."""
+    """The interval that holds most rows' own posterior means, or None if all rows have the same."""
 
 
 def node_taus(fitted: FittedJoint) -> NodeTaus:
@@ -34,6 +37,7 @@ def node_taus(fitted: FittedJoint) -> NodeTaus:
     fitted = _with_weights(fitted)
 
     def taus(joint: AnyJoint, *_: Array) -> Array:
+        """Return one draw's taus as (rows, nodes), with a single row if they do not vary."""
         tau = _measure_nodes(joint, lambda generator: generator.kendall_tau())
         return tau[None] if tau.ndim == 1 else fitted.node_rows(tau)
 
@@ -50,14 +54,17 @@ def node_taus(fitted: FittedJoint) -> NodeTaus:
 
 
 def node_lambdas(fitted: FittedJoint, levels: np.ndarray) -> tuple[np.ndarray, Interval]:
-    """The posterior mean and interval of lambda(u) = t psi'(t) at psi(t) = u, as (levels, nodes).
+    """Return the posterior mean and interval of each node's lambda function, as (levels, nodes).
 
-    For a pair, u - lambda(u) is Kendall's function, P(C(U, V) <= u). ``levels`` must begin at 0
-    and end at 1, where lambda is taken as 0.
+    The function is lambda(u) = t psi'(t), at the t where psi(t) = u. It shows a generator's shape
+    whatever the scale of t, and for a pair, u - lambda(u) is Kendall's function P(C(U, V) <= u). It
+    is averaged over the rows. ``levels`` must begin at 0 and end at 1, where lambda is taken as 0.
     """
     fitted = _with_weights(fitted)
 
     def lambdas(joint: AnyJoint, *_: Array) -> Array:
+        """Return one draw's lambda functions, averaged over the rows, as (levels, nodes)."""
+
         def at(u: Array) -> Array:
             return fitted.mean_over_rows(_measure_nodes(joint, lambda g: _lambda(g, u)))
 
@@ -68,7 +75,7 @@ def node_lambdas(fitted: FittedJoint, levels: np.ndarray) -> tuple[np.ndarray, I
 
 
 def mean_weights(fitted: FittedJoint) -> np.ndarray:
-    """Of a mixture's components, over draws and rows."""
+    """Return the weight of each of a mixture's components, averaged over the draws and the rows."""
     fitted = _with_weights(fitted)
 
     def weights(joint: AnyJoint, *_: Array) -> Array:
@@ -78,17 +85,23 @@ def mean_weights(fitted: FittedJoint) -> np.ndarray:
 
 
 def _with_weights(fitted: FittedJoint) -> FittedJoint:
-    """A mean over the rows is the same whether the weights are counts or sampling weights."""
+    """Return the fit with the model's row weights applied, if it has any, for means over the rows.
+
+    Such a mean is the same whether the weights are counts or sampling weights, so the user need not
+    say which they are.
+    """
     return fitted if fitted.model_weights is None else fitted.weight_rows(fitted.model_weights)
 
 
 def _measure_nodes(joint: AnyJoint, measure: Callable[[Generator], Array]) -> Array:
+    """Apply ``measure`` to the generator of every node, and return the results on a last axis."""
     each = [generators_by_row(one).measure_nodes(measure) for one in components_of(joint)]
     rows = np.broadcast_shapes(*(x.shape[:-1] for x in each))
     return jnp.concatenate([jnp.broadcast_to(x, (*rows, x.shape[-1])) for x in each], axis=-1)
 
 
 def _lambda(generator: Generator, u: Array) -> Array:
+    """Return a generator's lambda(u) = t psi'(t), which is -t / |dt/du| at t = psi^-1(u)."""
     log_u = jnp.broadcast_to(jnp.log(u), generator.batch_shape)
     log_t, log_slope = generator.invert_level(Level.from_log(log_u))  # the slope is |dt/du|
     return -jnp.exp(log_t - log_slope)

@@ -1,7 +1,9 @@
-"""Signs in the data that one column's event or censoring ends the follow-up of another.
+"""Look for signs in the data that what happens in one column ends the follow-up of another.
 
-The likelihood is right under such censoring, but a check must be told of it. Otherwise the
-simulated rows are censored regardless of their events, and a true model fails.
+This happens with competing risks, where a death censors the other times, and with gap times, where
+a censored gap hides the later ones. The likelihood is right under such censoring, but a predictive
+check must be told of it. Otherwise the simulated rows are censored regardless of their events, and
+a true model fails the check.
 """
 
 from __future__ import annotations
@@ -18,7 +20,11 @@ _FALSE_ALARMS = 1e-3  # the share of data sets in which chance alone may look li
 
 
 def refuse_unstated_rule(fitted: FittedJoint) -> None:
-    """Raise an error if the data look like competing risks or gap times."""
+    """Raise a ValueError if the data look like competing risks or gap times.
+
+    A check calls this when the user has given no rule for the censoring. The message names the
+    ``window`` to pass.
+    """
     names = fitted.tree.columns
     if len(terminal := terminal_columns(fitted)):
         listed = ", ".join(repr(names[i]) for i in terminal)
@@ -38,7 +44,11 @@ def refuse_unstated_rule(fitted: FittedJoint) -> None:
 
 
 def terminal_columns(fitted: FittedJoint) -> np.ndarray:
-    """Return the positions of the columns whose events seem to censor others, as death does."""
+    """Return the positions of the columns whose events seem to censor others, as death does.
+
+    The sign is that a column's events fall at the same time as the censoring in their rows, more
+    often than rounded times would by chance.
+    """
     value, right = fitted.data(), _right_censored(fitted)
     inexact = ("right_censored", "left_censored", "interval_censored", "missing")
     is_event = ~np.any([fitted.mask(name) for name in inexact], axis=0)
@@ -63,7 +73,11 @@ def terminal_columns(fitted: FittedJoint) -> np.ndarray:
 
 
 def _chance_of_ending_at(times: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """Return, among the ``ends`` of follow-up that reach each time, the share that stop at it."""
+    """Estimate the chance that follow-up which reaches each of ``times`` ends exactly there.
+
+    ``ends`` is a sample of the ends of follow-up. The result says how often an event would tie with
+    its row's censoring merely because times are rounded.
+    """
     ends = np.sort(ends)
     before, through = (np.searchsorted(ends, times, side) for side in ("left", "right"))
     return (through - before) / np.maximum(len(ends) - before, 1)
@@ -87,7 +101,7 @@ def hidden_by_censoring(fitted: FittedJoint) -> np.ndarray:
 
 
 def _right_censored(fitted: FittedJoint) -> np.ndarray:
-    """An interval with no upper end is right-censored too."""
+    """Mark the data's right-censored cells, including the intervals that have no upper end."""
     right, upper = fitted.mask("right_censored"), fitted.censoring.upper
     if upper is not None:
         right = right | (fitted.mask("interval_censored") & (fitted.rows(upper) == np.inf))

@@ -1,4 +1,14 @@
-"""Each cell's follow-up, so that simulated rows can be censored as the data were."""
+"""Work out how the data were followed up, so that simulated rows can be censored in the same way.
+
+A simulated row is complete, while a real row was watched only until its *end of follow-up*. A
+censored cell shows that end. An event hides it, and tells us only that follow-up reached the event.
+A hidden end is therefore drawn from the Kaplan-Meier curve of the ends of follow-up, given that it
+is at least that late.
+
+The user's ``window`` can replace this default by known limits, by a schedule of visits, or by a
+*rule*. A rule is a function from a complete row and the row's own end of follow-up to the time at
+which each cell is censored. See ``windows``.
+"""
 
 from __future__ import annotations
 
@@ -15,18 +25,29 @@ from numpyro_nac.inference.reading.joints import FittedJoint
 from numpyro_nac.jax_utils.concrete import as_float_array
 
 _DIGITS = 1e-6  # the data may have been kept in float32, which has seven
-_FEW_ROWS = 0.05  # the share of a real table that may break its own rule, by slips in recording
+# Up to this fraction of the real rows may break the stated rule, through slips in recording, and
+# get only a warning.
+_TOLERATED_FRACTION = 0.05
 
 
 class FollowUp:
-    """The data, and the span in which each cell's event would have been seen.
+    """The censoring of a data set, in a form that can be applied to simulated rows.
+
+    Building it checks that the data agree with the ``window``. After that, ``censor`` turns each
+    simulated table of complete rows into one that can be compared with ``observed``.
+
+    Args:
+        fitted: The fit and its data.
+        window: The user's statement of how rows were censored, or None to infer it from the data.
 
     Attributes:
         observed: The data, with each interval at its upper end.
-        to_impute: The cells whose kind of censoring cannot be put on simulated rows.
+        to_impute: The cells whose kind of censoring cannot be applied to simulated rows. A check
+            draws exact values for these cells of the data instead.
         entry: Each cell's entry, or None.
         missing: The cells that are missing in every simulated table, whatever its times are.
-        needs_whole_rows: Whether a cell's censoring depends on other columns.
+        needs_joint_rows: Whether a cell's censoring or selection depends on other columns, so that
+            the columns cannot be simulated from their margins alone.
     """
 
     def __init__(self, fitted: FittedJoint, window: Window | None) -> None:
@@ -40,7 +61,7 @@ class FollowUp:
         self.entry = None if censoring.entry is None else fitted.rows(censoring.floor())
         self.observed = Table(value, right, np.zeros_like(left), missing)
         self.to_impute = interval | left | fitted.latent_cells
-        self.needs_whole_rows = (
+        self.needs_joint_rows = (
             self.entry is not None or isinstance(window, Rule) or callable(window)
         )
         self.missing = missing
@@ -61,13 +82,16 @@ class FollowUp:
             self._refuse_other_window(fitted, *self._window)
 
     def draw_limits(self) -> tuple[np.ndarray | float, np.ndarray]:
-        """Return the start and the end of follow-up, drawing each end that an event hides."""
+        """Return the start and the end of follow-up, with a new draw of each end that is hidden."""
         return self._window or (-np.inf, self._draw_ends())
 
     def censor(
         self, complete: np.ndarray, limits: tuple[np.ndarray | float, np.ndarray] | None = None
     ) -> Table:
-        """Return complete rows as they would have been recorded, under new or given limits."""
+        """Return simulated complete rows as the study would have recorded them.
+
+        ``limits`` is a result of ``draw_limits``. By default, new limits are drawn.
+        """
         start, end = limits or self.draw_limits()
         missing = self.missing
         if self._limits is not None:
@@ -79,14 +103,22 @@ class FollowUp:
         return Table(np.clip(complete, start, end), right, left, missing)
 
     def lower_ends(self, table: Table) -> np.ndarray | None:
-        """The visit before each event that was found at a visit, and NaN elsewhere."""
+        """Return the lower end of each interval of a table that was censored by visits.
+
+        That end is the last visit before the event, and the result is NaN in the other cells. It is
+        None if the window is not ``Visits``.
+        """
         if self._visits is None:
             return None
         is_found = self._visits.columns & ~table.right_censored
         return np.where(is_found, self._visits.before(table.value), np.nan)
 
     def _find_ends(self, has_ended: np.ndarray) -> None:
-        """Each cell's follow-up lasted to its value, and past it unless it ``has_ended``."""
+        """Record how far each cell's follow-up is known to reach, and whether it ended there.
+
+        Follow-up lasted at least until the cell's value. ``has_ended`` marks the cells in which it
+        stopped at that value. In the others, the end is hidden and must be drawn.
+        """
         value, right, _, missing = self.observed
         self._reached, self._has_ended = np.where(missing, -np.inf, value), has_ended
         # If all censoring is at the row's last time, its cells share one end of follow-up.
@@ -95,6 +127,11 @@ class FollowUp:
             self._has_ended = has_ended.max(axis=1, keepdims=True)
 
     def _follow_visits(self, fitted: FittedJoint, visits: Visits) -> None:
+        """Set up censoring by a schedule of visits, and check that the data's bounds are visits.
+
+        In the columns that have intervals, each event of the data is moved up to the next visit, as
+        a simulated event will be. A row that is censored before its last visit has dropped out.
+        """
         value, right, _, missing = self.observed
         schedule = self._visits = Schedule(fitted, visits, self.to_impute.any(axis=0))
         rounded = np.where(right | missing, value, schedule.after(value * (1 - _DIGITS)))
@@ -121,10 +158,15 @@ class FollowUp:
     def _follow_rule(
         self, fitted: FittedJoint, limits: Callable[[np.ndarray, np.ndarray], np.ndarray]
     ) -> None:
-        """Each row's follow-up reached the least end under which the rule shows all its data."""
+        """Set up censoring by a rule, and check that the data obey it.
+
+        ``limits`` is the rule, as ``_read_rule`` returns it. Each row's follow-up is known to have
+        reached the least end under which the rule would show all of the row's data. A few rows that
+        break the rule give a warning, and more give a ValueError.
+        """
         value, right, _, missing = self.observed
         value = np.where(missing, 0.0, value)
-        # A row that agrees with the data, in which nothing that was not seen ever happens.
+        # Complete each row in a way that agrees with its data: what was not seen never happens.
         complete, endless = (
             np.where(right | missing, np.inf, value),
             np.full((len(value), 1), np.inf),
@@ -152,7 +194,7 @@ class FollowUp:
                 f"end at {end[row, column]:.6g}, but the cell is "
                 f"{'censored' if right[row, column] else 'an event'} at {value[row, column]:.6g}."
             )
-            if count > _FEW_ROWS * len(value):
+            if count > _TOLERATED_FRACTION * len(value):
                 raise ValueError(message)
             warn(message)
         is_unreached = missing & (end == 0)
@@ -160,7 +202,7 @@ class FollowUp:
         self._omits_unreached = not (right & (value == 0)).any()
 
     def _draw_ends(self) -> np.ndarray:
-        """When follow-up ended, or would have if no event had come first."""
+        """Return each row's or cell's end of follow-up, drawing those that an event has hidden."""
         reached, has_ended = self._reached, self._has_ended
         if not has_ended.any():
             return np.full(reached.shape, np.inf)
@@ -173,7 +215,11 @@ class FollowUp:
         return np.where(has_ended, reached, origin + drawn)
 
     def _draw_span(self, span: np.ndarray, has_ended: np.ndarray) -> np.ndarray:
-        """Lengths of follow-up from their own Kaplan-Meier curve, given that they reach span."""
+        """Draw a length of follow-up for each row, given that it is at least the row's ``span``.
+
+        The lengths come from the Kaplan-Meier curve in which an end of follow-up, marked by
+        ``has_ended``, is the event. A draw beyond the last such end is inf.
+        """
         # An event hides an end of follow-up at the same time, so that row is not at risk of one.
         at_risk = np.where(has_ended, span, np.nextafter(span, -np.inf))
         times, survival = product_limit(at_risk, has_ended, weights=self._weights)
@@ -181,6 +227,7 @@ class FollowUp:
         return np.append(times, np.inf)[np.searchsorted(-survival[1:], -level)]
 
     def _refuse_other_window(self, fitted: FittedJoint, start: np.ndarray, end: np.ndarray) -> None:
+        """Raise a ValueError if a cell of the data contradicts the user's window (start, end)."""
         value, right, left, missing = self.observed
         at_start, at_end = (np.isclose(value, x, rtol=_DIGITS, atol=0) for x in (start, end))
         is_inside = ((value > start) | at_start) & ((value < end) | at_end)
@@ -196,7 +243,11 @@ class FollowUp:
 
 
 class Schedule:
-    """Each row's visits. The methods take (rows, dim), and change only ``columns``."""
+    """The times of each row's visits, with methods that move any time to a neighbouring visit.
+
+    The methods take and return arrays of shape (rows, columns). They change only the columns that
+    are marked in ``columns``, which are those whose events are found at visits.
+    """
 
     def __init__(self, fitted: FittedJoint, visits: Visits, columns: np.ndarray) -> None:
         if not columns.any():
@@ -212,24 +263,33 @@ class Schedule:
         self._times[:, -1] = np.inf  # and time 0 stands before the first visit
 
     def after(self, time: np.ndarray) -> np.ndarray:
-        """The first visit at or after each time."""
+        """Return the first visit at or after each time, or inf if there is none."""
         return self._visit(time, self._count(time, np.less) + 1)
 
     def before(self, time: np.ndarray) -> np.ndarray:
+        """Return the last visit strictly before each time, or 0 if there is none."""
         return self._visit(time, self._count(time, np.less))
 
     def last_by(self, time: np.ndarray) -> np.ndarray:
+        """Return the last visit at or before each time, or 0 if there is none."""
         return self._visit(time, self._count(np.minimum(time, np.finfo(float).max), np.less_equal))
 
     def _count(self, time: np.ndarray, is_earlier: np.ufunc) -> np.ndarray:
+        """Count the row's visits v for which ``is_earlier(v, time)`` holds, in each cell."""
         return is_earlier(self._times[:, None, 1:-1], time[..., None]).sum(axis=-1)
 
     def _visit(self, time: np.ndarray, index: np.ndarray) -> np.ndarray:
+        """Return the visit with each ``index``, counted from 1, or ``time`` in other columns."""
         return np.where(self.columns, np.take_along_axis(self._times, index, axis=1), time)
 
 
 def _least(is_enough: Callable[[np.ndarray], np.ndarray], top: np.ndarray) -> np.ndarray:
-    """For each row, the least end from 0 to ``top`` that is enough for all its cells."""
+    """Find by bisection each row's least end of follow-up at which ``is_enough`` holds.
+
+    ``is_enough`` maps ends of shape (rows, 1) to a mask of cells, all of which must be true. It
+    must stay true as an end grows. The search runs from 0 to ``top``, which is the result if no end
+    is enough.
+    """
     # Positive floats are in the order of their bits, so 63 halvings find it exactly.
     low, high = np.zeros(top.shape, np.int64), top.view(np.int64)
     for _ in range(63):
@@ -245,7 +305,12 @@ def _least(is_enough: Callable[[np.ndarray], np.ndarray], top: np.ndarray) -> np
 def _read_rule(
     rule: Rule | Limits, fitted: FittedJoint
 ) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-    """The rule on ``fitted.rows``. It gives 0 for a cell that is never at risk."""
+    """Turn a ``Rule``, or the user's own function, into one function on the rows of a check.
+
+    The result takes complete rows, shaped (rows, columns), and each row's end of follow-up, shaped
+    (rows, 1). It returns the time at which each cell is censored, which is 0 for a cell that is
+    never at risk.
+    """
     known = rule.end if isinstance(rule, Rule) else None
     if known is not None:
         try:
@@ -256,6 +321,7 @@ def _read_rule(
             ) from None
 
     def call(function: Limits, complete: np.ndarray, end: np.ndarray) -> np.ndarray:
+        """Call the user's function on one table, and check the shape of its result."""
         found = np.asarray(as_float_array(function(complete, end), "window's result"), float)
         if found.shape not in (complete.shape, end.shape):
             raise ValueError(
@@ -265,6 +331,7 @@ def _read_rule(
         return found
 
     def limits(complete: np.ndarray, end: np.ndarray) -> np.ndarray:
+        """Return the time at which each cell of these complete rows is censored."""
         with np.errstate(invalid="ignore", over="ignore"):  # inf - inf, after a gap with no end
             if isinstance(rule, Rule):
                 found = rule.limits(complete, end if known is None else known, fitted.tree.columns)
@@ -277,6 +344,7 @@ def _read_rule(
 
 
 def _read_window(window: Window, fitted: FittedJoint) -> tuple[np.ndarray, np.ndarray]:
+    """Return the user's (start, end) as two arrays of (rows, columns), or raise a ValueError."""
     try:
         start, end = (
             fitted.rows(np.asarray(as_float_array(x, "window"), float))
@@ -292,5 +360,6 @@ def _read_window(window: Window, fitted: FittedJoint) -> tuple[np.ndarray, np.nd
 
 
 def _is_last(table: Table) -> np.ndarray:
+    """Mark the cells whose value is the latest in their row, among those that are not missing."""
     last = np.where(table.missing, -np.inf, table.value).max(axis=1, keepdims=True)
     return np.isclose(table.value, last, rtol=1e-9, atol=0)  # the same, but for rounding

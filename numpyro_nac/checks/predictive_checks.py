@@ -1,4 +1,12 @@
-"""Kaplan-Meier curves and Kendall's tau in the data, against those of tables from the fit."""
+"""Posterior predictive checks of Kaplan-Meier curves and of Kendall's tau.
+
+Each ``check_`` function simulates ``num_samples`` tables from the fit, censors them as ``window``
+says the data were censored, and returns the numbers that one plot draws: the data's statistic, and
+a 95% interval in which it should lie if the model is right.
+
+In each result, ``has_imputed`` says that some cells of the data, such as intervals, had to be drawn
+from the fit. The data then look more like the model than they may be.
+"""
 
 from __future__ import annotations
 
@@ -21,29 +29,39 @@ from numpyro_nac.inference.reading.joints import FittedJoint
 from numpyro_nac.tree import common_nodes
 
 NO_TAU = "No two columns have rows that can be put in order, so there is no tau."
+# A curve is evaluated at this many even steps, and at as many of its event times.
 _STEPS = 200
-LANDMARKS = np.array([0.0, 0.15, 0.3, 0.45])  # as shares of a column's events
+# The landmark times, each given as the fraction of a column's events that have happened by then.
+LANDMARKS = np.array([0.0, 0.15, 0.3, 0.45])
 
 
 class SurvivalCheck(NamedTuple):
-    """Curves as (groups of columns, times)."""
+    """The data's Kaplan-Meier curves and their predictive bands, as (groups of columns, times)."""
 
     times: np.ndarray
     observed: np.ndarray
     band: Interval
     has_left_censored: bool
-    """If so, those cells count as events, and the curves lie above the survival function."""
+    """Whether left-censored cells count as events, so that the curves lie above the true survival.
+    """
     has_imputed: bool
 
     def misfit(self) -> np.ndarray:
-        """Each curve's mean distance from the middle of its band, in widths of the band."""
+        """Return each curve's mean distance from the middle of its band, in widths of the band.
+
+        A plot that has no room for every curve uses this to show the worst.
+        """
         low, high = self.band
         width = (high - low + 1e-12).mean(axis=1)  # a band with no events has no width
         return np.abs(self.observed - (low + high) / 2).mean(axis=1) / width
 
 
 class TauCheck(NamedTuple):
-    """An entry for each pool of pairs that has a tau; ``first`` and ``second`` are one pair."""
+    """The data's Kendall's taus and their predictive intervals, one for each pool of pairs.
+
+    ``first`` and ``second`` are the columns of one pair from each pool, by which to label it. The
+    interval is ``mean`` plus or minus ``half_width``. Pools that have no tau are left out.
+    """
 
     first: np.ndarray
     second: np.ndarray
@@ -56,17 +74,21 @@ class TauCheck(NamedTuple):
 
     @property
     def band(self) -> Interval:
-        """The intervals to draw."""
+        """The 95% predictive interval of each tau, kept within [-1, 1]."""
         return _tau_interval(self.mean, self.half_width)
 
     def misfit(self) -> np.ndarray:
-        """Each pair's distance from the mean if it is outside its interval, and 0 if not."""
+        """Return each tau's distance from its predicted mean, or 0 if it is inside its interval."""
         distance = np.abs(self.observed - self.mean)
         return distance * (distance > self.half_width)
 
 
 class LandmarkCheck(NamedTuple):
-    """Taus as (pools of pairs, landmarks); NaN where too few rows are left."""
+    """Kendall's taus among the rows that are still free of events at each landmark time.
+
+    The arrays have the shape (pools of pairs, landmarks), and are NaN where too few rows are left.
+    ``names`` labels the pools, and the interval is ``mean`` plus or minus ``half_width``.
+    """
 
     names: list[str]
     observed: np.ndarray
@@ -76,20 +98,25 @@ class LandmarkCheck(NamedTuple):
 
     @property
     def band(self) -> Interval:
-        """The intervals to draw."""
+        """The 95% predictive interval of each tau, kept within [-1, 1]."""
         return _tau_interval(self.mean, self.half_width)
 
 
 def check_survival(
     fitted: FittedJoint, groups: Sequence[list[int]], window: Window | None, num_samples: int
 ) -> SurvivalCheck:
-    """The Kaplan-Meier curves of these groups of columns, each pooled, with pointwise bands."""
+    """Compare the data's Kaplan-Meier curves with those of tables simulated from the fit.
+
+    ``groups`` lists the positions of the columns that are pooled into each curve. The bands are
+    pointwise. Under sampling weights they are widened to at least the bootstrap's width.
+    """
     _require_several(num_samples, 40)  # one table for each tail of 2.5%
     follow_up = FollowUp(fitted, window)
     entries = follow_up.entry
     grids = np.array([_grid(follow_up.observed, group) for group in groups])
 
     def statistic(table: Table, weights: np.ndarray | None) -> np.ndarray:
+        """Return each group's Kaplan-Meier curve on that group's grid of times."""
         curves = []
         for group, grid in zip(groups, grids, strict=True):
             value, right, _, missing = (cells[:, group] for cells in table)
@@ -113,9 +140,11 @@ def check_survival(
 def check_taus(
     fitted: FittedJoint, groups: Sequence[list[int]], window: Window | None, num_samples: int
 ) -> TauCheck:
-    """``empirical_tau`` within and between the groups, which hold each column once.
+    """Compare the data's Kendall's taus with those of tables simulated from the fit.
 
-    The interval is a normal one, since quantiles would need many tables.
+    ``groups`` must hold each column's position once. The pairs of columns within a group are pooled
+    into one tau, and so are the pairs between any two groups. The intervals assume a normal
+    distribution, since quantiles would need many more tables.
     """
     pairs, follow_up = _pairs(fitted, num_samples), FollowUp(fitted, window)
     group_of = np.empty(fitted.tree.dim, int)
@@ -136,11 +165,17 @@ def check_taus(
 
 
 def check_landmarks(fitted: FittedJoint, window: Window | None, num_samples: int) -> LandmarkCheck:
-    """Each node's pooled tau, among the rows that are past the landmark in both columns."""
+    """Check how the dependence changes over time, by Kendall's tau at several landmark times.
+
+    At each landmark, a pair of columns uses only the rows that are past the landmark in both. The
+    pairs are pooled by the node at which they meet. Families that have the same overall tau differ
+    in how it changes, so this check can tell them apart.
+    """
     (first, second), follow_up = _pairs(fitted, num_samples), FollowUp(fitted, window)
     sides = np.broadcast_to(fitted.components[0].survival, fitted.tree.dim)
     nodes = common_nodes(fitted.tree)[first, second] * fitted.has_one_tree
-    # Pairs of opposite columns have minus their node's tau, so they are kept apart.
+    # Two columns whose ``survival`` differs have minus their node's tau, so such pairs are pooled
+    # apart.
     kinds, pools = np.unique(2 * nodes + (sides[first] != sides[second]), return_inverse=True)
     labels = fitted.tree.node_names if fitted.has_one_tree else ["pairs"]
     names = [labels[kind // 2] + ", opposite columns" * (kind % 2) for kind in kinds.tolist()]
@@ -153,6 +188,7 @@ def check_landmarks(fitted: FittedJoint, window: Window | None, num_samples: int
             cuts[1:, column] = quantile(value[is_event, column], LANDMARKS[1:], weights)
 
     def statistic(table: Table, weights: np.ndarray | None) -> np.ndarray:
+        """Return the pooled taus at each landmark, treating earlier cells as missing."""
         value, right, left, missing = table
         gone = (missing | (value <= cut) for cut in cuts)
         return np.transpose(
@@ -164,7 +200,7 @@ def check_landmarks(fitted: FittedJoint, window: Window | None, num_samples: int
 
 
 def _summarise_taus(comparison: replicates.Comparison) -> np.ndarray:
-    """Stack the observed taus, the simulated means, and the half-widths of the intervals.
+    """Stack the observed taus, the simulated means and the intervals' half-widths on a new axis.
 
     All three are NaN for a tau that the data lack, or that most simulated tables lack.
     """
@@ -179,11 +215,18 @@ def _summarise_taus(comparison: replicates.Comparison) -> np.ndarray:
 
 
 def _tau_interval(mean: np.ndarray, half_width: np.ndarray) -> Interval:
-    """No tau lies beyond -1 or 1, so a normal interval loses no coverage by ending there."""
+    """Return mean plus or minus ``half_width`` as an interval, cut off at -1 and 1.
+
+    No tau lies beyond those limits, so the cut loses no coverage.
+    """
     return Interval(np.maximum(mean - half_width, -1.0), np.minimum(mean + half_width, 1.0))
 
 
 def _pairs(fitted: FittedJoint, num_samples: int) -> np.ndarray:
+    """Return the positions of all pairs of columns, as (2, pairs), for a check of taus.
+
+    This raises a ValueError if there is no pair, or if ``num_samples`` is too small.
+    """
     _require_several(num_samples, 5)
     if fitted.tree.dim < 2:
         raise ValueError(NO_TAU)
@@ -191,6 +234,7 @@ def _pairs(fitted: FittedJoint, num_samples: int) -> np.ndarray:
 
 
 def _require_several(num_samples: int, least: int) -> None:
+    """Raise a ValueError if there are fewer than ``least`` simulated tables to form an interval."""
     if num_samples < least:
         raise ValueError(
             f"num_samples is {num_samples}, too few for a 95% interval. Pass {least} or more."
@@ -198,7 +242,11 @@ def _require_several(num_samples: int, least: int) -> None:
 
 
 def _grid(table: Table, group: list[int]) -> np.ndarray:
-    """Even steps over the columns' range, and its events: all, or ``_STEPS`` of their quantiles."""
+    """Return the sorted times at which to evaluate the Kaplan-Meier curve of a group of columns.
+
+    There are ``_STEPS`` even steps over the columns' range, and ``_STEPS`` of their event times,
+    spread evenly by rank. So every event is included unless there are more than that.
+    """
     value, right, _, missing = (cells[:, group] for cells in table.finite())
     is_finite = ~missing & np.isfinite(value)
     first, last = value[is_finite].min(), value[is_finite].max()

@@ -1,4 +1,8 @@
-"""A statistic of the data, and of tables that are simulated from the fit and censored alike."""
+"""Run a predictive check: compute one statistic of the data, and of tables simulated from the fit.
+
+Each simulated table has the same rows as the data, and is censored as the data were, so that any
+bias that censoring gives the statistic is the same on both sides.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +29,7 @@ class Comparison(NamedTuple):
     """A statistic of the data, and the values that it might have had under the fit."""
 
     observed: np.ndarray
+    """The statistic of the data."""
     simulated: np.ndarray
     """The statistic of each simulated table, on a first axis."""
     bootstrap_errors: np.ndarray | None
@@ -42,14 +47,15 @@ def compare(
     count: int,
     is_by_column: bool = False,
 ) -> Comparison:
-    """Compute a statistic of the data, and of ``count`` simulated tables.
+    """Compute a statistic of the data, and of ``count`` tables that are simulated from the fit.
 
-    If some cells must be imputed, the data's statistic is a mean over several imputations. A
-    statistic that ``is_by_column`` takes each column alone, so it needs only the margins.
+    ``follow_up`` censors each simulated table. If some cells of the data must be imputed, the
+    data's statistic is a mean over several imputations. Pass ``is_by_column=True`` if the statistic
+    takes each column alone, since it may then be enough to simulate the margins.
     """
     weights, data = fitted.weights, _impute(fitted, follow_up)
     observed = [statistic(table, weights) for table in data]
-    tables = fitted.tables(count, is_by_column and not follow_up.needs_whole_rows)
+    tables = fitted.tables(count, is_by_column and not follow_up.needs_joint_rows)
     simulated = np.array([statistic(follow_up.censor(x).finite(), weights) for x in tables])
     if weights is None:
         return Comparison(np.mean(observed, axis=0), simulated, None)
@@ -62,12 +68,18 @@ def compare(
 
 
 def _impute(fitted: FittedJoint, follow_up: FollowUp) -> list[Table]:
-    """Return the data's table, or several in which the fit has drawn the cells to impute."""
+    """Return the data as a list of tables on which a statistic can be computed.
+
+    Usually that is one table. If some cells, such as intervals, have a kind of censoring that
+    simulated rows cannot be given, it is several tables. In each, those cells hold exact values
+    that are drawn from the fit, given the rest of their row.
+    """
     if not follow_up.to_impute.any():
         return [follow_up.observed.finite()]
     are_all_latent = not (follow_up.to_impute & ~fitted.latent_cells).any()
 
     def fill(joint: AnyJoint, value: Array, key: Array) -> Array:
+        """Return the data with their inexact cells filled in, under one draw of the parameters."""
         filled = value if are_all_latent else joint.sample_conditional(key, value)
         return jnp.broadcast_to(filled, (*fitted.row_shape, fitted.tree.dim))
 

@@ -1,4 +1,12 @@
-"""How far a fit's Rosenblatt residuals are from independent uniforms."""
+"""Check how far a fit's Rosenblatt residuals are from independent uniform variables.
+
+A cell's residual is its conditional CDF, given the columns before it. Under the true model these
+are independent and uniform. A censored or discrete cell fixes only a range for its residual, so we
+draw the residual uniformly from that range.
+
+The residuals are summarised by their *empirical process* sqrt(n) (F(r) - r), where F is their
+empirical CDF. Its largest absolute value is the Kolmogorov-Smirnov statistic.
+"""
 
 from __future__ import annotations
 
@@ -25,26 +33,35 @@ _BRIDGES = 4000  # simulated for the bound under sampling weights, which is then
 
 
 class ResidualCheck(NamedTuple):
-    """Empirical processes sqrt(n) (F(r) - r), whose largest size is Kolmogorov's statistic.
+    """The empirical processes of a fit's residuals, and a bound that a true model keeps within.
 
     Under sampling weights, F is weighted, and n is Kish's effective size, (sum w)^2 / sum w^2.
     """
 
     by_column: dict[str, np.ndarray]
-    whole_rows: np.ndarray
-    """Of each row's sum of normal scores, which shows residuals that depend on each other."""
+    """The process of each column, or of each pooled group of columns, by name."""
+    row_sums: np.ndarray
+    """The process of the rows' sums of normal scores, which reveals dependence between residuals.
+    """
     bound: float
-    """On all the processes at once, by Bonferroni's inequality."""
+    """A 95% bound on the absolute value of all the processes together, by Bonferroni's inequality.
+    """
 
 
 def check_residuals(
     fitted: FittedJoint, groups: Sequence[tuple[Column, list[int]]], levels: np.ndarray
 ) -> ResidualCheck:
-    """The processes at r in ``levels``. A censored cell's residual is uniform on its range."""
+    """Return the empirical processes of the fit's residuals, evaluated at each r in ``levels``.
+
+    ``groups`` names the sets of columns whose residuals are pooled. The ends of each residual's
+    range are averaged over the fit's draws. This raises a ValueError if the censoring is of a kind
+    under which even a true model's residuals are not uniform.
+    """
     is_known = ~fitted.mask("missing")
     _refuse_later_terminal_event(fitted)
     is_summed = is_known | _later_gaps(fitted)
-    # A row's own latent values follow its data, so their mean would pull its residuals inward.
+    # A row's own latent values follow its data, so averaging over their draws would pull its
+    # residuals towards the middle. One draw does not.
     count = 1 if fitted.has_row_latents else fitted.num_draws
     # Each column's residual is a ratio of two likelihoods, at up to two ends.
     ranges = fitted.each(lambda d, x, _: residual_ranges(d, x), count, passes=4 * fitted.tree.dim)
@@ -63,19 +80,19 @@ def check_residuals(
         if (cells := is_known[:, group]).any()
     }
     samples = [*by_column.values(), (together, weights[counts > 0])]
-    *curves, whole_rows = (_process(*sample, levels) for sample in samples)
+    *curves, row_sums = (_process(*sample, levels) for sample in samples)
     bound = scipy.stats.kstwobign.isf((1 - LEVEL) / len(samples))
     if fitted.weights is not None:
         largest = [_simulate_largest(*sample, levels, fitted.rng) for sample in samples]
         bound = max(bound, np.quantile(np.max(largest, axis=0), LEVEL))
-    return ResidualCheck(dict(zip(by_column, curves, strict=True)), whole_rows, bound)
+    return ResidualCheck(dict(zip(by_column, curves, strict=True)), row_sums, bound)
 
 
 def scale_of_counts(fitted: FittedJoint) -> float:
-    """Return how many times larger a process is if the weights are counts than if they are not.
+    """Return how many times larger a process is if the weights are counts, not sampling weights.
 
-    The factor is sqrt(sum w^2 / sum w). It is the largest over the columns, since one bound must
-    serve them all.
+    A plot uses this to draw the bounds for both meanings around one set of curves. The factor is
+    sqrt(sum w^2 / sum w). It is the largest over the columns, since one bound must serve them all.
     """
     weights, is_known = np.asarray(fitted.model_weights), ~fitted.mask("missing")
     sums, squares = weights @ is_known, weights**2 @ is_known
@@ -83,11 +100,12 @@ def scale_of_counts(fitted: FittedJoint) -> float:
 
 
 def _sum_by_level(residuals: np.ndarray, weights: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """For each level, sum the weights of the residuals that it is the first to reach."""
+    """Return a weighted histogram of the residuals, whose bins end at each of the sorted levels."""
     return np.bincount(np.searchsorted(levels, residuals), weights, len(levels))[: len(levels)]
 
 
 def _process(residuals: np.ndarray, weights: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Return the weighted empirical process sqrt(n) (F(r) - r) of residuals, at each level r."""
     below = _sum_by_level(residuals, weights, levels).cumsum()
     return (below - levels * weights.sum()) / np.linalg.norm(weights)
 
@@ -95,11 +113,11 @@ def _process(residuals: np.ndarray, weights: np.ndarray, levels: np.ndarray) -> 
 def _simulate_largest(
     residuals: np.ndarray, weights: np.ndarray, levels: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """Draw the largest size of a weighted process, by a multiplier bootstrap.
+    """Simulate the largest absolute value of a weighted process, by a multiplier bootstrap.
 
-    Kolmogorov's bound is too narrow if the heavy weights go with certain residuals. The process is
-    then near W(r) - r W(1), where W has independent normal steps, each with the variance of the
-    squared weights that fall in it.
+    A quantile of the returned draws is a bound for the process. Kolmogorov's bound is too narrow if
+    the heavy weights go with certain residuals. The process is then near W(r) - r W(1), where W has
+    independent normal steps, each with the variance of the squared weights that fall in it.
     """
     variances = _sum_by_level(residuals, weights**2, levels) / np.sum(weights**2)
     walks = rng.normal(0, np.sqrt(variances), (_BRIDGES, len(levels))).cumsum(axis=1)
@@ -107,9 +125,11 @@ def _simulate_largest(
 
 
 def _later_gaps(fitted: FittedJoint) -> np.ndarray:
-    """The columns that are missing whenever a certain other one is censored, as later gaps are.
+    """Mark the columns that are missing whenever an earlier one is censored, as later gaps are.
 
-    A row's count of cells then depends on its residuals, so the sum over just those is not normal.
+    The number of cells in a row then depends on its residuals, so a sum of normal scores over just
+    those cells would not be normal. The caller fills these columns with random residuals instead.
+    This raises a ValueError if such a column comes before the one that hides it.
     """
     hides = hidden_by_censoring(fitted)
     if len(backwards := np.argwhere(np.tril(hides))):
@@ -123,7 +143,10 @@ def _later_gaps(fitted: FittedJoint) -> np.ndarray:
 
 
 def _refuse_later_terminal_event(fitted: FittedJoint) -> None:
-    """A censored residual is uniform on its range only if no later column did the censoring."""
+    """Raise a ValueError if events in one column, such as death, seem to censor an earlier column.
+
+    A censored cell's residual is uniform on its range only if no later column did the censoring.
+    """
     is_censored = fitted.mask("right_censored").max(axis=0)
     if later := [fitted.tree.columns[i] for i in terminal_columns(fitted) if is_censored[:i].any()]:
         raise ValueError(
@@ -135,11 +158,15 @@ def _refuse_later_terminal_event(fitted: FittedJoint) -> None:
 
 
 def residual_ranges(joint: AnyJoint, value: Array) -> Array:
-    """The least and the most that each cell's residual can be, on a first axis."""
+    """Return the lower and the upper end of each cell's residual, stacked on a new first axis.
+
+    The two are equal for an observed value of a continuous margin.
+    """
     return jnp.moveaxis(copies.for_each(joint, _ends, value), -1, 0)
 
 
 def _ends(joint: AnyJoint, value: Array) -> Array:
+    """Return both ends of each cell's residual on a last axis, for one unstacked distribution."""
     first = components_of(joint)[0]
     _, margins, censoring, _ = parts_of(first)
     is_left, is_right = censoring.mask("left_censored"), censoring.mask("right_censored")

@@ -1,8 +1,9 @@
-"""The two meanings that row weights can have in a check of a fit.
+"""Interpret the weights that a model gives its rows by ``handlers.scale``, for a check of the fit.
 
-A row with the count w stands for w independent rows, so a check repeats it w times. A row with a
-sampling weight stays one row, and enters each statistic with that weight. Both meanings give the
-same statistic of the data, but counts give it a much narrower band.
+A weight can mean two things. A row with the *count* w stands for w independent rows, so a check
+repeats it w times. A row with a *sampling weight* stays one row, and enters each statistic with
+that weight. Both meanings give the same statistic of the data, but counts give it a much narrower
+band.
 """
 
 from __future__ import annotations
@@ -15,8 +16,9 @@ from numpyro_nac.inference.reading.joints import FittedJoint
 
 WeightKind: TypeAlias = Literal["counts", "sampling"]
 
-# To repeat rows, we simulate every row as often as the largest count. These are limits on the cells
-# of one such table: for a band that nobody asked for by name, and for the memory that it takes.
+# To repeat rows, we simulate every row as often as the largest count. These limit the cells of one
+# such table. The first saves time when the user did not ask for counts, and the second bounds the
+# memory when they did.
 _MOST_CELLS_BY_DEFAULT, _MOST_CELLS = 1_000_000, 50_000_000
 _SMALL_COUNT = 20  # up to this count, the work is in proportion to the data however large they are
 
@@ -24,9 +26,11 @@ _SMALL_COUNT = 20  # up to this count, the work is in proportion to the data how
 def interpret_weights(fitted: FittedJoint, kind: str | None) -> dict[WeightKind, FittedJoint]:
     """Return the rows to check, under each meaning that their weights may have.
 
-    There is one entry if the user has given ``kind``, or if the weights leave no doubt. Whole
-    weights other than 1 could be either, so they give two entries, with the counts first. The
-    counts are left out if they are too large to simulate in a reasonable time.
+    The result maps "counts" or "sampling" to a view of the fit whose rows are repeated or weighted.
+    It has one entry if the user has given ``kind``, or if only one meaning is possible. Integer
+    weights other than 1 could have either meaning, so they give both entries, with the counts
+    first. In that case the counts are left out if they are too large to simulate in a reasonable
+    time.
     """
     if kind not in (None, "counts", "sampling"):
         raise ValueError(
@@ -36,9 +40,9 @@ def interpret_weights(fitted: FittedJoint, kind: str | None) -> dict[WeightKind,
     weights = fitted.model_weights
     if weights is None:
         return {"counts": fitted}
-    are_whole, largest = bool(np.all(weights == np.round(weights))), weights.max()
+    are_integers, largest = bool(np.all(weights == np.round(weights))), weights.max()
     cells = largest * np.prod(fitted.row_shape) * fitted.tree.dim
-    if kind == "counts" and not are_whole:
+    if kind == "counts" and not are_integers:
         raise ValueError(
             "weights is 'counts', but the model's handlers.scale has fractions, which cannot count "
             "repeated rows. Pass weights='sampling'."
@@ -50,8 +54,8 @@ def interpret_weights(fitted: FittedJoint, kind: str | None) -> dict[WeightKind,
         )
     is_affordable = largest <= _SMALL_COUNT or cells <= _MOST_CELLS_BY_DEFAULT
     found: dict[WeightKind, FittedJoint] = {}
-    if kind == "counts" or (kind is None and are_whole and is_affordable):
+    if kind == "counts" or (kind is None and are_integers and is_affordable):
         found["counts"] = fitted.repeat_rows(weights.astype(int))
-    if kind == "sampling" or (kind is None and not (are_whole and largest == 1)):
+    if kind == "sampling" or (kind is None and not (are_integers and largest == 1)):
         found["sampling"] = fitted.weight_rows(weights)
     return found

@@ -1,4 +1,9 @@
-"""Ways to state how a complete row would have been censored: the ``window`` of the checks."""
+"""The ways in which a user can tell a predictive check how the data were censored.
+
+A check compares the data with simulated rows, which must first be censored as the data were. Its
+``window`` argument says how. That can be one of the classes here, a pair (start, end) of known
+limits, a function (complete, end) like ``Rule.limits``, or the word "independent".
+"""
 
 from __future__ import annotations
 
@@ -13,7 +18,11 @@ from numpyro_nac.tree import Column, suggest_name
 
 
 class Rule:
-    """Each cell's end of follow-up, from the complete row and the row's own end."""
+    """The base class of censoring rules in which a row's own events decide when it is censored.
+
+    It holds and checks the columns that the rule names, and the rows' ends of follow-up if they are
+    known. A subclass states the rule in ``limits``.
+    """
 
     def __init__(self, columns: Sequence[Column], end: ArrayLike | None) -> None:
         self.columns = tuple(columns)
@@ -26,18 +35,44 @@ class Rule:
             raise ValueError("end must be one number a row, with no NaN, as in end[:, None].")
 
     def limits(self, complete: np.ndarray, end: np.ndarray, names: Sequence[Column]) -> np.ndarray:
+        """Return the time at which each cell would be censored.
+
+        Args:
+            complete: The uncensored times, with the columns on the last axis.
+            end: Each row's own end of follow-up, with a last axis of length 1.
+            names: The names of all the columns, in order.
+
+        Returns:
+            An array that broadcasts against ``complete``.
+        """
         raise NotImplementedError
 
 
 class TerminalEvent(Rule):
-    """An event in any of these columns ends the whole row's follow-up, as death does.
+    """Tell a check that an event in any of these columns ends the row's follow-up, as death does.
 
-    One column gives semi-competing risks, and all of them competing risks.
+    Pass it as the ``window`` of a plot or of ``to_arviz``, so that simulated rows are censored as
+    the data were. Name one column for semi-competing risks, and all of them for competing risks.
 
     Args:
-        *columns: Their names.
-        end: When each row's follow-up would have ended otherwise, as in ``end[:, None]``. By
-            default that is read from the data, and drawn where an event hides it.
+        *columns: The names of the columns whose events end follow-up.
+        end: When each row's follow-up would have ended without such an event, as one number or with
+            a last axis of length 1, as in ``end[:, None]``. By default it is read from the data,
+            and drawn where an event hides it.
+
+    Raises:
+        TypeError: If no column is named, or if the names are passed as one list.
+        ValueError: If a name is repeated, or if ``end`` has a NaN or more than one number a row.
+
+    Example:
+        Death censors relapse, and the study ends after five years.
+
+        >>> import numpy as np
+        >>> import numpyro_nac as nac
+        >>> window = nac.TerminalEvent("death", end=5.0)
+        >>> complete = np.array([[4.0, 2.0], [1.0, 9.0]])
+        >>> window.limits(complete, window.end, ["relapse", "death"]).tolist()
+        [[2.0], [5.0]]
     """
 
     def __init__(self, *columns: Column, end: ArrayLike | None = None) -> None:
@@ -46,37 +81,111 @@ class TerminalEvent(Rule):
         super().__init__(columns, end)
 
     def limits(self, complete: np.ndarray, end: np.ndarray, names: Sequence[Column]) -> np.ndarray:
+        """Return the time at which each row is censored: its first terminal event, or its end.
+
+        Args:
+            complete: The uncensored times, with the columns on the last axis.
+            end: Each row's own end of follow-up, with a last axis of length 1.
+            names: The names of all the columns, in order.
+
+        Returns:
+            One time for each row, with a last axis of length 1.
+
+        Raises:
+            ValueError: If one of the rule's columns is not among ``names``.
+
+        Example:
+            >>> import numpy as np
+            >>> import numpyro_nac as nac
+            >>> rule = nac.TerminalEvent("death")
+            >>> rule.limits(np.array([4.0, 2.0]), np.array([5.0]), ["relapse", "death"]).tolist()
+            [2.0]
+        """
         terminal = complete[..., positions(self.columns, names)]
         return np.minimum(end, terminal.min(axis=-1, keepdims=True))
 
 
 class GapTimes(Rule):
-    """Each column is the wait since the event before, so they share one span of follow-up.
+    """Tell a check that the columns are successive waits, which share one span of follow-up.
 
-    A gap that never began may be missing in the data, or right-censored at 0.
+    Each column is the time since the event before it, so a long first gap leaves less time in which
+    to see the second. Pass this as the ``window`` of a plot or of ``to_arviz``, so that simulated
+    rows are censored as the data were. In the data, a gap that never began may be missing, or
+    right-censored at 0.
 
     Args:
-        *columns: The gaps, in order; by default all columns. Any others count from time 0.
-        end: As for ``TerminalEvent``.
+        *columns: The names of the gaps, in order. By default they are all the columns. Any other
+            column is a time from 0.
+        end: When each row's follow-up ended, counted from the start of the first gap, as one number
+            or with a last axis of length 1. By default it is read from the data, and drawn where it
+            is hidden.
+
+    Raises:
+        TypeError: If the names are passed as one list.
+        ValueError: If a name is repeated, or if ``end`` has a NaN or more than one number a row.
+
+    Example:
+        In five years of follow-up, a first gap of two years leaves three for the second.
+
+        >>> import numpy as np
+        >>> import numpyro_nac as nac
+        >>> window = nac.GapTimes("first", "second", end=5.0)
+        >>> window.limits(np.array([[2.0, 4.0]]), window.end, ["first", "second"]).tolist()
+        [[5.0, 3.0]]
     """
 
     def __init__(self, *columns: Column, end: ArrayLike | None = None) -> None:
         super().__init__(columns, end)
 
     def limits(self, complete: np.ndarray, end: np.ndarray, names: Sequence[Column]) -> np.ndarray:
+        """Return the time at which each gap is censored: the follow-up that is left when it begins.
+
+        Args:
+            complete: The uncensored gaps, with the columns on the last axis.
+            end: Each row's own end of follow-up, with a last axis of length 1.
+            names: The names of all the columns, in order.
+
+        Returns:
+            An array in the shape of ``complete``. It is negative for a gap that would begin after
+            the end of follow-up.
+
+        Raises:
+            ValueError: If one of the rule's columns is not among ``names``.
+
+        Example:
+            >>> import numpy as np
+            >>> import numpyro_nac as nac
+            >>> nac.GapTimes().limits(np.array([2.0, 4.0]), np.array([5.0]), ["a", "b"]).tolist()
+            [5.0, 3.0]
+        """
         gaps, start = positions(self.columns or names, names), np.zeros(complete.shape)
         start[..., gaps[1:]] = np.cumsum(complete[..., gaps[:-1]], axis=-1)
         return end - start
 
 
 class Visits:
-    """An event is known only to lie between two visits, in each column that has intervals.
+    """Tell a check that events are found only at visits, so that each lies between two of them.
 
-    A row whose data end before its last visit has dropped out, and so may a simulated one.
+    Pass it as the ``window`` of a plot or of ``to_arviz``. In every column that has
+    interval-censored or left-censored cells, simulated events are then recorded at the next visit,
+    as the real ones were. A row whose data end before its last visit has dropped out, and a
+    simulated row may drop out too.
 
     Args:
-        times: The visits on a last axis: one schedule, or one for each row, padded with NaN. A
-            row's schedule must go on past its events.
+        times: The times of the visits, on a last axis. Give one schedule for all rows, or one for
+            each row, padded with NaN. A row's schedule must go on past its events.
+
+    Raises:
+        ValueError: If ``times`` is a single number, or has no finite time.
+
+    Example:
+        Two patients have schedules of their own, and the second has one visit fewer.
+
+        >>> import numpy as np
+        >>> import numpyro_nac as nac
+        >>> window = nac.Visits([[1.0, 2.0, 3.0], [1.5, 3.0, np.nan]])
+        >>> window.times.shape
+        (2, 3)
     """
 
     def __init__(self, times: ArrayLike) -> None:
@@ -92,6 +201,10 @@ WINDOW_KINDS = (str, tuple, list, np.ndarray, Rule, Visits, Callable)
 
 
 def positions(columns: Sequence[Column], names: Sequence[Column]) -> list[int]:
+    """Return the position of each of ``columns`` among the tree's column ``names``.
+
+    A name that the tree lacks raises a ValueError, which suggests the nearest one.
+    """
     for name in columns:
         if name not in names:
             raise ValueError(f"The tree has no column named {name!r}. {suggest_name(name, names)}")

@@ -1,4 +1,9 @@
-"""A joint distribution with its masks and entry: the probabilities of rows as they were seen."""
+"""The probabilities of rows as they were recorded, with their censoring and delayed entry.
+
+``NestedArchimedean`` reads and checks the user's arguments, and then hands the computation to a
+``CensoredJoint``. An *orthant* is the event that every column lies above a given point, or that
+every column lies at or below one.
+"""
 
 from typing import NamedTuple
 
@@ -19,33 +24,49 @@ from numpyro_nac.likelihood.rosenblatt import rosenblatt
 
 
 class CensoredJoint(NamedTuple):
-    """One unstacked distribution. Its methods take plain arrays whose shapes have been checked."""
+    """A joint distribution together with the way in which its rows were censored.
+
+    It describes one distribution, and not the stack of copies that ``scan`` or ``vmap`` can return.
+    Its methods take plain arrays whose shapes the caller has already checked.
+
+    Attributes:
+        joint: The distribution of a complete, uncensored row.
+        censoring: The masks, the upper ends of intervals, and the entry times.
+        batch_shape: The shape of the rows that the parameters and the masks describe.
+    """
 
     joint: Joint
     censoring: Censoring
     batch_shape: tuple[int, ...]
     most_two_sided: int | None
-    """A bound on a row's two-sided cells; None if there can be none."""
+    """The most two-sided cells that a row of data may have, or None if it can have none."""
     most_in_orthant: int
-    complains: bool
-    """Whether faults in concrete values are reported."""
+    """The most two-sided cells to allow for in an orthant whose bounds are traced."""
+    reports_faults: bool
+    """Whether a fault in concrete data gets an error or a warning, and not merely -inf."""
 
     @property
     def floor(self) -> ArrayLike:
-        """Each cell's left-truncation point."""
+        """Each cell's left-truncation point, or -inf if there is no delayed entry."""
         return -np.inf if self.censoring.entry is None else self.censoring.floor()
 
     def row_shape(self, value: Array) -> tuple[int, ...]:
+        """Return the shape of the rows, once the data are broadcast against the parameters."""
         return np.broadcast_shapes(value.shape[:-1], self.batch_shape)
 
     def cells(self, value: Array) -> tuple[Cells, Array]:
-        """What is known of each cell, and the rows that are faulty."""
+        """Check the data, and return the cells' bounds and a mask of the rows that are faulty."""
         tree, margins = self.joint.tree, self.joint.margins
-        is_bad = find_bad_cells(value, tree, margins, self.censoring, self.complains)
+        is_bad = find_bad_cells(value, tree, margins, self.censoring, self.reports_faults)
         return row_cells(self.censoring, value, margins), is_bad.any(axis=-1)
 
     def log_likelihood_and_seen(self, value: Array) -> tuple[Array, Array | None]:
-        """The likelihood before its division by P(all X > entry), and that, given an entry."""
+        """Return the logs of the numerator and the denominator of each row's likelihood.
+
+        The denominator is P(all X > entry), the probability that the row is seen at all. It is None
+        if there is no entry. A mixture needs the two parts separately, since it must sum each of
+        them over its components before it divides.
+        """
         cells, is_bad = self.cells(value)
         result = unless(is_bad, -jnp.inf, log_mass(self.joint, cells, self.most_two_sided))
         if self.censoring.entry is None:
@@ -53,6 +74,7 @@ class CensoredJoint(NamedTuple):
         return result, self.log_orthant(self.floor, above=True)
 
     def log_prob(self, value: Array) -> Array:
+        """Return each row's log-likelihood, given its entry. A faulty row gets -inf."""
         cells, is_bad = self.cells(value)
         if is_product_of_masses(self.joint, self.censoring):
             result = log_product_of_masses(self.joint, value, self.censoring.mask("missing"))
@@ -64,6 +86,7 @@ class CensoredJoint(NamedTuple):
         return self._for_all_rows(unless(is_bad, -jnp.inf, result))
 
     def log_prob_error(self, value: Array) -> Array:
+        """Estimate the absolute error that two-sided cells add to each row's ``log_prob``."""
         cells, is_bad = self.cells(value)
         error = log_mass_error(self.joint, cells, self.most_two_sided)
         if self.censoring.has_far_entry(self.joint.survival):
@@ -72,21 +95,32 @@ class CensoredJoint(NamedTuple):
         return self._for_all_rows(unless(is_bad, 0.0, error))
 
     def log_orthant(self, corner: ArrayLike, above: bool) -> Array:
-        """log P(all X > corner) or log P(all X <= corner), whatever the masks and the entry."""
+        """Return log P(all X > corner) if ``above`` is true, and else log P(all X <= corner).
+
+        The masks and the entry play no part. A row in which ``corner`` has a NaN gives NaN.
+        """
         cells = self.orthant(corner, np.inf) if above else self.orthant(-np.inf, corner)
         result = log_mass(self.joint, cells, self.most_far(above))
         is_nan = ((cells.lower != cells.lower) | (cells.upper != cells.upper)).any(axis=-1)
         return unless(is_nan, jnp.nan, result)
 
     def conditional_survival(self, value: Array, column: int, times: AnyArray) -> Array:
-        """It is NaN in a row that is impossible."""
+        """Return P(X[column] > t) at each of ``times``, given all that is known of the row.
+
+        The times run along the result's last axis. A row that is impossible gives NaN.
+        """
         cells, is_bad = self.cells(value)
         shape, most = self.row_shape(value), self.most_two_sided
         result = prognosis.survival_given_cells(self.joint, cells, column, times, shape, most)
         return unless(is_bad[..., None], jnp.nan, result)
 
     def rosenblatt(self, value: Array, at: Array | None = None) -> tuple[Array, Array]:
-        """P(X <= at) for each column, given ``value`` in those before it, and that log mass."""
+        """Return each column's conditional CDF, given the row's cells in the columns before it.
+
+        The CDF is evaluated at ``at``, which is ``value`` by default. It is NaN in a missing cell
+        and in a faulty row. The second result is, for each column, the log probability of what is
+        given, by which a mixture weights its components.
+        """
         cells, is_bad = self.cells(value)
         shape, most = self.row_shape(value), self.most_in_rosenblatt(self.most_two_sided)
         at = value if at is None else at
@@ -95,26 +129,40 @@ class CensoredJoint(NamedTuple):
         return jnp.where(is_unknown, jnp.nan, residuals), log_given
 
     def orthant(self, lower: ArrayLike, upper: ArrayLike) -> Cells:
+        """Return the cells that say lower < X <= upper in every column, with none observed."""
         spread = np.zeros(self.joint.tree.dim)
         return Cells(lower + spread, upper + spread, np.False_)
 
     def most_far(self, above: bool) -> int | None:
-        """A bound on the two-sided cells of an orthant; None if there can be none."""
+        """Return the most two-sided cells that an orthant can have, or None if it can have none.
+
+        ``above`` is as in ``log_orthant``. A column is two-sided if the orthant bounds it on its
+        far side: from below with ``survival=False``, or from above with ``survival=True``.
+        """
         count = counts.columns_on_side(self.joint, not above)
         return min(count, self.most_in_orthant) if count else None
 
     def most_in_rosenblatt(self, known: int | None) -> int | None:
-        """A bound for a row whose first cells are known, and whose others are above their entry."""
+        """Return the most two-sided cells in a row at any step of the Rosenblatt transform.
+
+        At each step the earlier columns keep their data, of which at most ``known`` cells are
+        two-sided. The later columns are bounded only by their entry, which may add more such cells.
+        None means that there can be none.
+        """
         if not self.censoring.has_far_entry(self.joint.survival):
             return known
         return min((known or 0) + (self.most_far(above=True) or 0), self.most_in_orthant)
 
     def _for_all_rows(self, result: Array) -> Array:
+        """Broadcast a result so that it has an element for every row of the batch."""
         return jnp.broadcast_to(result, jnp.broadcast_shapes(result.shape, self.batch_shape))
 
 
 def unless(is_faulty: Array, filler: float, result: Array) -> Array:
-    """``where``, which costs nothing if it is known that nothing is faulty."""
+    """Return ``result``, with ``filler`` in the places where ``is_faulty`` is true.
+
+    Unlike ``jnp.where``, it adds no selection to the program if a concrete mask is all false.
+    """
     if is_concrete(is_faulty) and not np.any(is_faulty):
         return jnp.broadcast_to(result, np.broadcast_shapes(result.shape, is_faulty.shape))
     return jnp.where(is_faulty, filler, result)

@@ -1,4 +1,12 @@
-"""The nested copula and its mixed derivatives: leaves, then edges, then the root."""
+"""The nested copula, differentiated once in each observed cell: steps 3 to 7 of docs/algorithm.md.
+
+This module takes the rows in blocks. For each block it turns the cells into t and sums them by
+node, calls ``upward_pass`` for every node's t and series, and hands those to the kernel, which
+combines them into the derivative. It then checks that the result has kept its accuracy.
+
+A cell that is not observed stands for the event U <= u. So u = 1, which is t = 0, says nothing, and
+that is how a missing cell is *left out*.
+"""
 
 import math
 from functools import partial
@@ -24,15 +32,28 @@ from numpyro_nac.numerics.rounding import most_drift
 from numpyro_nac.tree import Tree
 
 Scale = Literal["log u", "loglog u", "log t"]
-"""What the cells hold. A cell is left out by u = 1, which is t = 0."""
+"""The form in which cells are given: as log u, as log(-log u), or as log t for t = psi^-1(u)."""
 
 
 def log_copula_derivative(
     tree: Tree, generators: NodeGenerators, levels: CellValues, observed: CellValues, scale: Scale
 ) -> Batched:
-    """The log of the copula at u, differentiated once in each observed cell.
+    """Return the log of the copula's CDF, differentiated once in each observed cell.
 
-    log u spares a logarithm and an exponential, if 1 - u cannot underflow. Leading axes broadcast.
+    This is the copula's log density if every cell is observed, and its log CDF if none is.
+
+    Args:
+        tree: The grouping of the columns.
+        generators: The nodes' generators.
+        levels: Each cell's u, in the form that ``scale`` names. The columns are on the last axis,
+            and the other axes broadcast against ``observed`` and the generators.
+        observed: The cells in which to differentiate.
+        scale: "loglog u" is safe for any u. "log u" saves a logarithm and an exponential, and suits
+            callers who know that 1 - u cannot underflow.
+
+    Returns:
+        One number for each row. It is -inf if the derivative is negative, which means that the
+        model is invalid, and NaN if it could not be computed accurately.
     """
     return _log_derivative(tree, generators, levels, observed, scale)
 
@@ -40,23 +61,34 @@ def log_copula_derivative(
 def log_argument_derivative(
     tree: Tree, generators: NodeGenerators, log_t: CellValues, observed: CellValues
 ) -> Batched:
-    """The same for cells given as log t, and differentiated in -t, where t = psi^-1(u)."""
+    """Return the log of the copula's CDF, differentiated in -t in each observed cell.
+
+    This is ``log_copula_derivative`` for cells that are given as log t, where t = psi^-1(u), and
+    without the factors |dt/du|. It serves code that works in t, such as sums over corners.
+    """
     return _log_derivative(tree, generators, log_t, observed, "log t")
 
 
 def may_cancel(tree: Tree, generators: NodeGenerators) -> bool:
-    """Whether any series comes from a formula or from a subtraction, and so needs a check."""
+    """Return whether this tree's series may lose digits, so that a result must be checked.
+
+    That is so if any generator is a user's formula, or if any edge has no closed form. The check is
+    to compute the result again with added noise, and see how far it moves.
+    """
     pairs = generators.pairs(tree)
     return not (generators.are_exact and all(edges.has_closed_form(*pair) for pair in pairs))
 
 
 def has_cancelled(result: Batched, log_jacobian: Batched, hazard: Batched) -> Batched:
-    """Whether the leaves' log |dt/du|, which grows with theta, has swamped the result.
+    """Mark the rows whose log-likelihood has been swamped by the rounding of its log Jacobian.
 
-    The row's hazard, -log u, sets the scale too, since the margins' log density is that large.
+    The log Jacobian, the sum of log |dt/du|, grows with theta and cancels against the root's term.
+    Its rounding is compared with the size of ``result``, or with the row's hazard -log u if that is
+    larger, since the margins' log density is then that large too.
     """
     scale = jnp.maximum(jnp.maximum(jnp.abs(result), hazard), 1.0)
-    # The sum keeps the Jacobian's rounding, eps times its size; 8 is a safety factor.
+    # The sum inherits the Jacobian's rounding error, which is eps times its size. The 8 is a safety
+    # factor.
     return 8 * jnp.finfo(result.dtype).eps * jnp.abs(log_jacobian) > most_drift(result) * scale
 
 
@@ -64,7 +96,11 @@ def has_cancelled(result: Batched, log_jacobian: Batched, hazard: Batched) -> Ba
 def leaf_arguments(
     tree: Tree, generators: NodeGenerators, loglog_u: CellValues
 ) -> tuple[CellValues, CellValues]:
-    """log t and log |dt/du| of each cell. A cell that is left out has t = 0."""
+    """Return log t and log |dt/du| for each cell, where t = psi^-1(u) under the cell's own node.
+
+    The cells are given as log(-log u). One that is left out gets log t = -inf, and a finite but
+    meaningless slope.
+    """
     present = loglog_u != -jnp.inf
     log_t, log_slope = generators.map_columns(
         tree,
@@ -82,6 +118,10 @@ def _log_derivative(
     observed: CellValues,
     scale: Scale,
 ) -> Batched:
+    """Flatten the rows, and compute the log of the copula's derivative for them block by block.
+
+    This is the compiled body of ``log_copula_derivative`` and ``log_argument_derivative``.
+    """
     shape = jnp.broadcast_shapes(generators.batch_shape, cells.shape[:-1], observed.shape[:-1])
     if math.prod(shape) == 0:
         return jnp.zeros(shape, cells.dtype)
@@ -96,11 +136,12 @@ def _log_derivative(
 
 
 class _Sums(NamedTuple):
-    """All that a row's cells hand to the nodes."""
+    """The sums over a block's cells, which are all that the rest of the computation needs."""
 
     leaves: dict[int, Leaves]
-    """By group."""
+    """The leaves' sums for each node, by the number of the nodes' group in ``NodeGenerators``."""
     log_jacobian: RowValues
+    """Each row's sum of log |dt/du| over its observed cells, with t in the nodes' own units."""
 
 
 def _block(
@@ -112,26 +153,29 @@ def _block(
     cells: LeafValues,
     observed: LeafValues,
 ) -> RowValues:
-    """The log derivative of each row of a block: -inf if it is negative, NaN if digits are lost.
+    """Return the log of the copula's derivative for one block of rows, which are on the last axis.
 
-    ``shared`` says that all rows have the same parameters.
+    A row gets -inf if its derivative is negative, and NaN if a check finds that it has lost its
+    accuracy. ``shared`` says whether all the rows have the same parameters.
     """
     generators = generators.by_node()
     at_leaves = generators.as_one_group() if design.loops_over_nodes else generators
-    sums, rough_sums = _sum_leaves(tree, scale, at_leaves, cells, observed)
+    sums, noisy_sums = _sum_leaves(tree, scale, at_leaves, cells, observed)
     result, is_negative, log_cdf = _from_leaves(design, shared, generators, sums)
     is_kept = jnp.ones_like(is_negative)
     if may_cancel(tree, generators) and not generators.are_noisy:
-        rough = generators.with_noise(), lax.stop_gradient(rough_sums)
-        again, is_negative_again, _ = _from_leaves(design, shared, *rough)
+        noisy = generators.with_noise(), lax.stop_gradient(noisy_sums)
+        again, is_negative_again, _ = _from_leaves(design, shared, *noisy)
         is_kept = jnp.abs(again - result) < most_drift(result) * jnp.maximum(jnp.abs(result), 1.0)
         is_kept = (is_kept | (again == result)) & (is_negative == is_negative_again)
     if scale != "log t":
-        # In shares only the gradient cancels, and it is kept while it has three digits: in float64,
-        # the factor moves the limit to where eps times the size is about 1e-3.
+        # In relative t the value does not cancel, but the gradient does. We keep the row while its
+        # gradient has three digits: in float64, the factor of 5e-5 moves the limit to where eps
+        # times the size is about 1e-3.
         size = 5e-5 * _log_units(sums.leaves[0]) if generators.use_relative_t else sums.log_jacobian
         is_kept &= ~has_cancelled(result, size, -log_cdf)
-    # Added, and not selected, or XLA would repeat these tests all through the gradient.
+    # The marker is added to the result. With a ``where`` around the result, XLA would repeat these
+    # tests all through the gradient.
     return result + jnp.where(is_kept, jnp.where(is_negative, -jnp.inf, 0.0), jnp.nan)
 
 
@@ -142,7 +186,11 @@ def _sum_leaves(
     cells: LeafValues,
     observed: LeafValues,
 ) -> list[_Sums]:
-    """The leaves' sums by node: once as they are, and once roughened."""
+    """Turn each cell into its t, and sum the t and count the observed cells of each node.
+
+    The result is a list of two such sums. The second is computed with added noise, for the check of
+    accuracy. Under a built-in family the two are the same.
+    """
     column_nodes, sums = np.array(tree.column_nodes), [_Sums({}, jnp.zeros_like(cells[0]))] * 2
     are_levels = scale != "log t"
     for group in np.unique(np.take(generators.group_of, column_nodes)).tolist():
@@ -155,7 +203,7 @@ def _sum_leaves(
             both = generator.sum_leaves_twice(segments, _as_level(own, scale), seen, count)
         else:
             both = [(segments.log_sum(own), jnp.zeros_like(cells[0]))] * 2
-        # The Jacobian must be in the units that the nodes work in.
+        # A family may give its Jacobian in relative t. Convert it to the units that this tree uses.
         to_units = int(are_levels and generator.uses_relative_t) - int(generators.use_relative_t)
         for run, (log_t, log_slopes) in enumerate(both):
             leaves = Leaves(log_t, count)
@@ -167,6 +215,7 @@ def _sum_leaves(
 
 
 def _as_level(cells: LeafValues, scale: Scale) -> Level:
+    """Return cells that hold log u or log(-log u) as a ``Level``, which has both."""
     if scale == "loglog u":
         return Level.from_loglog(cells)
     # The inner ``where`` keeps the gradient of a cell that is left out finite.
@@ -175,7 +224,10 @@ def _as_level(cells: LeafValues, scale: Scale) -> Level:
 
 
 def _log_units(leaves: Leaves) -> RowValues:
-    """The log of the product, over the observed leaves, of their node's sum of t."""
+    """Return the log of the factor that converts a row's Jacobian from relative t to plain t.
+
+    The factor is the product, over the observed leaves, of the sum of t over their node's leaves.
+    """
     log_t, count = leaves
     return jnp.sum(count * jnp.where(count > 0, log_t, 0.0), axis=0)
 
@@ -183,12 +235,19 @@ def _log_units(leaves: Leaves) -> RowValues:
 def _from_leaves(
     design: Design, shared: bool, generators: NodeGenerators, sums: _Sums
 ) -> tuple[RowValues, RowValues, RowValues]:
-    """The log of the derivative's size, whether it is negative, and the log of the copula."""
+    """Go from the leaves' sums up to the root, and return the copula's derivative in each row.
+
+    Returns:
+        The log of the derivative's absolute value, with its Jacobian; whether the derivative is
+        negative; and the log of the copula itself.
+    """
     if design.loops_over_nodes:
         leaves = sums.leaves[0]  # one group, with every node
-        log_psi, batches, log_shares = upward_pass.by_node_loop(design.outline, generators, leaves)
+        log_psi, batches, log_fractions = upward_pass.by_node_loop(
+            design.outline, generators, leaves
+        )
     else:
-        log_psi, node, log_shares = upward_pass.by_stacks(design.root, generators, sums.leaves)
+        log_psi, node, log_fractions = upward_pass.by_stacks(design.root, generators, sums.leaves)
         batches = [Batch(n.stack.nodes, n.stack.degree, n.slopes) for n in node.walk()]
         leaves = _for_every_node(design.outline, generators, sums.leaves)
     if design.uses_circuit:
@@ -198,13 +257,16 @@ def _from_leaves(
         )
     else:
         result, is_negative = contraction.log_mixed_derivative(node, log_psi, shared)
-    return result + log_shares + sums.log_jacobian, is_negative, log_psi[0]
+    return result + log_fractions + sums.log_jacobian, is_negative, log_psi[0]
 
 
 def _for_every_node(
     outline: Outline, generators: NodeGenerators, leaves: dict[int, Leaves]
 ) -> Leaves:
-    """The groups' sums in node order."""
+    """Merge the groups' sums into one ``Leaves`` that has every node of the tree, in node order.
+
+    A node with no leaves of its own gets t = 0 and a count of 0.
+    """
     positions = np.zeros(len(outline.parents), int)
     members = np.concatenate([generators.members(group) for group in leaves])
     positions[members] = np.arange(len(members))

@@ -1,4 +1,8 @@
-"""The sizes up to which the likelihood is known to keep its range and its digits."""
+"""Refuse trees and rows that are larger than the likelihood is known to handle.
+
+Beyond these sizes a result could overflow, lose its accuracy, or take far too long. docs/limits.md
+explains the limits to users.
+"""
 
 from numpyro_nac.generators.base import MAX_GROUP_COLUMNS
 from numpyro_nac.generators.nodes import NodeGenerators
@@ -6,18 +10,21 @@ from numpyro_nac.jax_utils.concrete import is_double
 from numpyro_nac.kernel.contraction import MOST_DEGREE
 from numpyro_nac.tree import Tree, depths, sizes
 
-# These are empirical. A root's own limit is declared by its family.
+# These limits were found by experiment. The limit on a root's columns is declared by its family.
 _MOST_IN_A_WIDE_TREE_GROUP = 150
 _MOST_IN_FLOAT32 = 100
 MOST_DEPTH = 50
 MOST_COLUMNS = 20_000  # the most that any family takes as the root
-# A limit on cost, not on accuracy: such a row has 2^14 = 16,384 corners.
+# The most two-sided cells for a sum over corners. This limits cost and not accuracy: such a row has
+# 2^14 = 16,384 corners.
 MOST_FOR_CORNERS = 14
-# More two-sided cells are integrated over the frailties, in a tree of up to this many columns.
+# In a tree of up to this many columns, a row may have any number of two-sided cells, because it can
+# be integrated over the frailties.
 MOST_COLUMNS_FOR_FRAILTIES = 300
 
 
 def refuse_many_two_sided(tree: Tree, count: int) -> None:
+    """Raise a ValueError if no method can take a row of ``count`` two-sided cells in this tree."""
     if count > MOST_FOR_CORNERS and tree.dim > MOST_COLUMNS_FOR_FRAILTIES:
         raise ValueError(
             f"A row has {count} two-sided cells. In a tree of more than "
@@ -33,6 +40,10 @@ def most_in_a_group(dim: int) -> int:
 
 
 def refuse_large_tree(tree: Tree, generators: NodeGenerators) -> None:
+    """Raise a ValueError if the tree has too many columns, too large a group, or too many levels.
+
+    The limit on the columns depends on the root's family, and on whether JAX is using float64.
+    """
     root = type(generators.groups[generators.group_of[0]])
     most = root.most_columns_as_root
     if not is_double() and tree.dim > _MOST_IN_FLOAT32:

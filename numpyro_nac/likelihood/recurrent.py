@@ -1,12 +1,14 @@
-"""Tell one subject's successive (start, stop] periods from members with delayed entry.
+"""Detect recurrent events in the (start, stop] layout that were passed as delayed entry.
 
 ``entry`` means that a row was seen only because all its times passed their entries. In the
-counting-process layout of recurrent events, each entry is instead the end of the period before.
-The two likelihoods agree for independent columns. For dependent ones the first is wrong, and
-estimates the dependence as none.
+counting-process layout of recurrent events, each start is instead the end of the subject's previous
+period. The two readings have the same likelihood if the columns are independent. If they are
+dependent, reading the starts as entries is wrong, and the fit finds no dependence. So we refuse
+such data.
 
-No single cell shows which layout a table has, since in whole years one member's entry can equal
-another's time by chance. So each rule here looks for a pattern over all the rows.
+No single cell shows which layout a table has: in whole years, one member's entry can equal another
+member's time by chance. Each test here therefore looks for a pattern over all the rows. A cell's
+*period* is the span from its entry to its time.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +19,7 @@ from numpyro_nac.censoring.masks import Censoring
 from numpyro_nac.jax_utils.concrete import AnyArray, array_module, is_concrete, keep_concrete
 from numpyro_nac.likelihood.joint import Joint
 
-# A pattern that chance can imitate must be seen this many times more than chance would give it.
+# A pattern that can arise by chance counts only if it has this many cases beyond chance.
 _ENOUGH_EVIDENCE = 10
 
 _MESSAGE = (
@@ -31,7 +33,17 @@ _MESSAGE = (
 
 
 class _Periods(NamedTuple):
-    """When each cell was at risk. The last axis runs over columns that depend on each other."""
+    """The period during which each cell was at risk.
+
+    Each array has a row for every group of dependent columns in every row of the data, and its last
+    axis runs over the columns of that group.
+
+    Attributes:
+        start: The cell's entry, or 0 if the cell has no period.
+        stop: The cell's time, or the upper end of its interval, or 0 if it has no period.
+        is_present: Whether the cell has a period of finite, positive length.
+        is_event: Whether the period ended in an event, and not in right-censoring.
+    """
 
     start: AnyArray
     stop: AnyArray
@@ -40,17 +52,22 @@ class _Periods(NamedTuple):
 
 
 def refuse_successive_periods(joint: Joint, censoring: Censoring, value: AnyArray) -> None:
-    """Raise if concrete data are in the (start, stop) layout, and their columns are dependent."""
+    """Raise a ValueError if dependent columns of the data are in the (start, stop] layout.
+
+    Data that are traced cannot be read, and pass unchecked.
+    """
     periods = _periods(joint, censoring, value) if is_concrete(censoring, value) else None
     if periods is not None and (example := _find_succession(periods)):
         raise ValueError(_MESSAGE.format(*(f"({a:g}, {b:g}]" for a, b in example)))
 
 
 def are_successive_periods(joint: Joint, censoring: Censoring, value: AnyArray) -> Any:
-    """Whether the data are in the (start, stop) layout, for data that may be traced.
+    """Return one boolean that says whether the data are in the (start, stop] layout.
 
-    Traced data are tested in every gradient, so they get only a test that needs no sorting: that
-    in every row, the periods' lengths add up to the time from the first start to the last stop.
+    Unlike ``refuse_successive_periods``, this also works on traced data, so that ``log_prob`` can
+    return -inf for them. Traced data are tested in every gradient, so they get only a cheap test
+    that needs no sorting: in every row, the periods' lengths must add up to the time from the first
+    start to the last stop.
     """
     periods = _periods(joint, censoring, value)
     if periods is None:
@@ -63,21 +80,26 @@ def are_successive_periods(joint: Joint, censoring: Censoring, value: AnyArray) 
     last = xp.where(joins > 0, xp.where(is_present, stop, -np.inf).max(-1), 0.0)
     excess = xp.where(is_present, stop - start, 0.0).sum(-1) - (last - first)
     rounding = 8 * xp.finfo(excess.dtype).eps * joins * (abs(first) + abs(last))
-    # Traced entries may be a small minibatch, and over thousands of those, coincidences do happen.
-    is_whole_table = is_concrete(censoring.entry) and len(censoring.batch_shapes()["entry"]) > 0
-    needed = 2 if is_whole_table else _ENOUGH_EVIDENCE
+    # Traced entries may be a small minibatch. Coincidences do happen among thousands of those, so
+    # they need more evidence than a full table does.
+    is_full_table = is_concrete(censoring.entry) and len(censoring.batch_shapes()["entry"]) > 0
+    needed = 2 if is_full_table else _ENOUGH_EVIDENCE
     return ((joins == 0) | (abs(excess) <= rounding)).all() & (joins.sum() >= needed)
 
 
 def _dependent_groups(joint: Joint) -> np.ndarray:
-    """A row of column numbers for each set of dependent columns, padded with -1."""
+    """Return the groups of continuous columns that the tree allows to depend on each other.
+
+    Columns belong to different groups if only ``Independence`` nodes join them. The result has a
+    row of column numbers for each group, padded with -1.
+    """
     tree, generators = joint.tree, joint.generators
     top: list[int] = []  # for each node, the highest one at or above it that is not Independence
     for node, parent in enumerate(tree.parents):
         family = generators.groups[generators.group_of[node]]
         own = -1 if family.is_independence else node
         top.append(top[parent] if node and top[parent] >= 0 else own)
-    # An entry in a discrete column truncates a count, and is no time.
+    # An entry in a discrete column truncates a count. It is not a time, so that column is left out.
     labels = np.where(joint.margins.are_discrete, -1, np.take(top, tree.column_nodes))
     groups = [np.flatnonzero(labels == label) for label in np.unique(labels[labels >= 0])]
     width = max(map(len, groups), default=0)
@@ -85,7 +107,11 @@ def _dependent_groups(joint: Joint) -> np.ndarray:
 
 
 def _periods(joint: Joint, censoring: Censoring, value: AnyArray) -> _Periods | None:
-    """A row of periods for each row and dependent group; None if no cell can follow another."""
+    """Return each cell's period at risk, arranged by row and by group of dependent columns.
+
+    The result is None if the data cannot be in the (start, stop] layout: there is no entry, all
+    columns have the same entry, or no two columns are dependent.
+    """
     entry = censoring.entry
     if entry is None or entry.shape[-1:] in ((), (1,)):
         return None
@@ -107,7 +133,12 @@ def _periods(joint: Joint, censoring: Censoring, value: AnyArray) -> _Periods | 
 
 
 def _find_succession(periods: _Periods) -> list[tuple[float, float]] | None:
-    """Two periods that follow each other, if the data as a whole show the (start, stop) layout."""
+    """Test concrete periods for the (start, stop] layout, and return an example if they have it.
+
+    The example is two periods of one row that follow each other, each as (start, stop), for the
+    error message. The result is None if the data look like ordinary delayed entry.
+    docs/censoring.md lists the patterns that count.
+    """
     is_present = np.asarray(periods.is_present)
     rows = np.flatnonzero(is_present.sum(-1) > 1)
     order = np.argsort(np.where(is_present, periods.start, np.inf)[rows], axis=-1)
@@ -128,6 +159,7 @@ def _find_succession(periods: _Periods) -> list[tuple[float, float]] | None:
         if np.ptp(start[:, 0]) == 0:
             breaks = (later_start - earlier_stop)[is_pair]
             is_found |= len(breaks) > 2 and np.allclose(breaks, 1, rtol=1e-9)
+            # Pairing each row with its neighbour shows how often periods would overlap by chance.
             would_overlap = is_pair & np.roll(is_pair, 1, 0)
             would_overlap &= np.roll(earlier_stop, 1, 0) > later_start
             is_after_event = is_event[:, :-1][is_pair].mean() > 0.9
@@ -139,10 +171,12 @@ def _find_succession(periods: _Periods) -> list[tuple[float, float]] | None:
 
 
 def _entries_are_stops(start: np.ndarray, stop: np.ndarray, is_present: np.ndarray) -> bool:
-    """Whether nearly every late entry is a stop in its own row, and few are in the next row.
+    """Return whether nearly all late entries equal a stop in their own row, beyond mere chance.
 
-    This finds the layout where some periods overlap, as when a cluster holds several subjects.
-    The comparison with another row shows how often coarse times would agree by chance.
+    The periods of each row must be sorted by start, and an entry is late if it follows the row's
+    first. This test finds the (start, stop] layout even where some periods overlap, as when a
+    cluster holds several subjects. Matching the entries against the next row's stops shows how
+    often coarse times agree by chance.
     """
     row = np.broadcast_to(np.arange(len(start))[:, None], start.shape)
     is_late = is_present & (start > start[:, :1])

@@ -51,7 +51,7 @@ def residuals(
     )
     views, groups = interpret_weights(fitted, kind), column_groups(pooled, fitted.components)
     check, *others = (check_residuals(view, groups, _LEVELS) for view in views.values())
-    curves, whole_rows, bound = check
+    curves, row_sums, bound = check
     worst = sorted(curves, key=lambda name: -np.abs(curves[name]).max())
     named = list(curves) if len(curves) <= _MOST_NAMED else worst[:5]
 
@@ -65,7 +65,7 @@ def residuals(
             ax.plot(_LEVELS, curve, color="0.7", linewidth=0.5, label="_" + name)
     for index, name in enumerate(named):
         ax.plot(_LEVELS, curves[name], color=_canvas.colour(index), linewidth=1.1, label=name)
-    ax.plot(_LEVELS, whole_rows, color="black", linewidth=2, label="whole rows")
+    ax.plot(_LEVELS, row_sums, color="black", linewidth=2, label="whole rows")
     ax.set_xlabel("Rosenblatt residual, r")
     ax.set_ylabel("√n (share of residuals ≤ r, less r)" + _canvas.weights_note(views))
     ax.set_xlim(0, 1)

@@ -1,4 +1,8 @@
-"""A tree's edges as the steps of one loop, so that a program's size does not grow with the tree."""
+"""Arrange a tree's edges as the steps of one loop, so that the program does not grow with the tree.
+
+A loop's body must be the same at every step, but edges may join different families. So the edges
+are sorted into *kinds*, one for each pair of families, and the body switches on the kind.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,16 +24,23 @@ T = TypeVar("T")
 
 
 class Edges(NamedTuple):
-    """Arrays have the nodes below the root on their first axis, until a loop takes one."""
+    """The edges of a tree, in a form that ``lax.scan`` can loop over.
+
+    The first axis of each array runs over the nodes below the root, each of which has one edge to
+    its parent. Inside the loop that axis is gone, and the object describes a single edge.
+    """
 
     parent: Array
+    """The number of the node at the edge's upper end."""
     kind: Array
+    """The edge's index into ``ends``."""
     ends: list[tuple[Generator, Generator]]
-    """For each kind of edge, the parent's and the child's generator; stand-ins at other kinds."""
+    """The parent's and the child's generator for each kind, with stand-ins at other kinds' edges.
+    """
 
     @classmethod
     def of(cls, tree: Tree, generators: NodeGenerators) -> "Edges":
-        """``generators`` has the nodes on its first axis."""
+        """Collect a tree's edges, from generators that have the nodes on their first axis."""
         generators = generators.as_one_group() if generators.have_one_formula else generators
         below, above = np.arange(1, tree.num_nodes), np.array(tree.parents[1:])
         pairs = np.take(generators.group_of, np.stack([above, below], axis=1))
@@ -40,7 +51,7 @@ class Edges(NamedTuple):
         return cls(jnp.asarray(above), jnp.asarray(kinds), ends)
 
     def apply(self, function: Callable[[Generator, Generator], T]) -> T:
-        """Call ``function`` with the parent's and the child's generator of one edge."""
+        """Inside the loop, return ``function(parent, child)`` for the current edge's generators."""
         return lax.switch(self.kind, [partial(function, *ends) for ends in self.ends])
 
 
@@ -50,7 +61,11 @@ def root_generator(generators: NodeGenerators) -> Generator:
 
 
 def expand(parent: Generator | None, child: Generator, log_t: TermValues, order: int) -> Expansion:
-    """Expand the edge from ``parent`` at several points a row, or psi if there is no parent."""
+    """Return the log value and the slope's series of an edge, at several points in each row.
+
+    The edge runs from ``parent`` to ``child``. If ``parent`` is None, the function that is expanded
+    is the child's psi. ``log_t`` has the shape (rows, points), and the parameters vary by row.
+    """
 
     def for_terms(x: Array) -> Array:
         return jnp.broadcast_to(x[:, None], log_t.shape + x.shape[1:])

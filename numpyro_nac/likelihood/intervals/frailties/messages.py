@@ -1,11 +1,12 @@
-"""A node's message: the likelihood of the cells below it, as a function of its frailty V.
+"""Represent and multiply messages: the likelihood of the cells below a node, given its frailty V.
 
-Given V, a node's cells and children are independent, so their messages multiply. The factor
-exp(-V t) of the box's near corner is kept apart. Then an observed cell gives V, a two-sided one
-gives 1 - exp(-V width), and any other gives 1. All are positive, so nothing cancels.
+Given V, a node's cells and children are independent, so their messages multiply. We keep the factor
+exp(-V t) of the box's near corner apart. What remains is V for an observed cell, 1 - exp(-V width)
+for a two-sided cell, and 1 for any other. All are positive, so nothing cancels.
 
-A message is needed in two forms: its values on the node's grid, and the Taylor series in V of its
-product with exp(V width), where the width is the node's. Both are in the units of ``Ranges``.
+A message is needed in two forms. One is its values on the node's grid of log V. The other is the
+Taylor series in V of its product with exp(V width), where the width is that of the whole node. In
+both, t and V are measured in the node's own units, which ``Ranges`` sets.
 """
 
 import math
@@ -25,23 +26,27 @@ from numpyro_nac.numerics.logspace import expm1, log_add
 
 
 class Message(NamedTuple):
-    """The product of the messages that a node has been sent so far."""
+    """The message that a child sends to its parent, or the product of several such messages."""
 
     log_near: RowValues
-    """The log of the t that they add to the node's near corner."""
+    """The log of what the senders add to the parent's t at the near corner."""
     grid: Scaled
-    """The values on the grid, as (rows, points)."""
+    """The values on the parent's grid, as (rows, points)."""
     series: Scaled
-    """The Taylor coefficients in V / ``series_unit``, as (order, rows), with a scale a row."""
+    """The Taylor coefficients, as (order, rows), for V in the unit that ``series_unit`` gives."""
 
     @classmethod
     def one(cls, zeros: RowValues, num_points: int, order: int) -> "Message":
-        """Return the message of no cells at all."""
+        """Return the message that is 1 everywhere, from which a product starts.
+
+        ``zeros`` has one element for each row, and gives the result its shape and dtype.
+        """
         on_grid = jnp.zeros((len(zeros), num_points), zeros.dtype)
         series = Scaled(pad(zeros[None] + 1, 0, order - 1), zeros)
         return cls(zeros - jnp.inf, Scaled(on_grid + 1, on_grid), series)
 
     def times(self, other: "Message") -> "Message":
+        """Return the product of two messages to the same parent, rescaled to stay in range."""
         value = self.grid.value * other.grid.value
         size = _size(value)
         grid = Scaled(value / size, self.grid.log_scale + other.grid.log_scale + jnp.log(size))
@@ -50,21 +55,27 @@ class Message(NamedTuple):
 
 
 class Cells(NamedTuple):
-    """A node's own cells. The first three arrays have the shape (cells, rows)."""
+    """The cells that hang directly from one node, from which that node's own message is computed.
+
+    The first three arrays have the shape (cells, rows).
+    """
 
     log_width: Array
-    """In the node's units. It is 0 in a cell that is not two-sided."""
+    """The log of each two-sided cell's width in the node's units, and 0 in any other cell."""
     two_sided: Array
     observed: Array
     log_near: RowValues
+    """The log of the sum of the cells' t at the near corner."""
     log_factor: RowValues
-    """The log of a constant that has been taken out of the message."""
+    """The log of a constant that was taken out of the message, and must be added to the result."""
 
     @classmethod
     def of(cls, boxes: Boxes, log_top: RowValues) -> "Cells":
-        """Read cells that have the rows on their last axis, for a node with this unit of t."""
+        """Read a node's boxes, shaped (cells, rows), in the unit of t whose log is ``log_top``."""
         exact = jnp.where(boxes.two_sided, boxes.log_width - log_top, 0.0)
-        # Past these limits, a cell's message is proportional to its width, or else it is 1.
+        # Widths are limited, to keep them in range. Below the lower limit a cell's message is
+        # proportional to its width, so log_factor makes up the difference exactly. Above the upper
+        # limit the message is 1.
         limit = 0.25 * transfer.log_range(exact)
         log_width = jnp.clip(exact, -limit, limit)
         log_factor = jnp.where(exact < -limit, exact + limit, 0.0) - boxes.observed * log_top
@@ -75,13 +86,15 @@ class Cells(NamedTuple):
         return cls(log_width, boxes.two_sided, boxes.observed, log_near, log_factor.sum(axis=0))
 
     def on_grid(self, log_start: Array, offsets: np.ndarray) -> tuple[Array, RowValues]:
-        """Return the log of the message at log V = ``log_start + offsets``, less a part a row.
+        """Return the log of the cells' message at the points log V = ``log_start + offsets``.
 
-        That part is the second result. The filters amplify rounding, so the rest must be small.
+        The log comes in two parts, whose sum it is: an array of shape (rows, points), and a
+        constant for each row. The filters that read these values amplify rounding, so the constant
+        takes as much of the size as it can.
         """
         log_rates = self.log_width + log_start
         log_sizes = lax.stop_gradient(jnp.minimum(log_rates, 0.0))
-        # A cell is inside its interval, to within rounding, long before the rate reaches e^10.
+        # The cap prevents overflow. A cell's factor rounds to 1 long before its rate reaches e^10.
         rates = jnp.exp(jnp.minimum(log_rates, 10.0))[..., None] * np.exp(offsets)
         logs = jnp.log(-expm1(-rates) * jnp.exp(-log_sizes)[..., None])
         count = self.observed.sum(axis=0).astype(logs.dtype)
@@ -90,21 +103,23 @@ class Cells(NamedTuple):
         return total + count[:, None] * offsets, constant
 
     def series(self, order: int) -> Scaled:
-        """Return the Taylor series of the cells' message.
+        """Return the first ``order`` Taylor coefficients of the cells' message times exp(V width).
 
-        The far corner stays at the present widths w, so a cell whose width moves to w (1 - e) has
-        the series of exp(V w) - exp(V w e).
+        For the derivatives, the far corner is held at the present widths w. So a cell whose width
+        moves to w (1 - e) has the series of exp(V w) - exp(V w e).
         """
         fixed = lax.stop_gradient(self.log_width)
         moved, degree = -jnp.expm1(self.log_width - fixed), degrees(order, fixed)
         weights = transfer.exponential_weights(order, fixed)
         growth = pad(powers(jnp.exp(jnp.minimum(fixed, 0.0)), order - 1), 1, 0) * weights
-        # e is 0, so its powers matter only to the derivatives, and those to the fourth are exact.
+        # The value of e is 0, so its powers matter only to derivatives. Keeping five of them makes
+        # the derivatives exact up to the fourth.
         growth *= 1 - resize(powers(moved, 5), order)
         others = jnp.where(self.observed, (degree == 1) * weights, degree == 0)
         factors = jnp.moveaxis(jnp.where(self.two_sided, growth, others), 1, 0)
 
         def include(product: Scaled, factor: Array) -> tuple[Scaled, None]:
+            """Multiply one more cell's series into the product."""
             return multiply_series(product, Scaled(factor, jnp.zeros_like(factor[0]))), None
 
         start = Scaled(factors[0], jnp.minimum(fixed, 0.0).sum(axis=0))
@@ -117,7 +132,7 @@ def series_unit(order: int) -> float:
 
 
 def multiply_series(first: Scaled, second: Scaled) -> Scaled:
-    """Return the product of two series, scaled so that its largest coefficient is 1."""
+    """Return the truncated product of two series, rescaled so that its largest coefficient is 1."""
     product = multiply(first.value, second.value)
     size = _size(jnp.abs(product).max(axis=0))
     return Scaled(product / size, first.log_scale + second.log_scale + jnp.log(size))
@@ -130,9 +145,9 @@ def add_logs(first: Array, second: Array) -> Array:
 
 
 def _size(value: Array) -> Array:
-    """Return a positive constant near a value's size, by which it can be divided.
+    """Return a positive number near ``abs(value)``, with no derivative, by which to rescale it.
 
-    Where a child equals its parent, a derivative is far larger than its value. The floor keeps the
-    quotient's derivative finite there.
+    Where a child equals its parent, a derivative can be far larger than its value. The small floor
+    keeps the derivative of the rescaled value finite there.
     """
     return jnp.abs(lax.stop_gradient(value)) + jnp.finfo(value.dtype).tiny ** 0.2

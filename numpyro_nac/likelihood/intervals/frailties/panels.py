@@ -1,13 +1,17 @@
-"""Write a node's message as terms that can cross its edge, one panel of kernels at a time.
+"""Write a node's message as a sum of terms polynomial(V) exp(-x V), whose means are known exactly.
 
 By Taylor's theorem at the far corner, a message m of fewer than N cells is
 
     m(V) = exp(-V width) (its series to degree N - 1) + the integral of c(x) k(x V) over log x,
 
-where x runs from 0 to the width, and the kernel k and the density c are as in ``rule``. If no cell
-is observed, c is 1 below the least width of any cell. The integral below such a point x is then
-P(Poisson(x V) >= N), which is 1 - exp(-x V) less a polynomial times exp(-x V). A frailty with a
-heavy tail needs this *saturated* end, since for it no number of panels would be enough.
+where x runs from 0 to the width, and the kernel k and the density c are as in ``rule``. The
+integral is taken one *panel* of log x at a time, from the width downwards. Each panel gives one
+kernel for each of its Gauss points.
+
+If no cell is observed, c is 1 below the least width of any cell. The integral below such a point x
+is then P(Poisson(x V) >= N), which is 1 - exp(-x V) less a polynomial times exp(-x V). We call a
+range that ends in this closed form *saturated*. A frailty with a heavy tail needs it, since no
+number of panels would be enough.
 """
 
 from typing import NamedTuple
@@ -25,12 +29,13 @@ from numpyro_nac.likelihood.intervals.frailties.messages import Cells, add_logs,
 from numpyro_nac.likelihood.intervals.frailties.ranges import Ranges
 from numpyro_nac.likelihood.intervals.frailties.rule import PANEL_POINTS, Rule
 
-# What is left out at an end of the range is at most about this many times the term at that end.
+# The kernels beyond an end of the range add up to at most about this many times the term at that
+# end.
 _BELOW_LAST, _ABOVE_FIRST = 10.0, 1000.0
 
 
 class Node(NamedTuple):
-    """All that is known of one node in a block of rows, once its children have reported."""
+    """One node's complete message in a block of rows, with the means to write it as terms."""
 
     rule: Rule
     ranges: Ranges
@@ -38,15 +43,18 @@ class Node(NamedTuple):
     log_near: RowValues
     """The log of the node's t at the box's near corner."""
     series: Scaled
-    """The Taylor series of the node's whole message."""
+    """The Taylor series of the message of the node's cells and children together."""
     from_children: Scaled | None
     """The product of the children's messages on the grid, if the node can have children."""
     error_scale: RowValues
-    """It is 0. A result's derivative in it is the effect of every estimated error."""
+    """Zeros that multiply each estimated error, so that a derivative in them gives its effect."""
 
     @property
     def num_steps(self) -> Array:
-        """The most panels in any row. The series needs the first step, even with no kernels."""
+        """The number of panels to loop over, which is the most that any row has.
+
+        It is at least 1, because the first panel also carries the Taylor series.
+        """
         return jnp.maximum(self.ranges.num_panels.max(), 1)
 
     def log_end(self) -> RowValues:
@@ -55,15 +63,19 @@ class Node(NamedTuple):
         return self.ranges.log_top - count * self.rule.panel_length
 
     def log_t(self, log_x: TermValues) -> TermValues:
-        """Return log t at these distances from the near corner, with a stand-in for t = 0."""
+        """Return log(t + x) for the t of the near corner, and several x in each row.
+
+        Where that sum is 0, the result is a finite stand-in at which a generator can be expanded.
+        """
         log_t = add_logs(self.log_near[:, None], log_x)
         return jnp.where(log_t == -jnp.inf, -3.0, log_t)
 
     def terms(self, panel: Array) -> tuple[Terms, TermValues]:
         """Return one panel's terms, and the log of the x in each term's factor exp(-x V).
 
-        The last term is the Taylor series in the first panel, and the polynomial of the saturated
-        end in the last panel. The terms of a panel that a row does not have are absent.
+        There is a kernel for each Gauss point, and then one extra term. That term is the Taylor
+        series in the first panel, and the polynomial of a saturated end in the last. In a row that
+        does not have this panel, the terms have no weight.
         """
         rule, ranges = self.rule, self.ranges
         shift = -rule.panel_length * panel.astype(self.log_near.dtype)
@@ -83,16 +95,21 @@ class Node(NamedTuple):
         *joined, log_x = (jnp.concatenate([x, y[..., None]], axis=-1) for x, y in pairs)
         return Terms(*joined), log_x
 
-    def saturated_share(self) -> RowValues:
-        """Return the weight of the saturated end's 1 - exp(-x V), which is 1 or 0.
+    def saturated_weight(self) -> RowValues:
+        """Return the weight of the term 1 - exp(-x V), which is 1 in a saturated row and else 0.
 
-        The polynomial term cancels most of it, so its rounding counts among the errors.
+        The saturated end's polynomial cancels most of this term, so its rounding is counted among
+        the errors.
         """
         rounding = 16 * jnp.finfo(self.log_near.dtype).eps
         return self.ranges.is_saturated * (1 + rounding * self.error_scale)
 
     def _kernel_weights(self, panel: Array, log_start: Array) -> Scaled:
-        """Return the weight of (x V)^N exp(-x V) at each Gauss point of a panel."""
+        """Return the quadrature weight of the kernel (x V)^N exp(-x V) at a panel's Gauss points.
+
+        The weights come from applying the rule's filters to the message's values on the grid.
+        ``log_start`` is the log of the x at the top of the panel, in the node's units.
+        """
         rule, dtype = self.rule, log_start.dtype
         middle = float(rule.log_v.mean())
         offsets = (rule.log_v - middle).astype(dtype)
@@ -110,6 +127,7 @@ class Node(NamedTuple):
         values = values * jnp.exp(tilted - peaks)
 
         def apply(filters: np.ndarray, values: Array) -> Array:
+            """Apply each band's filters to grid values, giving (bands, rows, Gauss points)."""
             return jnp.einsum("brv,bxv->brx", values, filters.astype(dtype), precision="highest")
 
         densities, fixed = apply(rule.filters, values), lax.stop_gradient(values)
@@ -129,7 +147,12 @@ class Node(NamedTuple):
         return Scaled(densities + errors * self.error_scale[:, None], log_scales)
 
     def _left_out(self, panel: Array) -> TermValues:
-        """Return the factors by which the terms at the ends stand for all the kernels beyond."""
+        """Return factors that bound the error of cutting the range of kernels short.
+
+        A term's weight times its factor bounds the omitted kernels beyond it. The factor is 0
+        except at the very last Gauss point of a range that is not saturated, and at the very first
+        of a range whose top was cut off.
+        """
         ranges, point = self.ranges, np.arange(PANEL_POINTS)
         is_last = (panel == ranges.num_panels - 1) & ~ranges.is_saturated
         is_first = (panel == 0) & ranges.is_cut
@@ -137,7 +160,11 @@ class Node(NamedTuple):
         return below + jnp.where(is_first[:, None] & (point == 0), _ABOVE_FIRST, 0.0)
 
     def _end_term(self, panel: Array) -> tuple[Terms, RowValues]:
-        """Return the term that is not a kernel, as one term for each row, and its log x."""
+        """Return a panel's one term that is not a kernel, and the log of its x, for each row.
+
+        It is the Taylor series in the first panel, the polynomial of a saturated end in the last
+        panel, and zero otherwise.
+        """
         ranges, order = self.ranges, self.rule.order
         is_series = (panel == 0) & ~ranges.is_cut
         is_tail = (panel == ranges.num_panels - 1) & ranges.is_saturated
