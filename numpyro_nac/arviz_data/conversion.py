@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,10 +14,10 @@ from numpyro.infer import MCMC
 
 from numpyro_nac.arviz_data.container import Groups, as_container
 from numpyro_nac.arviz_data.predictive_group import Predictive, draw_predictive
-from numpyro_nac.checks.windows import WINDOW_KINDS, Window
+from numpyro_nac.checks.windows import Window
 from numpyro_nac.inference.mle import MLEFit
 from numpyro_nac.inference.model.axes import Axes
-from numpyro_nac.inference.model.keywords import UNSET, Unset, offer
+from numpyro_nac.inference.model.notices import warn
 from numpyro_nac.inference.model.replay import (
     Arrays,
     KeyWatch,
@@ -38,8 +37,9 @@ from numpyro_nac.inference.model.sites import (
     row_shape,
 )
 from numpyro_nac.inference.model.weights import weight
+from numpyro_nac.inference.reading.entry_points import takes_fit
 from numpyro_nac.inference.reading.latents import differs
-from numpyro_nac.inference.reading.reader import Fit, FitDraws, model_of, read_fit
+from numpyro_nac.inference.reading.reader import Fit, FitDraws, read_fit
 from numpyro_nac.inference.reading.stored import call_attributes
 from numpyro_nac.inference.reading.unrecorded import refuse_forgotten_arguments
 from numpyro_nac.jax_utils.concrete import is_concrete
@@ -50,6 +50,7 @@ _PRIOR = " log-prior of "
 _CHECKSUM = " sum of the values of "  # which tells whether they are data
 
 
+@takes_fit
 def to_arviz(
     fit: Fit,
     /,
@@ -58,9 +59,9 @@ def to_arviz(
     num_samples: int | None = None,
     rng_key: jax.Array | None = None,
     log_likelihood: bool = True,
-    log_prior: bool | Unset = UNSET,
-    posterior_predictive: bool | Unset = UNSET,
-    window: Window | Unset | None = UNSET,
+    log_prior: bool = False,
+    posterior_predictive: bool = False,
+    window: Window | None = None,
     coords: Mapping[str, Any] | None = None,
     dims: Mapping[str, Sequence[str]] | None = None,
     **model_kwargs: Any,
@@ -93,11 +94,11 @@ def to_arviz(
     """
     if tree is not None:
         require_tree(tree)
-    take = partial(offer, model_of(fit), model_args, model_kwargs)
-    has_prior = take("log_prior", log_prior, bool)
-    has_predictive = take("posterior_predictive", posterior_predictive, bool)
-    own_window = take("window", window, WINDOW_KINDS)
-    if own_window is not None and not has_predictive and "window" not in model_kwargs:
+    flags = {"log_prior": log_prior, "posterior_predictive": posterior_predictive}
+    for name, flag in flags.items():
+        if not isinstance(flag, bool | np.bool_ | None):
+            raise TypeError(f"{name} is {flag!r:.80}. Pass True or False.")
+    if window is not None and not posterior_predictive:
         raise TypeError("window says how to censor replicates. Pass posterior_predictive=True too.")
     if isinstance(fit, MLEFit):
         raise TypeError(
@@ -106,10 +107,7 @@ def to_arviz(
         )
     key = jax.random.key(0) if rng_key is None else rng_key
     count = 1000 if num_samples is None else num_samples
-    options = dict(tree=tree, num_samples=num_samples, rng_key=rng_key, coords=coords, dims=dims)
-    posterior = read_fit(
-        fit, model_args, model_kwargs, count, key, caller="to_arviz", options=options
-    )
+    posterior = read_fit(fit, model_args, model_kwargs, count, key, caller="to_arviz")
     if num_samples is not None and posterior.kind != "svi":
         raise ValueError(
             f"num_samples is {num_samples!r}, but it sets the number of draws from an SVI guide, "
@@ -118,7 +116,7 @@ def to_arviz(
 
     # An MCMC has stored its deterministic sites, so only the other groups need every latent.
     is_mcmc, first = posterior.kind == "mcmc", posterior.draw(0)
-    needs_replay = bool(log_likelihood or has_prior or has_predictive or not is_mcmc)
+    needs_replay = bool(log_likelihood or log_prior or posterior_predictive or not is_mcmc)
     trace_at = partial(FitDraws.trace, needs_every_latent=needs_replay)
     watch = KeyWatch(posterior.model.fn)
     trace = trace_at(_with(posterior, fn=watch), first, check_shapes=posterior.kind == "draws")
@@ -126,9 +124,9 @@ def to_arviz(
     factors = row_factors(trace, observed) if log_likelihood else {}
     if log_likelihood:
         _refuse_one_point(posterior)
-    if has_predictive:
+    if posterior_predictive:
         _refuse_wrapped_censoring(trace, observed)
-    priors = prior_sites(trace, observed) if has_prior else []
+    priors = prior_sites(trace, observed) if log_prior else []
     values = {name: posterior.draws[name] for name in trace if name in posterior.draws}
     derived = [name for name, site in trace.items() if is_derived(site)]
     if is_mcmc:
@@ -171,8 +169,8 @@ def to_arviz(
         last = trace_at(posterior, posterior.draw(len(posterior) - 1))
         data = {n: _without_latent_cells(x, _observed_value(last[n])) for n, x in data.items()}
     predictive = Predictive({}, {}, {}, {})
-    if has_predictive:
-        predictive = draw_predictive(posterior, key, trace, list(data), own_window)
+    if posterior_predictive:
+        predictive = draw_predictive(posterior, key, trace, list(data), window)
         data |= predictive.data
 
     shapes = {name: x.shape[2:] for name, x in (densities | values).items()}
@@ -273,13 +271,12 @@ def _report_latent_data(names: Sequence[str], observed: Collection[str]) -> None
     )
     if len(names) == len(observed):
         raise ValueError(f"{message} Otherwise pass log_likelihood=False.")
-    warnings.warn(f"{message} The log_likelihood group has only the other sites.", stacklevel=3)
+    warn(f"{message} The log_likelihood group has only the other sites.")
 
 
 def _warn_of_uncollected_divergences(mcmc: MCMC, stats: Arrays) -> None:
     if hasattr(mcmc.last_state, "hmc_state") and "diverging" not in stats:
-        warnings.warn(
+        warn(
             "This sampler did not record its divergences, so ArviZ cannot show any. Run it with "
-            "extra_fields=['hmc_state.diverging'].",
-            stacklevel=3,
+            "extra_fields=['hmc_state.diverging']."
         )

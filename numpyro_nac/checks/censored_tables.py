@@ -19,7 +19,6 @@ from numpyro_nac.distributions.nested import NestedArchimedean
 from numpyro_nac.tree import Column
 
 Pool: TypeAlias = bool | Mapping[str, Sequence[Column]] | None
-POOL_KINDS = (bool, Mapping)
 
 
 class Table(NamedTuple):
@@ -143,6 +142,8 @@ def column_groups(
     Returns:
         A list of (name, positions of the columns), in column order, that has each column once.
     """
+    if not isinstance(pool, bool | np.bool_ | Mapping | None):
+        raise TypeError(f"pool is {pool!r:.80}. Pass True, False or a dict of lists of columns.")
     tree = components[0].tree
     groups: list[tuple[Column, list[int]]] = []
     if isinstance(pool, Mapping):

@@ -8,13 +8,10 @@ band.
 
 from __future__ import annotations
 
-from typing import Literal, TypeAlias
-
 import numpy as np
 
+from numpyro_nac.inference.model.weights import WeightKind, check_weight_kind, weighting_of
 from numpyro_nac.inference.reading.joints import FittedJoint
-
-WeightKind: TypeAlias = Literal["counts", "sampling"]
 
 # To repeat rows, we simulate every row as often as the largest count. These limit the cells of one
 # such table. The first saves time when the user did not ask for counts, and the second bounds the
@@ -32,15 +29,11 @@ def interpret_weights(fitted: FittedJoint, kind: str | None) -> dict[WeightKind,
     first. In that case the counts are left out if they are too large to simulate in a reasonable
     time.
     """
-    if kind not in (None, "counts", "sampling"):
-        raise ValueError(
-            f"weights is {kind!r}. Pass 'counts' if the model's handlers.scale counts repeated "
-            "rows, or 'sampling' if it holds survey or inverse-probability weights."
-        )
+    check_weight_kind(kind)
     weights = fitted.model_weights
     if weights is None:
         return {"counts": fitted}
-    are_integers, largest = bool(np.all(weights == np.round(weights))), weights.max()
+    are_integers, largest = weighting_of(weights) != "fractional", weights.max()
     cells = largest * np.prod(fitted.row_shape) * fitted.tree.dim
     if kind == "counts" and not are_integers:
         raise ValueError(

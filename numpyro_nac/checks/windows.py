@@ -197,7 +197,6 @@ class Visits:
 
 Limits: TypeAlias = Callable[[np.ndarray, np.ndarray], ArrayLike]
 Window: TypeAlias = tuple[ArrayLike, ArrayLike] | Rule | Visits | Limits | Literal["independent"]
-WINDOW_KINDS = (str, tuple, list, np.ndarray, Rule, Visits, Callable)
 
 
 def positions(columns: Sequence[Column], names: Sequence[Column]) -> list[int]:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_nac.checks.dependence import node_lambdas
+from numpyro_nac.inference.reading.entry_points import takes_fit
 from numpyro_nac.inference.reading.joints import FittedJoint
 from numpyro_nac.inference.reading.reader import Fit
 from numpyro_nac.plots import canvas as _canvas
@@ -21,6 +22,7 @@ _MOST_NAMED = 20
 _BOTTOM = -0.385  # just below independence, whose least is -1/e
 
 
+@takes_fit
 def generator(
     fit: Fit,
     /,
@@ -46,9 +48,7 @@ def generator(
     The other arguments are in ``help(nac.plots)``.
     """
     _canvas.require_matplotlib(ax)
-    fitted = FittedJoint(
-        fit, model_args, model_kwargs, site, num_samples, rng_key, "joint", node=node, label=label
-    )
+    fitted = FittedJoint(fit, model_args, model_kwargs, site, num_samples, rng_key, "joint")
     names = [name for one in fitted.components for name in one.tree.node_names]
     if node is not None and node not in names:
         raise ValueError(f"The tree has no node named {node!r}. {suggest_name(node, names)}")

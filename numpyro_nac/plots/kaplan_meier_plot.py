@@ -7,17 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
-from numpyro_nac.checks.censored_tables import POOL_KINDS, Pool, column_groups
+from numpyro_nac.checks.censored_tables import Pool, column_groups
 from numpyro_nac.checks.predictive_checks import check_survival
-from numpyro_nac.checks.weighted_rows import WeightKind, interpret_weights
+from numpyro_nac.checks.weighted_rows import interpret_weights
 from numpyro_nac.checks.windows import Window
-from numpyro_nac.inference.model.keywords import UNSET, Unset, offer
+from numpyro_nac.inference.model.weights import WeightKind
+from numpyro_nac.inference.reading.entry_points import takes_fit
 from numpyro_nac.inference.reading.joints import FittedJoint
-from numpyro_nac.inference.reading.reader import Fit, model_of
+from numpyro_nac.inference.reading.reader import Fit
 from numpyro_nac.plots import canvas as _canvas
-from numpyro_nac.plots.weights_note import take_weight_kind
 from numpyro_nac.tree import Column, suggest_name
 
 if TYPE_CHECKING:
@@ -27,14 +26,15 @@ _MOST_SHOWN = 8
 _WORST_SHOWN = 4
 
 
+@takes_fit
 def kaplan_meier(
     fit: Fit,
     /,
     *model_args: Any,
     columns: Sequence[Column] | Column | None = None,
     window: Window | None = None,
-    pool: Pool | Unset = UNSET,
-    weights: WeightKind | ArrayLike | Unset | None = UNSET,
+    pool: Pool = False,
+    weights: WeightKind | None = None,
     ax: Axes | None = None,
     site: str | None = None,
     num_samples: int = 200,
@@ -53,22 +53,18 @@ def kaplan_meier(
             from the row's. Or ``(start, end)``, the ends of each cell's follow-up; a cell that is
             left-censored then counts as an event at the start, in data and band alike. Or
             ``"independent"``, if no event ends the follow-up of another, however the data look.
-        pool: True for one curve for the columns of each node, or groups of columns by name. A
-            model that has an argument with this name gets it instead.
+        pool: True for one curve for the columns of each node, or groups of columns by name.
         weights: What the model's ``handlers.scale`` means: ``"counts"`` of repeated rows, or
             ``"sampling"`` weights. By default, fractional weights are sampling weights, and whole
-            ones get a band for each meaning. Anything but a string goes to the model.
+            ones get a band for each meaning.
 
     The other arguments are in ``help(nac.plots)``.
     """
     _canvas.require_matplotlib(ax)
-    kind = take_weight_kind(weights, model_kwargs)
-    pooled = offer(model_of(fit), model_args, model_kwargs, "pool", pool, POOL_KINDS)
-    options: dict[str, Any] = {"columns": columns, "window": window, "weights": kind}
-    fitted = FittedJoint(fit, model_args, model_kwargs, site, num_samples, rng_key, **options)
-    groups = column_groups(pooled, fitted.components)
+    fitted = FittedJoint(fit, model_args, model_kwargs, site, num_samples, rng_key)
+    groups = column_groups(pool, fitted.components)
     chosen = _choose(columns, groups, fitted.tree.columns, ~fitted.mask("missing").min(axis=0))
-    views, members = interpret_weights(fitted, kind), [group for _, group in chosen]
+    views, members = interpret_weights(fitted, weights), [group for _, group in chosen]
     check, *others = (check_survival(view, members, window, num_samples) for view in views.values())
     grids, observed, (low, high) = check.times, check.observed, check.band
     shown, title = np.arange(len(chosen)), None

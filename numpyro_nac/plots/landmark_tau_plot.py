@@ -6,16 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from numpyro_nac.checks.predictive_checks import LANDMARKS, NO_TAU, check_landmarks
-from numpyro_nac.checks.weighted_rows import WeightKind, interpret_weights
+from numpyro_nac.checks.weighted_rows import interpret_weights
 from numpyro_nac.checks.windows import Window
-from numpyro_nac.inference.model.keywords import UNSET, Unset
+from numpyro_nac.inference.model.weights import WeightKind
+from numpyro_nac.inference.reading.entry_points import takes_fit
 from numpyro_nac.inference.reading.joints import FittedJoint
 from numpyro_nac.inference.reading.reader import Fit
 from numpyro_nac.plots import canvas as _canvas
-from numpyro_nac.plots.weights_note import take_weight_kind
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -23,12 +22,13 @@ if TYPE_CHECKING:
 _MOST_SHOWN = 4
 
 
+@takes_fit
 def landmark_tau(
     fit: Fit,
     /,
     *model_args: Any,
     window: Window | None = None,
-    weights: WeightKind | ArrayLike | Unset | None = UNSET,
+    weights: WeightKind | None = None,
     ax: Axes | None = None,
     site: str | None = None,
     num_samples: int = 20,
@@ -48,11 +48,8 @@ def landmark_tau(
     The other arguments are in ``help(nac.plots)``.
     """
     _canvas.require_matplotlib(ax)
-    kind = take_weight_kind(weights, model_kwargs)
-    fitted = FittedJoint(
-        fit, model_args, model_kwargs, site, num_samples, rng_key, window=window, weights=kind
-    )
-    views = interpret_weights(fitted, kind)
+    fitted = FittedJoint(fit, model_args, model_kwargs, site, num_samples, rng_key)
+    views = interpret_weights(fitted, weights)
     check, *others = (check_landmarks(view, window, num_samples) for view in views.values())
     names, observed, mean, half_width, has_imputed = check
     if np.isnan(observed).all():

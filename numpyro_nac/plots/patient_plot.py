@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_nac.checks.windows import positions
+from numpyro_nac.inference.reading.entry_points import takes_fit
 from numpyro_nac.inference.reading.joints import FittedJoint
 from numpyro_nac.inference.reading.reader import Fit
 from numpyro_nac.jax_utils.concrete import as_float_array
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 _STEPS = 101
 
 
+@takes_fit
 def patient(
     fit: Fit,
     /,
@@ -54,10 +56,7 @@ def patient(
     The other arguments are in ``help(nac.plots)``.
     """
     _canvas.require_matplotlib(ax)
-    options: dict[str, Any] = {"row": row, "columns": columns, "times": times, "label": label}
-    fitted = FittedJoint(
-        fit, model_args, model_kwargs, site, num_samples, rng_key, "patient", **options
-    )
+    fitted = FittedJoint(fit, model_args, model_kwargs, site, num_samples, rng_key, "patient")
     index, names = _find_row(fitted, row), fitted.tree.columns
     masks = ("right_censored", "left_censored", "interval_censored", "missing")
     is_open = np.any([fitted.mask(name)[index] for name in masks], axis=0)

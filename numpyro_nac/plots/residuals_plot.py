@@ -6,16 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
-from numpyro_nac.checks.censored_tables import POOL_KINDS, Pool, column_groups
+from numpyro_nac.checks.censored_tables import Pool, column_groups
 from numpyro_nac.checks.residuals import check_residuals, scale_of_counts
-from numpyro_nac.checks.weighted_rows import WeightKind, interpret_weights
-from numpyro_nac.inference.model.keywords import UNSET, Unset, offer
+from numpyro_nac.checks.weighted_rows import interpret_weights
+from numpyro_nac.inference.model.weights import WeightKind
+from numpyro_nac.inference.reading.entry_points import takes_fit
 from numpyro_nac.inference.reading.joints import FittedJoint
-from numpyro_nac.inference.reading.reader import Fit, model_of
+from numpyro_nac.inference.reading.reader import Fit
 from numpyro_nac.plots import canvas as _canvas
-from numpyro_nac.plots.weights_note import take_weight_kind
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,12 +23,13 @@ _LEVELS = np.linspace(0, 1, 201)
 _MOST_NAMED = 8
 
 
+@takes_fit
 def residuals(
     fit: Fit,
     /,
     *model_args: Any,
-    pool: Pool | Unset = UNSET,
-    weights: WeightKind | ArrayLike | Unset | None = UNSET,
+    pool: Pool = False,
+    weights: WeightKind | None = None,
     ax: Axes | None = None,
     site: str | None = None,
     num_samples: int = 10,
@@ -44,12 +44,8 @@ def residuals(
     ``help(nac.plots)``.
     """
     _canvas.require_matplotlib(ax)
-    kind = take_weight_kind(weights, model_kwargs)
-    pooled = offer(model_of(fit), model_args, model_kwargs, "pool", pool, POOL_KINDS)
-    fitted = FittedJoint(
-        fit, model_args, model_kwargs, site, num_samples, rng_key, "data", weights=kind
-    )
-    views, groups = interpret_weights(fitted, kind), column_groups(pooled, fitted.components)
+    fitted = FittedJoint(fit, model_args, model_kwargs, site, num_samples, rng_key, "data")
+    views, groups = interpret_weights(fitted, weights), column_groups(pool, fitted.components)
     check, *others = (check_residuals(view, groups, _LEVELS) for view in views.values())
     curves, row_sums, bound = check
     worst = sorted(curves, key=lambda name: -np.abs(curves[name]).max())

@@ -6,18 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
-from numpyro_nac.checks.censored_tables import POOL_KINDS, Pool, column_groups
+from numpyro_nac.checks.censored_tables import Pool, column_groups
 from numpyro_nac.checks.predictive_checks import NO_TAU, check_taus
-from numpyro_nac.checks.weighted_rows import WeightKind, interpret_weights
+from numpyro_nac.checks.weighted_rows import interpret_weights
 from numpyro_nac.checks.windows import Window
-from numpyro_nac.inference.model.keywords import UNSET, Unset, offer
 from numpyro_nac.inference.model.notices import warn
+from numpyro_nac.inference.model.weights import WeightKind
+from numpyro_nac.inference.reading.entry_points import takes_fit
 from numpyro_nac.inference.reading.joints import FittedJoint
-from numpyro_nac.inference.reading.reader import Fit, model_of
+from numpyro_nac.inference.reading.reader import Fit
 from numpyro_nac.plots import canvas as _canvas
-from numpyro_nac.plots.weights_note import take_weight_kind
 from numpyro_nac.tree import common_nodes
 
 if TYPE_CHECKING:
@@ -28,13 +27,14 @@ _MOST_NAMED_NODES = 20
 _WORST_MARKERS = "sD^"
 
 
+@takes_fit
 def tau(
     fit: Fit,
     /,
     *model_args: Any,
     window: Window | None = None,
-    pool: Pool | Unset = UNSET,
-    weights: WeightKind | ArrayLike | Unset | None = UNSET,
+    pool: Pool = False,
+    weights: WeightKind | None = None,
     ax: Axes | None = None,
     site: str | None = None,
     num_samples: int = 20,
@@ -56,13 +56,9 @@ def tau(
     The other arguments are in ``help(nac.plots)``.
     """
     _canvas.require_matplotlib(ax)
-    kind = take_weight_kind(weights, model_kwargs)
-    pooled = offer(model_of(fit), model_args, model_kwargs, "pool", pool, POOL_KINDS)
-    fitted = FittedJoint(
-        fit, model_args, model_kwargs, site, num_samples, rng_key, window=window, weights=kind
-    )
-    groups = column_groups(pooled, fitted.components)
-    views, members = interpret_weights(fitted, kind), [group for _, group in groups]
+    fitted = FittedJoint(fit, model_args, model_kwargs, site, num_samples, rng_key)
+    groups = column_groups(pool, fitted.components)
+    views, members = interpret_weights(fitted, weights), [group for _, group in groups]
     check, *others = (check_taus(view, members, window, num_samples) for view in views.values())
     first, second, observed, mean, _, has_imputed, num_left_out = check
     if not len(mean):

@@ -10,6 +10,7 @@ from jax import Array
 
 from numpyro_nac.checks.dependence import mean_weights, node_taus
 from numpyro_nac.distributions.nested import NestedArchimedean
+from numpyro_nac.inference.reading.entry_points import takes_fit
 from numpyro_nac.inference.reading.joints import FittedJoint
 from numpyro_nac.inference.reading.reader import Fit
 from numpyro_nac.plots import canvas as _canvas
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 _LINE_LENGTH = 40
 
 
+@takes_fit
 def tree(
     fit: Fit,
     /,

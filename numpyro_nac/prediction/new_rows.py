@@ -19,6 +19,7 @@ from numpyro_nac.generators import nesting
 from numpyro_nac.inference.draw_intervals import Interval, central_interval
 from numpyro_nac.inference.mle import MLEFit, normal_draws
 from numpyro_nac.inference.model.replay import Arrays, count_cells, is_latent
+from numpyro_nac.inference.reading.entry_points import takes_fit
 from numpyro_nac.inference.reading.joints import (
     FittedJoint,
     generators_by_row,
@@ -31,6 +32,7 @@ from numpyro_nac.jax_utils.eager import jit_for
 from numpyro_nac.margins.classes import is_numpyros, parts
 
 
+@takes_fit
 def posterior_joint(
     fit: Fit,
     /,
@@ -58,11 +60,8 @@ def posterior_joint(
         **model_kwargs: The model's keyword arguments.
     """
     key = jax.random.key(0) if rng_key is None else rng_key
-    options = {"site": site, "num_samples": num_samples, "rng_key": rng_key}
     count = 1000 if num_samples is None else num_samples
-    posterior = read_fit(
-        fit, model_args, model_kwargs, count, key, caller="posterior_joint", options=options
-    )
+    posterior = read_fit(fit, model_args, model_kwargs, count, key, caller="posterior_joint")
     is_resampled = isinstance(fit, MLEFit) and num_samples is not None
     if isinstance(fit, MLEFit) and num_samples is not None:
         posterior = _around_estimates(fit, posterior, num_samples, key)

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -416,8 +415,11 @@ def test_impossible_data_are_refused():
         nac.fit_mle(normal, np.append(Y, np.nan))
 
 
-def test_a_model_without_data_and_float32_are_refused():
+def test_a_model_without_data_is_refused():
     with pytest.raises(ValueError, match="no observed site"):
         nac.fit_mle(lambda: numpyro.sample("y", FLAT))
-    with jax.enable_x64(False), pytest.raises(RuntimeError, match="enable_x64"):
-        nac.fit_mle(normal, Y)
+
+
+def test_a_keyword_that_the_model_also_has_is_refused():
+    with pytest.raises(TypeError, match=r"Both fit_mle and the model.*'max_steps'.*partial"):
+        nac.fit_mle(lambda y, max_steps=3: normal(y), Y, max_steps=2000)

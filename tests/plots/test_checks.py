@@ -1,5 +1,7 @@
 """Checks that accept a true model, however it was censored. All data here are simulated."""
 
+import functools
+
 import arviz as az
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -235,24 +237,27 @@ def test_exchangeable_columns_are_pooled():
     np.testing.assert_allclose(ax.lines[1].get_ydata(), [tau[0, 1], tau[:2, 2].mean()])
 
 
-def test_a_model_still_gets_a_keyword_that_it_takes():
+def test_our_keywords_never_reach_the_model():
     got, value = [], clayton_times(2.0, (5, 2))
 
-    def named(pool="own", log_prior="own", window="own"):
-        got.append((pool, log_prior, window))
+    def named(pool="own", log_prior="own"):
+        got.append((pool, log_prior))
         numpyro.sample("y", dist.Normal(numpyro.sample("rate", dist.Normal())), obs=0.0)
 
-    def open_ended(**options):
-        named(**options)
-
-    for fn in (named, open_ended):
-        data = nac.to_arviz((fn, TRUE[1]), log_prior="flat", window=None, log_likelihood=False)
-        assert got[-1] == ("own", "flat", None)
-        assert "log_prior" not in data
-        with pytest.raises(ValueError, match="observes no"):
-            draw(plots.tau, (fn, TRUE[1]), pool=False)
-        assert got[-1] == (False, "own", "own")
-    # This model hands its keywords on, to a distribution that does not know this one.
+    with pytest.raises(TypeError, match=r"Both to_arviz.*functools.partial\(model, log_prior="):
+        nac.to_arviz((named, TRUE[1]), log_prior=False)  # even though that is the default
+    with pytest.raises(TypeError, match="Both tau and the model have an argument named 'pool'"):
+        draw(plots.tau, (named, TRUE[1]), pool=True)
+    assert not got
+    bound = numpyro.handlers.seed(functools.partial(named, log_prior="flat"), 0)
+    for fn, args in (bound, ()), (named, ("own", "flat")):
+        data = nac.to_arviz((fn, TRUE[1]), *args, log_prior=True, log_likelihood=False)
+        assert got[-1] == ("own", "flat")
+        assert "log_prior" in data
+    with pytest.raises(TypeError, match="log_prior is 'flat'"):
+        nac.to_arviz((lambda **options: named(**options), TRUE[1]), log_prior="flat")
+    with pytest.raises(TypeError, match="pool is 'eyes'"):
+        draw(plots.tau, TRUE, value, pool="eyes")
     assert "log_prior" in nac.to_arviz(TRUE, value, log_prior=True, log_likelihood=False)
     with pytest.raises(TypeError, match="Pass posterior_predictive=True too"):
         nac.to_arviz(TRUE, value, window=nac.GapTimes())

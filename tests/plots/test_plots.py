@@ -428,7 +428,7 @@ def test_one_of_several_sites_is_chosen_by_name():
         (plots.tree, (lambda value: None, {}), {}, "observes no NestedArchimedean"),
         (plots.tree, DRAWS, {"keep": False}, "no row with data"),
         (plots.generator, DRAWS, {"node": "pairs"}, "Did you mean 'pair'"),
-        (plots.generator, (lambda value, label=1: None, {}), {"label": "x"}, "Both the plot"),
+        (plots.generator, (lambda value, label=1: None, {}), {"label": "x"}, "Both generator"),
         (plots.kaplan_meier, DRAWS, {"columns": ["z"]}, "no column named 'z'"),
         (plots.kaplan_meier, DRAWS, {"num_samples": 10}, "40 or more"),
         (plots.tau, DRAWS, {"window": (0, 0.1)}, "column 'a' of row 0"),

@@ -90,7 +90,7 @@ def test_bands_allow_for_sampling_weights_that_depend_on_the_outcome():
     chance = np.where(time[:, 0] < 0.3, 1 / 20.5, 1.0)
     is_sampled = np.random.default_rng(1).random(6000) < chance
     time, weights = time[is_sampled], 1 / chance[is_sampled]
-    ax = draw(plots.kaplan_meier, FIT, time, weights=weights, columns="a", num_samples=400)
+    ax = draw(plots.kaplan_meier, FIT, time, weights, columns="a", num_samples=400)
     grid = ax.lines[0].get_xdata()
     (band,), survival = ax.collections, np.exp(-grid[grid <= 0.3].max())
     error = np.linalg.norm(weights * ((time[:, 0] > 0.3) - survival)) / weights.sum()
@@ -177,7 +177,7 @@ def test_weights_that_a_check_cannot_use_are_refused():
     time, counts = simulate(10)
     with pytest.raises(ValueError, match="has fractions"):
         draw(plots.tau, FIT, time, counts / 3.5, weights="counts")
-    with pytest.raises(ValueError, match="Pass 'counts' if"):
+    with pytest.raises(ValueError, match="Pass 'counts' or 'sampling'"):
         draw(plots.tau, FIT, time, counts, weights="survey")
     with pytest.raises(TypeError, match="'weights'"):
         draw(plots.tau, FIT, time, weights="sampling")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import Any
@@ -15,11 +14,13 @@ from numpyro_nac.inference.mle.likelihood import Likelihood
 from numpyro_nac.inference.mle.result import MLEFit, call_of, normal_draws
 from numpyro_nac.inference.mle.search import find_start, maximise
 from numpyro_nac.inference.mle.uncertainty import measure_uncertainty
-from numpyro_nac.inference.model.call import remember_call
+from numpyro_nac.inference.model.argument_arrays import widen_floats
+from numpyro_nac.inference.model.call import refuse_shared_keywords, remember_call
 from numpyro_nac.inference.model.line_labels import entry_labels, shown_sites
+from numpyro_nac.inference.model.notices import warn
+from numpyro_nac.inference.model.precision import in_float64
 from numpyro_nac.inference.model.sites import is_derived
 from numpyro_nac.inference.model.weights import count_rows, with_readable_weights
-from numpyro_nac.jax_utils.concrete import is_double
 
 __all__ = ["MLEFit", "call_of", "fit_mle", "normal_draws"]
 
@@ -29,6 +30,8 @@ _NO_SANDWICH = (
 )
 
 
+@refuse_shared_keywords
+@in_float64
 def fit_mle(
     model: Callable[..., Any],
     /,
@@ -69,12 +72,7 @@ def fit_mle(
         raise TypeError(f"init_values is {init_values!r:.80}. Pass a dict of values by site name.")
     if not (isinstance(max_steps, Integral) and max_steps > 0):
         raise ValueError(f"max_steps is {max_steps!r}. Pass a whole number, from 1.")
-    if not is_double():
-        raise RuntimeError(
-            "JAX is computing in float32, which has too few digits to confirm a maximum. Call "
-            "numpyro.enable_x64() at the start of your program."
-        )
-    args, kwargs = with_readable_weights(model, args, kwargs)
+    args, kwargs = widen_floats(with_readable_weights(model, args, kwargs))
     likelihood = Likelihood(model, args, kwargs, init_values or {})
     start = find_start(likelihood, init_values or {})
     if likelihood.loss_and_gradient(start)[0] == math.inf:
@@ -105,7 +103,7 @@ def fit_mle(
         else:
             errors = sandwich_errors(likelihood, maximum, errors, uncertainty.sandwich)
     for message in problems:
-        warnings.warn(message, stacklevel=2)
+        warn(message)
     return MLEFit(
         params=params,
         std_errors={name: errors[name] for name in likelihood.slices},

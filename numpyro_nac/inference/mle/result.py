@@ -14,10 +14,12 @@ import jax
 import numpy as np
 
 from numpyro_nac.inference.mle.corrections import HIGHEST_LEVEL, USUAL_SCORE, normal_score
-from numpyro_nac.inference.mle.uncertainty import Uncertainty, Weights, wald_limit
+from numpyro_nac.inference.mle.uncertainty import Uncertainty, wald_limit
 from numpyro_nac.inference.model.call import Call
 from numpyro_nac.inference.model.line_labels import shown_sites
+from numpyro_nac.inference.model.precision import in_float64
 from numpyro_nac.inference.model.replay import Arrays, Program
+from numpyro_nac.inference.model.weights import WeightKind
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -93,7 +95,9 @@ class MLEFit:
         log_rows = math.log(self.num_observations) if has_rows else math.nan
         return self.num_params * log_rows - 2 * self.log_likelihood
 
-    def covariance(self, robust: bool | None = None, weights: Weights | None = None) -> np.ndarray:
+    def covariance(
+        self, robust: bool | None = None, weights: WeightKind | None = None
+    ) -> np.ndarray:
         """The covariance of all entries of ``params``, flattened in order, on their own scales.
 
         An entry without a standard error has NaN in its row and its column.
@@ -111,7 +115,7 @@ class MLEFit:
         return np.where(np.outer(is_known, is_known), root @ root.T, np.nan)
 
     def table(
-        self, level: float = 0.95, robust: bool | None = None, weights: Weights | None = None
+        self, level: float = 0.95, robust: bool | None = None, weights: WeightKind | None = None
     ) -> pd.DataFrame:
         """The summary's entries, with the columns estimate, std_error, lower and upper.
 
@@ -258,6 +262,7 @@ def call_of(fit: MLEFit) -> Call | None:
     return fit._call
 
 
+@in_float64
 def normal_draws(
     fit: MLEFit, args: tuple[Any, ...], kwargs: Mapping[str, Any], count: int, key: jax.Array
 ) -> Arrays:

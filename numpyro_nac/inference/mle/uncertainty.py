@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +23,13 @@ from numpyro_nac.inference.mle.profile import Variance
 from numpyro_nac.inference.mle.row_terms import NoRowsError, score_products, weights_in_use
 from numpyro_nac.inference.mle.search import Maximum
 from numpyro_nac.inference.model.replay import Arrays, Program
+from numpyro_nac.inference.model.weights import (
+    Weighting,
+    WeightKind,
+    check_weight_kind,
+    weighting_of,
+)
 from numpyro_nac.jax_utils.eager import jit_for
-
-Weights: TypeAlias = Literal["counts", "sampling"]
 
 # A fit has up to three covariances, which are known by these indices. The sandwich reads fractional
 # weights as sampling weights and whole ones as counts. The other sandwich reads them the other way.
@@ -94,20 +97,16 @@ class Uncertainty:
     ranges: Arrays
     sandwich: np.ndarray | str
     drawn: DrawnQuantiles | None
-    weighting: Literal["none", "whole", "fractional"] | None = None
+    weighting: Weighting | None = None
     other_sandwich: np.ndarray | str | None = None
     has_error: Arrays | None = None
     profiles: Profiles | None = None
 
-    def choose(self, robust: bool | None = None, weights: Weights | None = None) -> int:
+    def choose(self, robust: bool | None = None, weights: WeightKind | None = None) -> int:
         """Return the index of the covariance that a user's ``robust`` and ``weights`` ask for."""
         if not isinstance(robust, bool | np.bool_ | None):
             raise TypeError(f"robust is {robust!r:.80}. Pass True for the sandwich, False or None.")
-        if not (weights is None or (isinstance(weights, str) and weights in get_args(Weights))):
-            raise ValueError(
-                f"weights is {weights!r:.80}. Pass 'counts' or 'sampling', to say what the weights "
-                "mean. The weights themselves go in the model, through handlers.scale."
-            )
+        check_weight_kind(weights)
         if weights and self.weighting is None:
             raise ValueError(
                 "This fit was saved by an earlier release, which read its weights in only one way. "
@@ -173,12 +172,9 @@ def measure_uncertainty(
     """
     x, directions = maximum.x, maximum.curved if maximum.is_reached else maximum.curved[:0]
     weights = weights_in_use(likelihood.sites)
-    weighting: Literal["none", "whole", "fractional"] = "none"
-    readings = [False]  # for each sandwich, whether it takes the weights for counts
-    if (weights != np.round(weights)).any():
-        weighting, readings = "fractional", [False, True]
-    elif (weights != 1).any():
-        weighting, readings = "whole", [True, False]
+    weighting = weighting_of(weights)
+    # For each sandwich, whether it takes the weights for counts. The default comes first.
+    readings = {"none": [False], "whole": [True, False], "fractional": [False, True]}[weighting]
     sandwiches = [_sandwich_root(likelihood, x, directions, are_counts) for are_counts in readings]
 
     variances = [Variance(np.eye(len(directions)))]

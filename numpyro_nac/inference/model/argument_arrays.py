@@ -34,6 +34,20 @@ def gather_shards(arguments: T) -> T:
     return _map_arrays(gather, arguments)
 
 
+def widen_floats(arguments: T) -> T:
+    """Replace each array of float32, or of a narrower float, by the same numbers in float64.
+
+    A program that has not enabled float64 makes all its JAX arrays in float32, and the model's
+    arithmetic on those alone would stay in float32. JAX must be set to float64 during this call.
+    """
+
+    def widen(array: AnyArray) -> AnyArray:
+        is_narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 8
+        return array.astype(np.float64) if is_narrow else array
+
+    return _map_arrays(widen, arguments)
+
+
 def _map_arrays(function: Callable[[AnyArray], AnyArray], value: Any) -> Any:
     """Apply a function to an array, or to each array inside nested dicts, lists and tuples.
 

@@ -7,21 +7,27 @@ few knots. Settings are carried over to new rows and survive pickling. Data do n
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import io
 import pickle
 from collections.abc import Callable, Collection, Hashable, Mapping, Sized
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 from numpyro.primitives import Messenger
 
-from numpyro_nac.inference.model.replay import Site, components_at
+from numpyro_nac.inference.model.argument_arrays import gather_shards
+from numpyro_nac.inference.model.replay import Program, Site, components_at
 from numpyro_nac.inference.model.sites import is_term, row_shape
+from numpyro_nac.inference.model.weights import with_readable_weights
 from numpyro_nac.tree import Tree
 
+P = ParamSpec("P")
+R = TypeVar("R")
+Model: TypeAlias = Callable[..., Any]
 Name = str | int
 """The name of one of the model's arguments, or its position if it cannot be passed by name."""
 
@@ -47,7 +53,7 @@ class Call:
     data: Mapping[Name, Any]
 
     def complete(
-        self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+        self, model: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return these arguments, with those of the fit in place of any that are left out.
 
@@ -82,16 +88,17 @@ class Call:
 
 
 def remember_call(
-    model: Callable[..., Any],
+    model: Model,
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
     sites: Mapping[str, Site],
 ) -> Call:
     """Record how the model was called when it gave these sites."""
-    rows = max(_count_rows(site) for site in sites.values() if is_term(site))
+    counts = (_count_rows(site) for site in sites.values() if is_term(site))
+    rows = max(counts, default=_FEWEST_ENTRIES_OF_DATA)
     trees = [joint.tree for site in sites.values() for joint in components_at(site)]
     tree_sizes = {size for tree in trees for size in (tree.dim, tree.num_nodes)} - {rows}
-    given = arguments_by_name(model, args, kwargs)
+    given = gather_shards(arguments_by_name(model, args, kwargs))
     settings: dict[Name, Any] = {}
     data: dict[Name, Any] = {}
     for name, value in given.items():
@@ -107,7 +114,90 @@ def remember_call(
     return Call(tuple(given), len(args), settings, data)
 
 
-def signature_of(model: Callable[..., Any]) -> inspect.Signature:
+def bind_model(
+    model: Model,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    caller: str,
+    call: Call | None = None,
+) -> Program:
+    """Return a fit's model together with all of its arguments, ready to be run again.
+
+    Args:
+        model: The function that was fitted.
+        args: The positional arguments that the user has now given for it.
+        kwargs: The keywords that the user has now given for it.
+        caller: What an error message calls the function that the user called.
+        call: The fit's own call, if it remembers one. It supplies the arguments that are left out.
+    """
+    args, kwargs = gather_shards((args, dict(kwargs)))
+    if call is not None:
+        args, kwargs = call.complete(model, args, kwargs)
+    try:
+        signature_of(model).bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(
+            f"The model cannot be called with these arguments: {error}. After the fit, pass "
+            f"{caller} the model's arguments, such as those that followed the key in mcmc.run, "
+            "or the number of steps in svi.run."
+        ) from None
+    return Program(model, *with_readable_weights(model, args, kwargs), {})
+
+
+def refuse_shared_keywords(function: Callable[P, R]) -> Callable[P, R]:
+    """Decorate a fitting function, ``function(model, *args, **keywords)``, with ``check_keywords``.
+
+    It is a decorator because the function itself cannot tell a keyword that the user has passed
+    from one that has its default.
+    """
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        check_keywords(function, args[0] if args else None, args[1:], kwargs)
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def check_keywords(
+    function: Callable[..., Any], model: object, args: tuple[Any, ...], keywords: Collection[str]
+) -> None:
+    """Raise a TypeError if the user passes a keyword that both our function and the model have.
+
+    There is no conflict if the model's argument already has its value, by position or through
+    ``functools.partial``. A model's ``**kwargs`` never receives one of our keywords.
+
+    Args:
+        function: Our function, whose own keywords are those that its signature names.
+        model: The user's model. If it cannot be called, ``function`` is left to say so.
+        args: The positional arguments for the model.
+        keywords: The names of all the keywords that the user has passed.
+    """
+    parameters = inspect.signature(function).parameters.values()
+    ours = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY and p.name in keywords]
+    if not (ours and callable(model)):
+        return
+    has_value = bound_keywords(model) | arguments_by_name(model, args, {}).keys()
+    for name, theirs in signature_of(model).parameters.items():
+        takes_keyword = theirs.kind in (theirs.POSITIONAL_OR_KEYWORD, theirs.KEYWORD_ONLY)
+        if name in ours and takes_keyword and name not in has_value:
+            raise TypeError(
+                f"Both {function.__name__} and the model have an argument named {name!r}, so it is "
+                f"not clear which one is meant. Bind the model's with functools.partial(model, "
+                f"{name}=...) before fitting, or pass it by position."
+            )
+
+
+def bound_keywords(model: Model) -> set[str]:
+    """Return the names of the model's arguments that ``functools.partial`` has given a value."""
+    names: set[str] = set()
+    while isinstance(model, Messenger | functools.partial):
+        names.update(getattr(model, "keywords", ()))
+        model = model.fn if isinstance(model, Messenger) else model.func
+    return names
+
+
+def signature_of(model: Model) -> inspect.Signature:
     """Return the signature of a model, looking through any NumPyro handlers around it."""
     while isinstance(model, Messenger):
         model = model.fn
@@ -115,7 +205,7 @@ def signature_of(model: Callable[..., Any]) -> inspect.Signature:
 
 
 def arguments_by_name(
-    model: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    model: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> dict[Name, Any]:
     """Return a call's arguments under the same names, whether passed by position or by keyword."""
     names = {

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
 import jax
 import narwhals as nw
@@ -11,6 +11,28 @@ import numpy as np
 from numpyro_nac.inference.model.replay import Program, Site, layers
 from numpyro_nac.inference.model.sites import has_data, observed_sites, row_shape, stand_in
 from numpyro_nac.jax_utils.concrete import AnyArray, as_float_array, is_concrete, keep_concrete
+
+WeightKind: TypeAlias = Literal["counts", "sampling"]
+"""What weights mean: counts of repeated rows, or survey or inverse-probability weights."""
+Weighting: TypeAlias = Literal["none", "whole", "fractional"]
+"""What weights look like: all equal to 1, whole numbers, or numbers with fractions."""
+
+
+def check_weight_kind(kind: object) -> None:
+    """Raise a ValueError unless a user's ``weights=`` keyword is a ``WeightKind`` or None."""
+    if not (kind is None or (isinstance(kind, str) and kind in get_args(WeightKind))):
+        raise ValueError(
+            f"weights is {kind!r:.80}. Pass 'counts' or 'sampling', to say whether the model's "
+            "weights count repeated rows, or are survey or inverse-probability weights. The "
+            "weights themselves go in the model, through handlers.scale."
+        )
+
+
+def weighting_of(weights: np.ndarray) -> Weighting:
+    """Say whether these weights are all 1, are whole numbers, or include fractions."""
+    if (weights != np.round(weights)).any():
+        return "fractional"
+    return "whole" if (weights != 1).any() else "none"
 
 
 def weight(site: Site) -> AnyArray | float:

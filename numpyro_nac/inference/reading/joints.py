@@ -35,7 +35,7 @@ class FittedJoint:
     """A model's observed site. Arrays come back with one axis of rows, less the masked ones.
 
     Args:
-        fit, args, kwargs, options: As for ``read_fit``.
+        fit, args, kwargs: As for ``read_fit``.
         site: The site's name, which is needed only if the model observes several.
         num_samples: The most draws to keep.
         rng_key: The key for whatever is random.
@@ -66,16 +66,12 @@ class FittedJoint:
         num_samples: int,
         rng_key: Array | None,
         needs: Literal["joint", "tables", "data", "patient"] = "tables",
-        **options: object,
     ) -> None:
         self._fit, self._num_samples = fit, num_samples
         key = jax.random.key(0) if rng_key is None else rng_key
         guide_key, self._key, numpy_key = jax.random.split(key, 3)
         self.rng = np.random.default_rng(np.asarray(jax.random.bits(numpy_key, (4,))))
-        options |= {"site": site, "rng_key": rng_key}
-        posterior = read_fit(
-            fit, args, kwargs, num_samples, guide_key, caller="the plot", options=options
-        )
+        posterior = read_fit(fit, args, kwargs, num_samples, guide_key, caller="the plot")
         self._posterior, self._trace, self._name = latents.settle(
             posterior.thinned(num_samples),
             site,

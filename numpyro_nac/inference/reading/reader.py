@@ -21,8 +21,7 @@ from numpyro.infer.svi import SVIRunResult
 
 from numpyro_nac.arrays.labels import refuse_misaligned
 from numpyro_nac.inference.mle import MLEFit, call_of
-from numpyro_nac.inference.model.call import Call, signature_of
-from numpyro_nac.inference.model.keywords import Model, bind_model
+from numpyro_nac.inference.model.call import Call, Model, bind_model
 from numpyro_nac.inference.model.replay import (
     Arrays,
     Program,
@@ -137,34 +136,6 @@ class FitDraws:
         )
 
 
-def model_of(fit: Fit) -> Model | None:
-    """Return a fit's model, or None if it is no fit, which ``read_fit`` will explain.
-
-    If the fit remembers its call, the function that is returned fills in the arguments left out.
-    """
-    match fit:
-        case MLEFit() if call := call_of(fit):
-            return _with_call(fit.model, call)
-        case Posterior() if call := remembered_call(fit):
-            return _with_call(fit.model, call)
-        case MCMC():
-            return getattr(fit.sampler, "model", None)
-        case (SVI() as svi, _):
-            return svi.model
-        case (model, _) | object(model=model) if callable(model):
-            return model
-    return None
-
-
-def _with_call(model: Model, call: Call) -> Model:
-    def completed(*given: Any, **keywords: Any) -> Any:
-        args, kwargs = call.complete(model, given, keywords)
-        return model(*args, **kwargs)
-
-    completed.__signature__ = signature_of(model)  # type: ignore[attr-defined]
-    return completed
-
-
 def read_fit(
     fit: Fit | FitDraws,
     args: tuple[Any, ...],
@@ -173,7 +144,6 @@ def read_fit(
     key: jax.Array,
     *,
     caller: str,
-    options: Mapping[str, object],
 ) -> FitDraws:
     """Any finished fit. Anything else is an error, as are arguments that its model cannot take.
 
@@ -183,13 +153,12 @@ def read_fit(
             left out, and the result's ``model`` has them all.
         num_samples, key: For the draws from an SVI guide. Other fits keep all of their own.
         caller: What messages call the function that the user called.
-        options: That function's own keywords, which may have been meant for the model.
     """
     if not isinstance(num_samples, Integral) or num_samples < 1:
         raise ValueError(f"num_samples is {num_samples!r}. Pass a positive integer.")
 
     def bind(model: Model, call: Call | None = None) -> Program:
-        return bind_model(model, args, kwargs, caller, options, call)
+        return bind_model(model, args, kwargs, caller, call)
 
     match fit:
         case FitDraws():
@@ -199,7 +168,7 @@ def read_fit(
         case MCMC():
             posterior = _read_mcmc(fit, bind(_model_of_finished(fit)))
         case (SVI() as svi, result) if hasattr(result, "losses"):
-            program = bind_model(svi.model, args, {**svi.static_kwargs, **kwargs}, caller, options)
+            program = bind_model(svi.model, args, {**svi.static_kwargs, **kwargs}, caller)
             posterior = _read_svi(svi, result, program, num_samples, key)
         case (model, data) if callable(model) and is_arviz(data):
             call = stored_call(model, data)

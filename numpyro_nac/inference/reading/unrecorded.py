@@ -7,7 +7,6 @@ density from the fit, and arguments that reproduce it are the fit's own.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -18,9 +17,8 @@ from numpyro import handlers
 from numpyro.infer import HMC, MCMC, SA, SVI, BarkerMH, DiscreteHMCGibbs, HMCGibbs
 from numpyro.infer.autoguide import AutoGuide
 from numpyro.infer.util import potential_energy
-from numpyro.primitives import Messenger
 
-from numpyro_nac.inference.model.call import arguments_by_name, signature_of
+from numpyro_nac.inference.model.call import arguments_by_name, bound_keywords, signature_of
 from numpyro_nac.inference.model.replay import (
     Arrays,
     KeyWatch,
@@ -113,10 +111,7 @@ def last_state(mcmc: MCMC) -> tuple[Arrays, Arrays, np.ndarray] | None:
 
 def _defaults_in_use(model: Program) -> dict[str, Any]:
     """Return the defaults of the arguments that are left out, except those bound by ``partial``."""
-    given, function = set(arguments_by_name(model.fn, model.args, model.kwargs)), model.fn
-    while isinstance(function, Messenger | functools.partial):
-        given.update(getattr(function, "keywords", ()))
-        function = function.fn if isinstance(function, Messenger) else function.func
+    given = bound_keywords(model.fn) | arguments_by_name(model.fn, model.args, model.kwargs).keys()
     return {
         name: parameter.default
         for position, (name, parameter) in enumerate(signature_of(model.fn).parameters.items())
