@@ -1,7 +1,8 @@
-"""The edge h = parent.psi^-1 o child.psi: when it is valid, and how to expand it.
+"""The edge h = parent.psi^-1 o child.psi between two generators: its series and its validity.
 
-It has a closed form within a family, under independence, and where a child has ``nests_under``.
-For any other pair it is found from the series of the two hazards; see ``general_edge``.
+An edge has a closed form within most families, under an independence parent, and where the child's
+family lists the parent's in ``nests_under``. Any other edge is computed from the series of the two
+hazards, by ``general_edge``. The functions here choose between those cases.
 """
 
 from jax import Array
@@ -15,7 +16,7 @@ from numpyro_nac.generators.protocol import Expansion, Requirement
 
 
 def has_closed_form(parent: Generator, child: Generator) -> bool:
-    """Whether the edge is written out, so that it need not be found from the two hazards."""
+    """Return whether the edge is written out, so that it need not be found from the hazards."""
     if not (isinstance(parent, ExactFamily) and isinstance(child, ExactFamily)):
         return False
     if type(parent) is type(child):
@@ -26,9 +27,10 @@ def has_closed_form(parent: Generator, child: Generator) -> bool:
 
 
 def is_built_in(generator: Generator) -> bool:
-    """Whether the generator's family is one of this package's, whose valid ranges are known.
+    """Return whether the generator is of a built-in family, whose valid ranges are known.
 
-    A user's subclass counts as its family only if it replaces nothing that the family defines.
+    A user's subclass counts as built in only if it overrides none of the family's public
+    attributes. Any other generator has the signs of its derivatives tested numerically.
     """
     classes = type(generator).__mro__
     ours = [cls for cls in classes if cls.__module__.partition(".")[0] == "numpyro_nac"]
@@ -37,24 +39,25 @@ def is_built_in(generator: Generator) -> bool:
 
 
 def is_proven(parent: Generator, child: Generator) -> bool:
-    """Whether the edge is known to be valid for all parameters that meet ``requirements``."""
+    """Return whether meeting ``requirements`` proves this edge valid, with no numerical test."""
     return has_closed_form(parent, child) and is_built_in(parent) and is_built_in(child)
 
 
 def has_integer_frailty(root: Generator, child: Generator) -> bool:
-    """Whether an edge from this root is valid as soon as exp(-h) has alternating derivatives.
+    """Return whether an edge below the root may be tested through exp(-h), in place of h.
 
-    Given the root's frailty V, the child's columns have the generator exp(-V h). Under Frank, Joe,
-    AMH and Independence, V is a whole number, so that is a product of copies of exp(-h). This asks
-    less than that h's own derivatives alternate. An edge with a closed form keeps the stricter
-    rule, on which its sampler depends.
+    Given the root's frailty V, the child's columns have the generator exp(-V h). Under a Frank,
+    Joe, AMH or Independence root, V is an integer, so that generator is a product of copies of
+    exp(-h). The tree is then valid as soon as the derivatives of exp(-h) alternate in sign, which
+    is a weaker condition than the usual one on h itself. An edge with a closed form keeps the
+    stricter condition, because its sampler depends on it.
     """
     is_integer = isinstance(root, GeometricFamily) or root.is_independence
     return is_integer and is_built_in(root) and not has_closed_form(root, child)
 
 
 def why_never_valid(parent: Generator, child: Generator) -> str | None:
-    """Why no parameters can make this pair valid, if none can."""
+    """Return the reason why no parameters can nest these two families, or None if some might."""
     if not (isinstance(parent, ExactFamily) and isinstance(child, ExactFamily)):
         return None
     if parent.has_lower_tail and child.has_lower_tail is False:
@@ -66,14 +69,19 @@ def why_never_valid(parent: Generator, child: Generator) -> str | None:
 
 
 def requirements(parent: Generator, child: Generator) -> list[Requirement]:
-    """Conditions that a valid edge meets."""
+    """Return the known conditions on the parameters at the two ends of an edge.
+
+    They are sufficient only where ``is_proven`` is true. Elsewhere they are merely necessary, and
+    the list may be empty.
+    """
     if type(parent) is type(child):
         return child.order_requirements(parent)
     if not (isinstance(parent, ExactFamily) and child.is_exact) or parent.is_independence:
         return []
     if isinstance(child, ChainFamily) and has_closed_form(parent, child):
         return [child.mixed_edge(parent).requirement]
-    # Necessary, but not sufficient. The margin forgives the rounding of two equal coefficients.
+    # A child needs its parent's tail dependence, though that alone does not make the edge valid.
+    # The 1e-12 allows for rounding where the two coefficients are equal.
     return [
         Requirement(
             above <= below + 1e-12, f"a child needs at least its parent's {tail} tail dependence"
@@ -85,7 +93,7 @@ def requirements(parent: Generator, child: Generator) -> list[Requirement]:
 
 
 def links(parent: Generator, child: Generator) -> list[Link] | None:
-    """The edge as a chain of power laws, if it is one."""
+    """Return the edge as a chain of links, the innermost first, or None if it is not one."""
     if not (isinstance(child, ChainFamily) and has_closed_form(parent, child)):
         return None
     if isinstance(parent, ChainFamily) and type(parent) is type(child):
@@ -94,7 +102,7 @@ def links(parent: Generator, child: Generator) -> list[Link] | None:
 
 
 def expand_edge(parent: Generator, child: Generator, log_t: Array, order: int) -> Expansion:
-    """log h(t), and the series of h' up to x^order."""
+    """Return log h(t) and the series of h' up to x^order, by a closed form if there is one."""
     if not has_closed_form(parent, child):
         return expand_general_edge(parent, child, log_t, order)
     if isinstance(child, ExactFamily) and type(parent) is type(child):
@@ -105,6 +113,10 @@ def expand_edge(parent: Generator, child: Generator, log_t: Array, order: int) -
 
 
 def _has_psi(generator: Generator, family: type) -> bool:
-    """Whether it is of this family, and no subclass has replaced the family's hazard."""
+    """Return whether the generator is of this family, and still has the family's own psi.
+
+    A subclass that overrides ``hazard_links`` has another psi, to which the closed forms that were
+    written for the family do not apply.
+    """
     hazards = (getattr(owner, "hazard_links", None) for owner in (type(generator), family))
     return isinstance(generator, family) and next(hazards) is next(hazards)

@@ -1,6 +1,8 @@
-"""The series that Frank, Joe and AMH share: that of w = z / (1 - z), where z falls as e^-t.
+"""The series and the base class that the Frank, Joe and AMH families have in common.
 
-w is the odds of z, and the sum of a geometric series in it.
+The derivatives of all three generators are built from w = z / (1 - z), where z is a multiple of
+e^-t. We call w the *odds* of z. It is the sum of the geometric series z + z^2 + ..., which gives
+the module its name.
 """
 
 import math
@@ -43,26 +45,31 @@ OffspringLaw = tuple[Array | float, Array | float, Array | float]
 
 
 class GeometricFamily(OneParameterFamily):
-    """A family whose frailty is a whole number: each of a parent's individuals has offspring.
+    """A family whose frailty is a positive integer: Frank, Joe or AMH.
 
-    The child's frailty is their total, as in a branching process.
+    Think of a frailty as a number of individuals. Each of a parent node's individuals has
+    offspring, and the child node's frailty is their total, as in a branching process. A subclass
+    writes ``log_odds`` in place of ``invert_level``, and ``offspring_law`` for the sampler.
     """
 
     @abstractmethod
     def log_odds(self, level: Level) -> _Pair:
-        """log(e^t - 1) and log |dt/du|, for t = psi^-1(u)."""
+        """Return log(e^t - 1) and log |dt/du| for t = psi^-1(u). These families give e^t simply."""
 
     def invert_level(self, level: Level) -> _Pair:
+        """Return log t and log |dt/du| for t = psi^-1(u), from ``log_odds``."""
         log_odds, log_slope = self.log_odds(level)
         return log_softplus(log_odds), log_slope
 
     def sum_leaves(
         self, leaves: Segments, level: Level, observed: LeafValues, count: NodeValues
     ) -> tuple[NodeValues, RowValues]:
+        """Compute ``ExactFamily.sum_leaves`` by adding up t directly, with no log t for a leaf."""
         present, level = level.loglog != -jnp.inf, materialize(fill_absent_levels(level))
         log_odds, log_slope = jax.tree.map(leaves.spread, self).log_odds(level)
         log_odds = materialize(jnp.where(present, log_odds, -jnp.inf))
-        # Where all of a node's odds are tiny, t is linear in them, so they can be scaled up.
+        # Where e^t - 1 is tiny at all of a node's leaves, t is equal to it. The terms can then be
+        # scaled up, so that their sum does not underflow.
         top = leaves.max(log_odds)
         is_empty = top == -jnp.inf
         shift = jnp.where(is_empty, 0.0, jnp.minimum(top - LINEAR, 0.0))
@@ -72,31 +79,44 @@ class GeometricFamily(OneParameterFamily):
 
     @abstractmethod
     def offspring_law(self, parent: Self | None) -> OffspringLaw:
-        """log z, log(1 - z) and b, for the number of one individual's offspring.
+        """Describe how many offspring each of the parent's individuals has, for the sampler.
 
-        Its probability generating function has a slope in proportion to (1 - z s)^-b.
+        The results are log z, log(1 - z) and b, such that the derivative of that number's
+        probability generating function is proportional to (1 - z s)^-b. With no parent, they
+        describe the root's frailty.
         """
 
 
 class Odds(NamedTuple):
-    """w(t - step * x) = w * (1 + stretch * x * sum_k shape[k] x^k), with shape[0] = 1."""
+    """The Taylor series of the odds w, with its constant term kept apart from the others.
+
+    w(t - step * x) = w(t) * (1 + stretch * x * sum_k shape[k] x^k), where shape[0] = 1.
+    """
 
     log_step: Batched
     stretch: Batched
-    """step / (1 - z)"""
+    """The coefficient of x relative to w(t), which is step / (1 - z)."""
     shape: Coefficients
 
     def coefficients(self, weight: Array | float = 1.0) -> Array:
-        """Of 1 + weight * (w(t - step * x) / w - 1)."""
+        """Return the coefficients of 1 + weight * (w(t - step * x) / w(t) - 1).
+
+        That is the series of a constant plus a multiple of w, scaled to start at 1, when the
+        multiple of w makes up the fraction ``weight`` of the sum.
+        """
         return pad(times(weight * self.stretch, self.shape), 1, 0, 1.0)
 
 
 def expand_odds(z: Array, log_complement: Array, order: int) -> Odds:
-    """``order`` terms of the shape, given z (which may be negative) and log(1 - z)."""
-    # The step is the distance to the pole at z = 1, unless that is too far to keep x^k / k! small.
-    # It is only a scale, so the floor, which avoids 0 / 0 below, costs nothing.
+    """Return the series of w = z / (1 - z) up to x^order, given z and log(1 - z).
+
+    z may be negative, as it is for a pair with negative dependence.
+    """
+    # The step is the distance to the pole at z = 1, unless that is too far to keep step^k / k!
+    # small. It is only a scale, so the floor, which avoids 0 / 0 below, costs no accuracy.
     distance = jnp.maximum(-jnp.log(jnp.abs(lax.stop_gradient(z))), 1e-3)
-    # The shape gets squared, so this and the factorial below stay under half the exponent's range.
+    # The derivative squares the shape, so this bound and the factorial below use under half of the
+    # range of exponents.
     longest = min(factorial_scale(order), 0.4 * math.log(jnp.finfo(z.dtype).max))
     log_stretch = jnp.log(jnp.minimum(distance, longest) / -jnp.expm1(-distance))
     log_step = lax.stop_gradient(log_complement + log_stretch)
@@ -105,13 +125,18 @@ def expand_odds(z: Array, log_complement: Array, order: int) -> Odds:
         # shape[k] = stretch^k A[k + 1](z) / (k + 1)!, for the Eulerian polynomials A.
         values = evaluate_polynomials(_eulerian_table(order), z)
         return Odds(log_step, stretch, values * capped_powers(log_step - log_complement, order))
-    # The two factors above would leave the floats, so their product is built term by term.
+    # At this order the two factors above would leave floating-point range, so their product is
+    # built term by term.
     increments = running_product(jnp.exp(log_step) / (degrees(order - 1, log_step) + 2))
     return Odds(log_step, stretch, _geometric_sum(increments, z * stretch))
 
 
 def _eulerian_table(size: int) -> np.ndarray:
-    """[k, j]: the Eulerian number over (k + 1)!, or the chance of j ascents among k + 1 things."""
+    """Return the coefficients of the Eulerian polynomials, which give the derivatives of w.
+
+    Entry [k, j] is the Eulerian number divided by (k + 1)!. That is the probability that a random
+    permutation of k + 1 things has j ascents.
+    """
     table, j = np.eye(size), np.arange(size)
     for k in range(1, size):
         table[k] = ((j + 1) * table[k - 1] + (k + 1 - j) * np.roll(table[k - 1], 1)) / (k + 1)
@@ -121,7 +146,11 @@ def _eulerian_table(size: int) -> np.ndarray:
 def expand_decaying_slope(
     log_slope: Array, weight: Array, z: Array, log_size: Array, log_complement: Array, order: int
 ) -> Series:
-    """A slope that decays at the rate 1 + weight * size / (1 - z), for a multiple ``size`` of z."""
+    """Return the series of a function f whose rate of decay -f' / f is 1 + weight * size / (1 - z).
+
+    This is the form of -psi' in Joe's family and in Nelsen's 17th. ``log_slope`` is log f(t),
+    ``size`` is a constant multiple of z, and ``log_complement`` is log(1 - z).
+    """
     if order == 0:
         return constant(log_slope)
     log_decay, fraction = log1p_product(weight, log_size - log_complement)
@@ -131,11 +160,15 @@ def expand_decaying_slope(
 
 
 def expand_sibuya_edge(z: Array, bz: Array, y: Array, ay: Array, order: int) -> Series:
-    """h' for the edge of Frank and of Joe: 1 - e^-h is (1 - z)^a, up to a factor in e^-h.
+    """Return the series of h' up to x^order, for an edge in Frank's or Joe's family.
 
-    Here y = -log(1 - z) and b = 1 - a; the products come whole, since a may be 0 / 0.
-    1 - (1 - z)^a generates Sibuya's distribution. The slope g = h' obeys the logistic equation
-    -g' = g (1 + b w - g), which gives its series term by term.
+    In both families 1 - c e^-h = (1 - z)^a for a constant c, where a is the parent's theta over the
+    child's. The name comes from 1 - (1 - z)^a, the generating function of Sibuya's distribution.
+    The slope g = h' obeys the logistic equation -g' = g (1 + b w - g), with b = 1 - a, which gives
+    its series term by term.
+
+    ``y`` is -log(1 - z). The caller passes the products ``bz`` and ``ay``, because a itself is 0 /
+    0 when both of Frank's thetas are 0.
     """
     log_slope = log_exprel(y) - log_exprel(ay)
     if order == 0:
@@ -152,7 +185,10 @@ def expand_sibuya_edge(z: Array, bz: Array, y: Array, ay: Array, order: int) -> 
 
 
 def _short_logistic_growth(rates: Coefficients, damping: Batched) -> Coefficients:
-    """``_logistic_growth``, unrolled so that each step sums only the terms that are known."""
+    """Compute the same series as ``_logistic_growth``, faster, for a low order.
+
+    The recurrence is unrolled, so that each step sums only the terms that are already known.
+    """
     (first, *others), damping = jnp.unstack(materialize(rates)), materialize(damping)
     growth, net_rates = [first], [first]
     for k, rate in enumerate(others, start=2):
@@ -164,9 +200,14 @@ def _short_logistic_growth(rates: Coefficients, damping: Batched) -> Coefficient
 
 @jax.custom_jvp
 def _logistic_growth(rates: Coefficients, damping: Batched) -> Coefficients:
-    """The series G that starts at 1 and obeys G' = G (rates - damping (G - 1))."""
+    """Return the coefficients of the G(x) that solves G' = G (rates - damping (G - 1)), G(0) = 1.
+
+    ``rates`` is a series in x, and the result has one more term than it. For an edge of Frank or
+    Joe, G is h'(t - step * x) / h'(t).
+    """
 
     def advance(carry: _Pair, step: tuple) -> tuple[_Pair, None]:
+        """Compute coefficient k of G, and the next term of rates - damping (G - 1)."""
         (known, net_rates), (k, rate) = carry, step  # net_rates has its latest term first
         latest = correlate(known[:-1], net_rates) / k
         net_rates = jnp.concatenate([rate - damping * latest, net_rates[:-1]])
@@ -179,7 +220,8 @@ def _logistic_growth(rates: Coefficients, damping: Batched) -> Coefficients:
 
 @_logistic_growth.defjvp
 def _logistic_growth_jvp(primals: _Pair, tangents: _Pair) -> _Pair:
-    # The relative change r obeys r' = d rates - d damping (G - 1) - damping G r.
+    """Differentiate ``_logistic_growth`` by a linear recurrence, and not through its loop."""
+    # The relative change r = dG / G obeys r' = d rates - d damping (G - 1) - damping G r.
     growth, order = _logistic_growth(*primals), len(primals[0])
     sources = tangents[0] - times(tangents[1], pad(growth[1:-1], 1, 0))
     relative = feed_back(sources, -primals[1] * growth, 1 / np.arange(1, order + 1))
@@ -188,11 +230,16 @@ def _logistic_growth_jvp(primals: _Pair, tangents: _Pair) -> _Pair:
 
 @jax.custom_jvp
 def _geometric_sum(increments: Coefficients, gain: Batched) -> Coefficients:
-    """E / (1 - gain x E), for a series E that is held constant."""
+    """Return the series E / (1 - gain x E), where E has the coefficients ``increments``.
+
+    This is the ``shape`` of ``Odds`` at high orders. E is treated as a constant, so only ``gain``
+    gets a derivative.
+    """
     return feed_back(increments, gain * increments)
 
 
 @_geometric_sum.defjvp
 def _geometric_sum_jvp(primals: _Pair, tangents: _Pair) -> _Pair:
+    """Differentiate ``_geometric_sum`` in its gain: the derivative is x times its square."""
     shape = _geometric_sum(*primals)
     return shape, times(tangents[1], pad(multiply(shape, shape)[:-1], 1, 0))

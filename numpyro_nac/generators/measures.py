@@ -1,4 +1,4 @@
-"""Kendall's tau and tail dependence by numerical means, for any generator."""
+"""Kendall's tau and tail dependence by numerical methods, for families with no closed form."""
 
 import jax
 import jax.numpy as jnp
@@ -10,21 +10,28 @@ from numpyro_nac.generators.batching import GeneratorBatch
 from numpyro_nac.kernel.composition import compose
 from numpyro_nac.numerics.logspace import Level
 
-# The integrand is smooth in log(-log u) and at most about (u log u)^2, which is 2e-16 and 3e-12 at
-# the grid's ends. The spacing is empirical.
+# The grid for Kendall's tau, in log(-log u). The integrand is smooth in that variable and at most
+# about (u log u)^2, which is 2e-16 and 3e-12 at the grid's ends. The spacing is empirical.
 _SPACING = 0.08
 _LOGLOG_GRID = np.arange(-18.0, 2.8, _SPACING)
 
 
 def _along_new_axis(points: ArrayLike, generator: GeneratorBatch) -> Array:
+    """Put grid points on a first axis, so that they broadcast against the generator's batch."""
     return jnp.asarray(points).reshape(-1, *(1,) * len(generator.batch_shape))
 
 
 @jax.jit
 def kendall_tau(generator: GeneratorBatch) -> Array:
-    """1 - 4 times the integral of t / |dt/du| over u, by the trapezoid rule in log(-log u)."""
+    """Return Kendall's tau for each member of the generator's batch, by quadrature.
+
+    Tau is 1 - 4 times the integral of t / |dt/du| over u, which is taken by the trapezoid rule in
+    log(-log u). Points at which a user's formula fails are left out, and the result is NaN if they
+    could matter.
+    """
 
     def terms(generator: GeneratorBatch, level: Level) -> Array:
+        """Return each grid point's contribution to the integral."""
         log_t, log_slope = generator.invert_level(level)
         return _SPACING * jnp.exp(log_t - log_slope + level.loglog + level.log)
 
@@ -36,18 +43,21 @@ def kendall_tau(generator: GeneratorBatch) -> Array:
     lost = jnp.where(works, 0.0, _SPACING * jnp.exp(2 * (level.loglog + level.log))).sum(axis=0)
     safe = Level.from_loglog(jnp.where(works, level.loglog, -1.0))
     tau = 1 - 4 * jnp.where(works, terms(generator, safe), 0.0).sum(axis=0)
-    # So the failed points move tau by at most about 4e-5.
+    # With this bound, the points that were left out move tau by at most about 4e-5.
     return jnp.where(lost < 1e-5, tau, jnp.nan)
 
 
 @jax.jit
 def tail_dependence(generator: GeneratorBatch) -> tuple[Array, Array]:
-    """The limits of r = 2 psi'(2t) / psi'(t): r at infinity, and 2 - r at 0.
+    """Estimate the lower and upper tail dependence coefficients, from psi' far into each tail.
 
-    Each is read at the most distant t where the formula still has its range.
+    With r(t) = 2 psi'(2t) / psi'(t), the lower coefficient is the limit of r at infinity, and the
+    upper one is the limit of 2 - r at 0. Each is read at the most distant point of a grid at which
+    r is still finite.
     """
     info = jnp.finfo(jnp.result_type(float))
-    # Nine tenths of the exponent's range, which leaves the formula room for its own arithmetic.
+    # The grid covers nine tenths of the range of exponents, which leaves the formula room for its
+    # own arithmetic.
     log_t = np.log(info.max) * np.linspace(-0.9, 0.9, 541)
     log_t = _along_new_axis(np.stack([log_t, log_t + np.log(2)], axis=1), generator)
     log_slope = compose(generator.expand_root(log_t, 0)[1], 0).log_value

@@ -1,4 +1,12 @@
-"""Whether a tree's generators make a copula."""
+"""Decide whether the generators on a tree make a valid copula, and explain any fault.
+
+There are three kinds of fault. A *structural* fault is a choice of families that no parameters
+could mend. A *parameter* fault breaks a known range or nesting condition. A *sign* fault is a
+derivative of the wrong sign, which ``signs`` looks for where no condition is known.
+
+The same rules are offered in three forms: a report for the user, exceptions for concrete
+parameters, and boolean masks for traced ones.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,7 +30,14 @@ from numpyro_nac.tree import Tree, require_tree, sizes
 
 
 class NodeCheck(NamedTuple):
-    """The verdict on a node's generator and, below the root, on the edge from its parent."""
+    """The verdict on one node's generator and, below the root, on the edge from its parent.
+
+    Attributes:
+        node: The node's name.
+        parent: The name of its parent, or None for the root.
+        valid: Whether the node and its edge are valid.
+        reason: The fault, or how validity was established.
+    """
 
     node: str
     parent: str | None
@@ -36,12 +51,19 @@ class NodeCheck(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class NestingReport:
-    """A ``NodeCheck`` for each node, in order. It is true if all of them are valid."""
+    """The result of ``check_nesting``. It is true if every node is valid.
+
+    Printing it shows a line for each node, and iterating over it gives each ``NodeCheck``.
+
+    Attributes:
+        checks: A ``NodeCheck`` for each node, in the order of ``tree.node_names``.
+    """
 
     checks: tuple[NodeCheck, ...]
 
     @property
     def valid(self) -> bool:
+        """Whether every node is valid."""
         return all(check.valid for check in self.checks)
 
     def __bool__(self) -> bool:
@@ -55,17 +77,35 @@ class NestingReport:
 
 
 def check_nesting(tree: Tree, generator: GeneratorArgument) -> NestingReport:
-    """Say for each edge whether it is valid, or where it fails.
+    """Report whether generators make a valid copula on a tree, with a verdict for each node.
 
-    ``NestedArchimedean`` applies the same rules, but stops at the first fault. Known pairs of
-    families are judged by their conditions. For any other, the signs of the edge's derivatives are
-    tested on a grid, up to the order that the tree needs. A batch of parameters, such as posterior
-    draws, is valid only if all its members are.
+    ``NestedArchimedean`` applies the same rules, but raises an error at the first fault. Known
+    pairs of families are judged by conditions on their parameters. For any other pair, the signs of
+    the edge's derivatives are tested on a grid, up to the order that the tree needs.
 
-    >>> from numpyro_nac import AMH, Clayton, Tree
-    >>> check_nesting(Tree([0, {"pair": [1, 2]}]), [AMH(0.5), Clayton(2.0)])
-    root: valid. Its parameters are in range.
-    root -> pair: valid. It meets the known conditions.
+    Args:
+        tree: The tree that groups the columns.
+        generator: One generator for the whole tree, or one for each node, as a sequence in node
+            order or a mapping by node name. A batch of parameters, such as posterior draws, is
+            valid only if all its members are.
+
+    Returns:
+        A report that is true if every node is valid. It prints a line for each node, and iterates
+        over tuples ``(node, parent, valid, reason)``.
+
+    Raises:
+        TypeError: If an argument is of the wrong kind, or the parameters are being traced, as they
+            are under ``jit`` or ``grad``.
+        ValueError: If the generators do not match the tree's nodes.
+
+    Example:
+        >>> import numpyro_nac as nac
+        >>> tree = nac.Tree([0, {"pair": [1, 2]}])
+        >>> nac.check_nesting(tree, [nac.AMH(0.5), nac.Clayton(2.0)])
+        root: valid. Its parameters are in range.
+        root -> pair: valid. It meets the known conditions.
+        >>> bool(nac.check_nesting(tree, nac.Clayton([2.0, 1.0])))
+        False
     """
     require_tree(tree)
     generators = NodeGenerators.from_argument(generator, tree)
@@ -89,15 +129,16 @@ def check_nesting(tree: Tree, generator: GeneratorArgument) -> NestingReport:
 
 
 def is_valid(tree: Tree, generators: NodeGenerators) -> Array:
-    """For each batch element, whether the parameters make a copula."""
+    """Return, for each batch element, whether the parameters make a copula. They may be traced."""
     return meets_conditions(tree, generators, passes_sign_test(tree, generators))
 
 
 def meets_conditions(tree: Tree, generators: NodeGenerators, passes: Mask) -> Array:
-    """``is_valid``, for a caller that already has the result of ``passes_sign_test``.
+    """Compute ``is_valid`` for a caller that already has ``passes``, from ``passes_sign_test``.
 
-    Outside ``jit``, a caller that compiles this as one program should run that test first. The
-    test then reuses the program that validated the distribution, and is not compiled again.
+    A caller outside ``jit`` that compiles this into a larger program should run the test of signs
+    first, by itself. That test then reuses the program that validated the distribution, and is not
+    compiled again.
     """
     valid = jnp.broadcast_to(passes, generators.batch_shape)
     for *_, holds, _ in _requirements(tree, generators):
@@ -106,17 +147,20 @@ def meets_conditions(tree: Tree, generators: NodeGenerators, passes: Mask) -> Ar
 
 
 def passes_sign_test(tree: Tree, generators: NodeGenerators) -> Mask:
-    """For each batch element, whether all that no known condition covers has the right signs."""
+    """Return, for each batch element, whether the numerical test of signs finds no fault.
+
+    The result is simply true if known conditions cover every node, so that nothing needs the test.
+    """
     if not signs.tested_nodes(tree, generators):
         return np.True_
     return (keep_concrete(signs.find_wrong_signs(tree, generators)) == 0).all(axis=-1)
 
 
 def has_right_signs(tree: Tree, generators: NodeGenerators) -> Array:
-    """For each batch element, whether the edges meet what sampling needs beyond ``is_valid``.
+    """Return, for each batch element, whether a valid tree can also be sampled.
 
-    The samplers take the terms of each edge's series as weights, so none may be negative. Under a
-    root whose frailty is a whole number, a tree can be a copula without that.
+    The samplers use the terms of each edge's series as weights, so none may be negative. Under a
+    root whose frailty is an integer, a tree can be a valid copula without meeting that condition.
     """
     if not any(edges.has_integer_frailty(*pair) for pair in generators.pairs(tree)):
         return jnp.ones(generators.batch_shape, bool)
@@ -124,13 +168,13 @@ def has_right_signs(tree: Tree, generators: NodeGenerators) -> Array:
 
 
 def refuse_invalid_families(tree: Tree, generators: NodeGenerators) -> None:
-    """Raise if no parameters could make this tree valid."""
+    """Raise a ``ValueError`` if no parameters could make these families valid on this tree."""
     for _, fault in _structural_faults(tree, generators):
         raise ValueError(fault)
 
 
 def refuse_invalid(tree: Tree, generators: NodeGenerators) -> None:
-    """Raise for the first fault in parameters that are not being traced."""
+    """Raise a ``ValueError`` for the first fault in concrete parameters. Skip traced ones."""
     if is_concrete(generators):
         for find in (_parameter_faults, _sign_faults):
             for _, fault in find(tree, generators):
@@ -138,9 +182,15 @@ def refuse_invalid(tree: Tree, generators: NodeGenerators) -> None:
 
 
 _Faults = Iterator[tuple[int, str]]
+"""The faults of one kind, each as a node's index and a message for the user."""
 
 
 def _structural_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
+    """Yield the nodes whose family cannot stand at its place in the tree, with a message for each.
+
+    A family may be valid only for a pair, may not nest at all, or may never nest under its
+    parent's.
+    """
     for node, group in enumerate(generators.group_of):
         generator = generators.groups[group]
         found = f"Node {tree.node_names[node]!r} is {type(generator).__name__}"
@@ -159,6 +209,11 @@ def _structural_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
 def _requirements(
     tree: Tree, generators: NodeGenerators
 ) -> list[tuple[np.ndarray, Generator, Generator | None, Array | np.ndarray, str]]:
+    """Evaluate all the known conditions on the tree's parameters: ranges, and rules for edges.
+
+    Each item is ``(nodes, generator, parent, holds, text)``. ``parent`` is None for a condition on
+    a generator's own range, and the last axis of ``holds`` runs over ``nodes``.
+    """
     is_pair = tree.dim <= 2 and tree.num_nodes == 1
     found: list[Any] = []
     for group, generator in enumerate(generators.groups):
@@ -173,6 +228,7 @@ def _requirements(
 
 
 def _parameter_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
+    """Yield each node whose concrete parameters break a known condition, with a message."""
     for nodes, generator, parent, holds, text in evaluate_now(_requirements, tree, generators):
         for node, index, row in _failures(nodes, ~np.asarray(holds)):
             found = f"Node {tree.node_names[node]!r} has {generator.member(index)}{row}"
@@ -188,12 +244,16 @@ def _parameter_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
 
 
 def _sign_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
-    """The nodes at which a derivative of psi, or of the edge above, has the wrong sign."""
+    """Yield the nodes that fail the numerical test of signs, with a message for each.
+
+    The wrong sign is in a derivative either of the node's psi or of the edge from its parent.
+    """
     if not signs.tested_nodes(tree, generators):
         return
     codes = np.asarray(signs.find_wrong_signs(tree, generators))
 
     def describe(node: int, rows: tuple[int, ...]) -> Generator:
+        """Return one node's generator at one batch index, to print in the message."""
         generator = generators.select(np.array([node]))
         return generator.broadcast_to((*generators.batch_shape, 1)).member((*rows, 0))
 
@@ -219,7 +279,11 @@ def _sign_faults(tree: Tree, generators: NodeGenerators) -> _Faults:
 
 
 def _failures(nodes: np.ndarray, fails: Any) -> Iterator[tuple[int, tuple[int, ...], str]]:
-    """Each failing node, with its first failing index in the batch, and words for its row."""
+    """Locate the first failure of each failing node, in a mask whose last axis runs over ``nodes``.
+
+    Each item is the node, the index of that failure in the mask, and a phrase such as " in row 3"
+    for a message. The phrase is empty if there are no rows.
+    """
     for position in np.flatnonzero(fails.reshape(-1, len(nodes)).any(axis=0)):
         rows = first_index(fails[..., position]) or ()
         words = f" in row {', '.join(map(str, rows))}" if rows else ""

@@ -1,4 +1,8 @@
-"""A tree's generators, held as one array of parameters for each family."""
+"""The generators of all the nodes of a tree, stored so that like nodes are computed together.
+
+A user gives either one batched generator or a generator for each node. ``NodeGenerators`` converts
+both to *groups*: sets of nodes of one family, whose parameters are stacked into one generator.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ from numpyro_nac.numerics.logspace import materialize
 from numpyro_nac.tree import Tree, common_nodes, depths, one_each
 
 GeneratorArgument = Generator | Sequence[Generator] | Mapping[str, Generator]
-"""One generator for the whole tree, or one for each node, in order or by name."""
+"""What a user may pass: one generator for the tree, or one for each node, in order or by name."""
 
 _Result = TypeVar("_Result")
 
@@ -30,15 +34,19 @@ _Result = TypeVar("_Result")
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class NodeGenerators:
-    """Each group is one generator, whose last batch axis runs over its nodes in pre-order."""
+    """A tree's generators, as one batched generator for each group of nodes.
+
+    The last batch axis of a group's generator runs over its nodes in pre-order. The likelihood
+    works on a copy from ``by_node``, which has the nodes on the first axis instead.
+    """
 
     groups: tuple[Generator, ...]
     group_of: tuple[int, ...] = field(metadata={"static": True})
-    """Each node's group."""
+    """For each node, the index of its group in ``groups``."""
 
     @classmethod
     def from_argument(cls, generator: GeneratorArgument, tree: Tree) -> NodeGenerators:
-        """From one generator, or from a sequence or mapping with one for each node."""
+        """Check the user's ``generator`` argument against the tree, and arrange it in groups."""
         if isinstance(generator, Sequence | Mapping) and not isinstance(generator, str):
             return cls._from_each(one_each(generator, tree.node_names, "generator", "node"), tree)
         _require_generator(generator, "generator")
@@ -56,7 +64,8 @@ class NodeGenerators:
             return combined
         if not generator.is_for(tree):
             raise ValueError("This neural generator is for another tree. Use NeuralFamily(tree).")
-        # A group for each depth, so that no node pays for the edges that it does not have.
+        # A neural generator gets a group for each depth, so that a shallow node does not compute
+        # the networks that only deeper nodes have.
         levels = depths(tree)
         groups: list[Any] = [
             combined.select(np.flatnonzero(levels == level)) for level in range(levels.max() + 1)
@@ -67,6 +76,11 @@ class NodeGenerators:
 
     @classmethod
     def _from_each(cls, generators: list[Generator], tree: Tree) -> NodeGenerators:
+        """Build the groups from a list that has one generator for each node.
+
+        Nodes join one group if they have the same class, static attributes and lengths of vector
+        parameters. All the nodes' batch shapes are broadcast together.
+        """
         members: dict[tuple, list[Generator]] = {}
         kinds = []
         for name, generator in zip(tree.node_names, generators, strict=True):
@@ -100,12 +114,12 @@ class NodeGenerators:
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        """The axes before the nodes'."""
+        """The batch shape without the axis of nodes, such as ``(rows,)`` for parameters by row."""
         return np.broadcast_shapes(*(group.batch_shape[:-1] for group in self.groups))
 
     @property
     def are_exact(self) -> bool:
-        """Whether every group is written out in logs, and none is a formula."""
+        """Whether every group has closed forms in logs, so that none is a user's formula."""
         return all(group.is_exact for group in self.groups)
 
     @property
@@ -115,55 +129,74 @@ class NodeGenerators:
 
     @property
     def use_relative_t(self) -> bool:
-        """Whether each node's variable is taken as t over its own value."""
+        """Whether the likelihood measures each node's t relative to its own value.
+
+        That takes a single group, of a family that has ``uses_relative_t``.
+        """
         return len(self.groups) == 1 and self.groups[0].uses_relative_t
 
     @property
     def have_one_formula(self) -> bool:
-        """Whether one formula gives every edge. Neural groups differ only in their depth."""
+        """Whether the same code computes every edge, so that one loop can run over the nodes.
+
+        That holds for a single group, and for neural groups, which differ only in their depth.
+        """
         return len(self.groups) == 1 or isinstance(self.groups[0], NeuralGenerator)
 
     @property
     def are_noisy(self) -> bool:
+        """Whether these generators are the copy that ``with_noise`` returns."""
         return self.groups[0].is_noisy
 
     def with_noise(self) -> NodeGenerators:
-        """The same as constants, but with noise added wherever they may cancel."""
+        """Return a copy that adds noise wherever digits may cancel, to estimate rounding error.
+
+        The copy's parameters carry no derivatives.
+        """
         groups = tuple(group.with_noise() for group in jax.lax.stop_gradient(self.groups))
         return NodeGenerators(groups, self.group_of)
 
     def locate(self, nodes: np.ndarray) -> tuple[Generator, np.ndarray]:
-        """The group that these nodes share, and their positions in it."""
+        """Return the generator of the group that holds these nodes, and their positions in it."""
         group = self.group_of[nodes[0]]
         return self.groups[group], np.searchsorted(self.members(group), nodes)
 
     def members(self, group: int) -> np.ndarray:
-        """The group's nodes, in order."""
+        """Return the indices of a group's nodes, in increasing order."""
         return np.flatnonzero(np.equal(self.group_of, group))
 
     def select(self, nodes: np.ndarray) -> Generator:
-        """One generator for these nodes of one group."""
+        """Return a generator whose last batch axis runs over these nodes, all of one group."""
         generator, positions = self.locate(nodes)
         return generator.map_parameters(
             lambda x, dim: array_module(x).take(keep_concrete(x), positions, axis=-1 - dim)
         )
 
     def as_rows(self, shape: tuple[int, ...]) -> NodeGenerators:
-        """With one batch axis for all of ``shape``, of length 1 where nothing varies."""
+        """Flatten the batch axes of ``shape`` to one axis of rows, for evaluation in blocks.
+
+        That axis has length 1 for a parameter that is the same in every row.
+        """
         groups = (g.map_parameters(lambda x, dim: as_rows(x, shape, dim + 1)) for g in self.groups)
         return NodeGenerators(tuple(groups), self.group_of)
 
     def by_node(self) -> NodeGenerators:
-        """From a block's (nodes, *event, rows) to (nodes, rows, *event), for ``pick``."""
+        """Reorder a block's parameters from (nodes, *event, rows) to (nodes, rows, *event).
+
+        The result has the layout that ``pick`` and ``as_one_group`` expect.
+        """
         return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 1), self)
 
     def pick(self, nodes: np.ndarray) -> Generator:
-        """``select`` for parameters that have the nodes on their first axis."""
+        """Return these nodes' generator, as ``select`` does, from the layout of ``by_node``."""
         generator, positions = self.locate(nodes)
         return materialize(jax.tree.map(lambda x: pick(x, positions), generator))
 
     def as_one_group(self) -> NodeGenerators:
-        """Groups that are alike as one, for parameters that have the nodes on their first axis."""
+        """Merge the groups into one, in node order, so that a loop can index it by node.
+
+        This needs ``have_one_formula``, and parameters in the layout of ``by_node``.
+        """
         order = np.argsort(np.argsort(self.group_of, kind="stable"))
         parameters = zip(*map(jax.tree.leaves, self.groups), strict=True)
         joined = [pick(jnp.concatenate(parts), order) for parts in parameters]
@@ -171,7 +204,7 @@ class NodeGenerators:
         return NodeGenerators((group,), (0,) * len(order))
 
     def measure_nodes(self, measure: Callable[[Generator], Array]) -> Array:
-        """A measure of each node's generator, on the last axis."""
+        """Apply a measure, such as Kendall's tau, to every node. The nodes are on the last axis."""
         parts = [
             jnp.broadcast_to(measure(group), (*self.batch_shape, len(self.members(index))))
             for index, group in enumerate(self.groups)
@@ -180,14 +213,22 @@ class NodeGenerators:
         return jnp.concatenate(parts, axis=-1)[..., order]
 
     def by_column_pair(self, tree: Tree, measure: Callable[[Generator], Array]) -> Array:
-        """A measure of each pair's lowest common node, as a matrix with ones on its diagonal."""
+        """Return the matrix of a measure of dependence between every two columns.
+
+        Two columns are coupled by the generator of the lowest node that holds both, so the measure
+        is taken there. The diagonal is 1.
+        """
         matrix = self.measure_nodes(measure)[..., common_nodes(tree)]
         return jnp.where(np.eye(tree.dim, dtype=bool), 1.0, matrix)
 
     def map_columns(
         self, tree: Tree, function: Callable[..., _Result], *arrays: CellValues
     ) -> _Result:
-        """``function(generator, *arrays)``, with each column under its own node's generator."""
+        """Call ``function(generator, *arrays)`` with each column under its own node's generator.
+
+        The arrays and the results have the columns on their last axis. The function is called once
+        for each group.
+        """
         nodes = np.array(tree.column_nodes)
         return map_groups(
             np.take(self.group_of, nodes),
@@ -196,12 +237,16 @@ class NodeGenerators:
         )
 
     def pairs(self, tree: Tree) -> list[tuple[Generator, Generator]]:
-        """The groups that meet as parent and child."""
+        """Return each distinct (parent, child) pair of groups that an edge of the tree joins."""
         found = {(self.group_of[p], self.group_of[n]) for n, p in enumerate(tree.parents) if n}
         return [(self.groups[parent], self.groups[child]) for parent, child in sorted(found)]
 
     def edges(self, tree: Tree) -> Iterator[tuple[np.ndarray, Generator, Generator]]:
-        """For each pair of groups that meets: the child nodes, their parents' generator, theirs."""
+        """Yield the tree's edges, batched by the pair of groups that they join.
+
+        Each item is the child nodes, their parents' generator and their own generator. The last
+        batch axis of both generators runs over those edges.
+        """
         children: dict[tuple[int, int], list[int]] = {}
         for node, parent in enumerate(tree.parents[1:], start=1):
             children.setdefault((self.group_of[parent], self.group_of[node]), []).append(node)
@@ -210,7 +255,12 @@ class NodeGenerators:
 
 
 def row_labels(generator: GeneratorArgument, tree: Tree) -> dict[str, Labels]:
-    """The labels of the parameters' rows. Labels of nodes must be in the tree's order."""
+    """Collect the row labels of any parameters that the user gave as labelled tables.
+
+    The result is keyed by a description of each parameter, so that the caller can check the labels
+    against the data's. Labels on the axis of nodes are checked here, and must be in the tree's
+    order.
+    """
     if isinstance(generator, Generator):
         by_node, by_row, members = "columns", "rows", {"": generator}
     else:  # a node's own parameter has the rows on its last axis
@@ -228,6 +278,7 @@ def row_labels(generator: GeneratorArgument, tree: Tree) -> dict[str, Labels]:
 
 
 def _require_generator(generator: object, label: str) -> None:
+    """Raise a helpful ``TypeError`` unless the argument is a generator with its parameters."""
     if isinstance(generator, type) and issubclass(generator, Generator):
         call = f"{generator.__name__}({', '.join(generator.arg_constraints)})"
         raise TypeError(f"{label} is the class {generator.__name__}. Give it parameters: {call}.")

@@ -1,11 +1,13 @@
-"""Test numerically that generators make a copula, where no condition on their parameters is known.
+"""A numerical test that generators make a copula, for cases that no known condition covers.
 
-The root's psi must have derivatives that alternate in sign, up to the number of columns. So must
-each edge h = parent.psi^-1 o child.psi, up to the number of columns below it. In the series of
-t - x, that means that no coefficient is negative. The coefficients are inspected on a grid of u.
+The derivatives of the root's psi must alternate in sign, up to the number of columns. So must those
+of each edge h = parent.psi^-1 o child.psi, up to the number of columns below it. In a series in t -
+x, that means that no coefficient is negative. The test looks for a negative coefficient on a grid
+of u, taking care not to mistake rounding error for one.
 
-This test is compiled into the likelihood, so it is kept small. Every node is inverted once on the
-same grid, and an edge follows from the series of psi at its two ends.
+The test is compiled into the likelihood, so it is kept small. Every node is inverted once on the
+same grid, and an edge's series follows from the series of psi at its two ends. A fault is reported
+as a *code*, a positive number that says where it was found.
 """
 
 import math
@@ -38,8 +40,8 @@ from numpyro_nac.tree import Tree, sizes
 _LEVELS = np.r_[
     -13.8, -11, -8.5, -6.5, -5, -4, -3.2, -2.6, np.linspace(-2.1, 2.1, 15), 2.5, 2.9, 3.3
 ]
-# No u leads to the t at which a wrong formula rises above 1 or falls below 0. So a few more points
-# take the t of u = 0.98 or of u = 0.002, and multiply it by these factors.
+# No value of u leads to a t at which a faulty formula rises above 1 or falls below 0. So a few more
+# points take the t of u = 0.98 or of u = 0.002, and multiply it by these factors.
 _FACTORS = np.r_[np.ones(len(_LEVELS)), 1 / 16, 1 / 2, 1.5, 2.5, 4]
 _GRID = np.r_[_LEVELS, -4, -4, 1.8, 1.8, 1.8]
 # A negative coefficient counts only if it is found this many times, with different rounding.
@@ -52,11 +54,11 @@ _Points = Annotated[Array, "grid nodes rows"]
 
 
 class _Test(NamedTuple):
-    """Nodes of one group whose derivatives are inspected together."""
+    """A set of nodes of one group, whose derivatives are inspected as one array."""
 
     nodes: np.ndarray
     parents: np.ndarray | None
-    """The upper ends of the nodes' edges, or None if their own psi is inspected."""
+    """The nodes' parents if their edges are inspected, or None if their own psi is."""
     order: int
     """The order to which psi is expanded, which may be more than these nodes need."""
     exponentiates: bool = False
@@ -64,26 +66,27 @@ class _Test(NamedTuple):
 
 
 class WrongSign(NamedTuple):
-    """The first derivative that has the wrong sign at one node."""
+    """Where the test found a node's first derivative of the wrong sign."""
 
     is_on_edge: bool
+    """Whether the derivative is of the edge from the node's parent, and not of its own psi."""
     order: int
     u: float | None
-    """None for a t outside the range that the values of u lead to."""
+    """The level at which it was found, or None for one of the extra points that have no level."""
 
 
 def tested_nodes(tree: Tree, generators: NodeGenerators) -> set[int]:
-    """The nodes whose validity does not follow from conditions on the parameters."""
+    """Return the nodes that need this test, because no known condition proves them valid."""
     return {int(node) for test in _plan(tree, generators, False) for node in test.nodes}
 
 
 def find_wrong_signs(
     tree: Tree, generators: NodeGenerators, is_strict: bool = False
 ) -> Annotated[Array, "*batch nodes"]:
-    """For each node, 0 if all the signs are right, and otherwise a code that ``decode`` reads.
+    """Run the test, and return a code for each node and batch element: 0 if all signs are right.
 
-    With ``is_strict``, an edge's own derivatives must alternate even where those of exp(-h) would
-    be enough to make a copula.
+    ``decode`` interprets any other code. With ``is_strict``, an edge's own derivatives must
+    alternate even where those of exp(-h) would be enough to make a copula, as sampling requires.
     """
     cells = math.prod(generators.batch_shape) * len(_GRID) * tree.dim
     held = generators if is_concrete(generators) else lax.stop_gradient(generators)
@@ -91,7 +94,7 @@ def find_wrong_signs(
 
 
 def decode(code: float) -> WrongSign:
-    """Say what a code from ``find_wrong_signs`` stands for."""
+    """Convert a nonzero code from ``find_wrong_signs`` to the order and place of the fault."""
     rest, point = divmod(round(1 / code) - 1, len(_GRID))
     order, is_on_edge = divmod(rest, 2)
     u = float(np.exp(-np.exp(_GRID[point]))) if _FACTORS[point] == 1 else None
@@ -99,13 +102,20 @@ def decode(code: float) -> WrongSign:
 
 
 def _codes(num_orders: int, is_on_edge: bool) -> Annotated[np.ndarray, "order grid 1 1"]:
-    """A code for each coefficient. The lowest order has the largest, so a maximum finds it."""
+    """Return the code that would report a fault in each coefficient, at each point of the grid.
+
+    Lower orders get larger codes, so that a maximum picks out the first fault.
+    """
     orders, points = np.indices((num_orders, len(_GRID), 1, 1))[:2]
     return 1 / (1 + points + len(_GRID) * (2 * orders + is_on_edge))
 
 
 def _plan(tree: Tree, generators: NodeGenerators, is_strict: bool) -> list[_Test]:
-    """The tests that a tree needs. They depend on its families, and not on their parameters."""
+    """List the tests that a tree needs, which depend on its families and not on their parameters.
+
+    A node's psi is tested if its family is a user's, except for a closed-form family below the
+    root. An edge is tested unless it is proven valid.
+    """
     kinds: dict[tuple[int, int | None, bool], list[int]] = {}
     for node, above in enumerate(tree.parents):
         group = generators.group_of[node]
@@ -119,8 +129,8 @@ def _plan(tree: Tree, generators: NodeGenerators, is_strict: bool) -> list[_Test
             )
             kinds.setdefault((group, generators.group_of[above], exponentiates), []).append(node)
 
-    # Each order is compiled separately, but a series costs at least the square of its order. So
-    # nodes share an order unless they are far smaller.
+    # Each distinct order is compiled separately, but a series costs at least the square of its
+    # order. So nodes are expanded to a common order, unless some need a far lower one.
     degrees, orders, shared = sizes(tree), np.zeros(tree.num_nodes, int), None
     for node in sorted({n for nodes in kinds.values() for n in nodes}, key=lambda n: -degrees[n]):
         if shared is None or shared > max(_SHORT, 3 * degrees[node]):
@@ -139,6 +149,7 @@ def _plan(tree: Tree, generators: NodeGenerators, is_strict: bool) -> list[_Test
 @eager_jit(2)
 @partial(jax.jit, static_argnums=2)  # under jit, this has it traced once for all its callers
 def _find(tree: Tree, generators: NodeGenerators, is_strict: bool) -> Array:
+    """Compute the codes of ``find_wrong_signs`` as one compiled program, in blocks of rows."""
     shape, tests = generators.batch_shape, _plan(tree, generators, is_strict)
     if 0 in shape:
         return jnp.zeros((*shape, tree.num_nodes))
@@ -154,7 +165,11 @@ def _find(tree: Tree, generators: NodeGenerators, is_strict: bool) -> Array:
 def _find_in_block(
     tree: Tree, tests: list[_Test], generators: NodeGenerators, zeros: Array
 ) -> tuple[Array, Annotated[Array, "rows nodes"]]:
-    """The codes of a block of rows, as the notes of ``map_rows_with_aux``."""
+    """Run the tests on one block of rows, and return each row's code for each node.
+
+    ``map_rows_with_notes`` expects a value and notes. The value is ``zeros``, unchanged, and the
+    codes are the notes.
+    """
     eps = float(jnp.finfo(zeros.dtype).eps)
     # In float32, the first few levels are too near u = 1 for a formula to resolve.
     grid = np.maximum(_GRID, 0.4 * np.log(eps)).astype(zeros.dtype)[:, None, None]
@@ -172,15 +187,16 @@ def _find_in_block(
 
 
 def _confirm_negative_terms(find: Callable[[Array], list[_Terms]], loglog_u: Array) -> list[_Terms]:
-    """The negative coefficients from ``find`` that come out the same at several nearby grids.
+    """Run ``find`` on several nearby grids, and keep the negative coefficients that agree on all.
 
-    Those grids are far enough apart to round differently, and too near to change a true value;
-    both exponents are empirical. Valid parameters seldom have a negative coefficient to confirm,
-    and then take a single pass.
+    A true coefficient is the same on each grid, and rounding error is not. The grids are far enough
+    apart to round differently, and too near to change a true value; both exponents are empirical.
+    Valid parameters seldom have a negative coefficient to confirm, and then take a single pass.
     """
     eps, find = float(jnp.finfo(loglog_u.dtype).eps), jax.jit(find)  # so that it is traced once
 
     def repeat(state: tuple[Array, list[_Terms]]) -> tuple[Array, list[_Terms]]:
+        """Evaluate the next grid, and set to 0 each coefficient that has changed."""
         count, before = state
         return count + 1, [
             jnp.where((count == 0) | (jnp.abs(new - old) < -old * eps**0.2), new, 0.0)
@@ -188,6 +204,7 @@ def _confirm_negative_terms(find: Callable[[Array], list[_Terms]], loglog_u: Arr
         ]
 
     def is_undecided(state: tuple[Array, list[_Terms]]) -> Array:
+        """Return whether another pass is needed: the first, or one to confirm a negative term."""
         count, found = state
         return (count == 0) | (count < _REPEATS) & (sum(terms.sum() for terms in found) < 0)
 
@@ -200,24 +217,25 @@ class _Psi(NamedTuple):
     """The series of psi(t - step * x) at each point of the grid, for some nodes."""
 
     terms: _Terms
-    """The coefficients, divided by the size of that of x, which is step * abs(psi')."""
+    """The coefficients, divided by the size of the coefficient of x, which is step * abs(psi')."""
     log_slope: _Points
     """The log of abs(psi')."""
     log_step: _Points
     is_on_level: _Points
-    """Whether psi(t) is the grid's u. It is not where a formula has run out of digits."""
+    """Whether psi(t) equals the grid's u. It does not where a formula has run out of digits."""
 
     def slope(self, order: int) -> Series:
-        """The series of -psi', as far as the derivative of psi of this order."""
+        """Return the series of -psi', using the derivatives of psi up to this order."""
         return Series(self.log_slope, self.log_step, series.derivative(self.terms[: order + 1]))
 
 
 def _negative_terms(
     tree: Tree, tests: list[_Test], generators: NodeGenerators, loglog_u: Array
 ) -> list[_Terms]:
-    """For each test, the coefficients that are too negative to be rounding, and 0 for the rest.
+    """Return, for each test, the coefficients that are too negative to be rounding error.
 
-    Each is given as a multiple of the size that it must pass, which is set by psi's own terms.
+    Each is divided by its tolerance, which is set by the size of psi's own terms, so a fault is a
+    value below -1. All other entries are 0.
     """
     eps, found = float(jnp.finfo(loglog_u.dtype).eps), []
     expanded = _expand_ends(tests, generators, loglog_u)
@@ -233,7 +251,9 @@ def _negative_terms(
             terms, error, is_sound = _edge_terms(above[0], own, order, test.exponentiates)
             is_known = own.is_on_level & above[0].is_on_level & is_sound
             size = jnp.where(is_known, size + error / eps**0.5, jnp.inf)
-        else:  # where the digits are in doubt, a term must be large even beside psi(0) = 1
+        else:
+            # Where psi is off its level and may have lost digits, a negative term counts only if it
+            # is large even beside psi(0) = 1.
             size += jnp.where(own.is_on_level, 0.0, jnp.exp(-own.log_slope - own.log_step))
             # Only the last derivative may vanish where psi does not. An earlier one must have a
             # jump further on, as it has in max(1 - t, 0)^2, so a zero there counts as negative.
@@ -247,9 +267,11 @@ def _negative_terms(
 def _edge_terms(
     parent: _Psi, child: _Psi, order: int, exponentiates: bool
 ) -> tuple[_Terms, _Terms | float, _Terms | bool]:
-    """The series of h(t) - h(t - step * x), or of its exponential, scaled to start 0 + x.
+    """Return an edge's coefficients for the test of signs, from the series of psi at its two ends.
 
-    The other results are a bound on each term's rounding, and whether that bound can be trusted.
+    The series is that of h(t) - h(t - step * x), or of its exponential if ``exponentiates``, scaled
+    so that it starts 0 + x. The other two results are a bound on each term's rounding error, and
+    whether that bound can be trusted.
     """
     slope = child.slope(order)
     log_slope, log_step, terms = solve_inner(parent.slope(order), slope)
@@ -262,14 +284,16 @@ def _edge_terms(
     if _keeps_digits(order, terms):
         return series.integral(terms), 0.0, True
     error = NOISE_IN_EPS * jnp.finfo(terms.dtype).eps * spread
-    # An error that nears psi's own term no longer grows linearly, and so passes its bound.
+    # Once the error nears the size of psi's own term it no longer grows linearly, and so it may
+    # exceed its bound.
     return series.integral(terms), series.integral(error), pad(error < sizes / 100, 1, 0)
 
 
 def _keeps_digits(order: int, like: Array) -> bool:
-    """Whether the rounding of an edge of this order stays under the tolerance of sqrt(eps).
+    """Return whether an edge of this order is sure to have less rounding error than sqrt(eps).
 
-    It grows by at most a factor of 3 with each order, as it does if psi is an exponential.
+    That is the test's tolerance, so such an edge needs no bound on its error. The error grows by at
+    most a factor of 3 with each order, as it does when psi is an exponential.
     """
     return 3.0**order * NOISE_IN_EPS < float(jnp.finfo(like.dtype).eps) ** -0.5
 
@@ -277,9 +301,9 @@ def _keeps_digits(order: int, like: Array) -> bool:
 def _expand_ends(
     tests: list[_Test], generators: NodeGenerators, loglog_u: Array
 ) -> list[list[_Psi]]:
-    """For each test, psi at its nodes and then at their parents, if it has any.
+    """Expand psi on the grid for every test: at its nodes, and then at their parents if it has any.
 
-    A group is inverted once, and expanded once for each order, however many tests read it.
+    Each group is inverted once, and expanded once for each order, however many tests use it.
     """
     ends = [[nodes for nodes in (t.nodes, t.parents) if nodes is not None] for t in tests]
     needed: dict[int, dict[int, set[int]]] = {}
@@ -299,6 +323,7 @@ def _expand_ends(
             expanded[group, order] = nodes, _expand(generators.pick(nodes), at, loglog_u, order)
 
     def read(nodes: np.ndarray, order: int) -> _Psi:
+        """Look up the series that was computed for these nodes at this order."""
         members, psi = expanded[generators.group_of[nodes[0]], order]
         return _Psi(*(_take(array, members, nodes) for array in psi))
 
@@ -306,12 +331,12 @@ def _expand_ends(
 
 
 def _take(array: Array, members: np.ndarray, nodes: np.ndarray) -> Array:
-    """The entries for ``nodes``, from an array whose last axes are ``members`` and the rows."""
+    """Select the entries of ``nodes`` from an array of shape (..., members, rows)."""
     return jnp.moveaxis(pick(jnp.moveaxis(array, -2, 0), np.searchsorted(members, nodes)), 0, -2)
 
 
 def _invert(generator: Generator, loglog_u: Array) -> Array:
-    """log t at each point of the grid."""
+    """Return log t at each point of the grid. For a user's formula, ``_FACTORS`` is applied too."""
     if generator.is_exact:
         return materialize(generator.invert_level(Level.from_loglog(loglog_u))[0])
     log_factors = np.log(_FACTORS).astype(loglog_u.dtype)[:, None, None]
@@ -319,6 +344,10 @@ def _invert(generator: Generator, loglog_u: Array) -> Array:
 
 
 def _expand(generator: Generator, log_t: Array, loglog_u: Array, order: int) -> _Psi:
+    """Return the series of a generator's psi at the grid's values of t, up to this order.
+
+    For a user's formula, this also checks at which points psi(t) really is the grid's u.
+    """
     is_level = jnp.broadcast_to((_FACTORS == 1)[:, None, None], log_t.shape)
     if generator.is_exact:
         _, slopes = generator.expand_root(log_t, order - 1)

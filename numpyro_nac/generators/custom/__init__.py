@@ -1,7 +1,11 @@
-"""What the likelihood needs of a generator, from its formula for psi alone.
+"""The numerical methods behind a family that a user defines by a formula for psi alone.
 
-A formula works on t itself, not on logs, so far into a tail it runs out of digits or of range.
-Whatever is found here is checked against a roughened run, and is NaN rather than wrong.
+``evaluation`` runs the formula over a batch and in Taylor mode, ``inverse`` solves psi(t) = u,
+``slopes`` gives the series that the likelihood needs, and ``checks`` catches faulty formulas.
+
+A formula works on t itself and not on its log, so far into a tail it runs out of digits or of
+floating-point range. Results are therefore compared with a second run that adds noise to each
+operation, and come out as NaN rather than wrong.
 """
 
 from numpyro_nac.generators.custom.checks import (

@@ -1,4 +1,4 @@
-"""The built-in families. Each file holds all that is true of one."""
+"""The built-in families. Each has one file, which holds all its formulas, ranges and limits."""
 
 from numpyro_nac.generators.families.acnet import ACNet
 from numpyro_nac.generators.families.amh import AMH

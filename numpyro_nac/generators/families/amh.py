@@ -1,4 +1,4 @@
-"""The family of Ali, Mikhail and Haq."""
+"""The family of Ali, Mikhail and Haq, whose frailty has a geometric distribution."""
 
 import math
 from typing import Self
@@ -27,12 +27,23 @@ from numpyro_nac.numerics.solve import solve_increasing
 
 
 class AMH(GeometricFamily):
-    """psi(t) = (1 - theta) / (e^t - theta), for 0 <= theta < 1. Its tau stays below 1/3.
+    """The Ali-Mikhail-Haq family, for weak dependence with no tail dependence.
 
-    A flat pair takes theta from -1, for negative dependence.
+    Its generator is ``psi(t) = (1 - theta) / (e^t - theta)``. It is independence at theta = 0, and
+    Kendall's tau stays below 1/3. In a tree, a child's theta must be at least its parent's.
 
-    >>> round(float(AMH(0.5).kendall_tau()), 4)
-    0.1288
+    Args:
+        theta: The strength of dependence, with 0 <= theta < 1. A flat pair also takes values down
+            to -1, for negative dependence. For a whole tree, its last axis runs over the nodes.
+        validate_args: Pass ``False`` to skip the check of ``theta``.
+
+    Raises:
+        ValueError: If ``theta`` is concrete and out of range.
+
+    Example:
+        >>> import numpyro_nac as nac
+        >>> print(f"{nac.AMH(0.5).psi(1.0):.4f}")
+        0.2254
     """
 
     arg_constraints = {"theta": constraints.interval(-1.0, 1.0)}
@@ -45,7 +56,18 @@ class AMH(GeometricFamily):
     most_columns_as_root = MOST_DEGREE
 
     def kendall_tau(self) -> Array:
-        # The closed form cancels near 0. There its series takes over, and 0.3^30 is about eps.
+        """Compute Kendall's tau, ``1 - 2 (theta + (1 - theta)^2 log(1 - theta)) / (3 theta^2)``.
+
+        Returns:
+            An array of shape ``batch_shape``.
+
+        Example:
+            >>> import numpyro_nac as nac
+            >>> print(f"{nac.AMH(0.5).kendall_tau():.4f}")
+            0.1288
+        """
+        # The closed form cancels near theta = 0, so its power series is used there. Thirty terms
+        # are enough, since 0.3^30 is about eps.
         theta, k = jnp.asarray(self.theta), np.arange(30.0, 0.0, -1.0)
         is_small = jnp.abs(theta) < 0.3
         near = theta * polynomial(4 / (3 * k * (k + 1) * (k + 2)), theta)
@@ -55,13 +77,14 @@ class AMH(GeometricFamily):
 
     @classmethod
     def theta_from_tau(cls, tau: Array) -> Array:
-        # theta / tau falls from 5.51 to 3 over the range.
+        """Search for the theta that gives this Kendall's tau."""
+        # The ratio theta / tau falls from 5.51 to 3 over the range, which brackets the search.
         low, high = jnp.minimum(3 * tau, 5.6 * tau), jnp.maximum(3 * tau, 5.6 * tau)
         low, high = jnp.maximum(low, -1.0), jnp.minimum(high, 1 - jnp.finfo(tau.dtype).epsneg)
         return solve_increasing(lambda x: cls.tau_from_theta(x) - tau, low, low, high, 0.0)
 
     def log_odds(self, level: Level) -> tuple[Array, Array]:
-        # e^t - 1 = (1 - theta) (1 - u) / u
+        """Return log(e^t - 1) and log |dt/du|, from e^t - 1 = (1 - theta) (1 - u) / u."""
         log_gap, log_complement = (
             jnp.log1p(-self.theta),
             level.loglog + jnp.log(mean_decay(-level.log)),
@@ -70,23 +93,27 @@ class AMH(GeometricFamily):
         return log_gap + log_complement - level.log, log_gap - level.log - log_mix
 
     def expand_root(self, log_t: Array, order: int) -> Expansion:
-        # psi is a multiple of w, at z = theta e^-t.
+        """Expand psi, which is a multiple of the odds z / (1 - z) at z = theta e^-t."""
         t = jnp.exp(log_t)
         log_complement = jnp.log(1 - self.theta - self.theta * jnp.expm1(-t))
         log_psi = -softplus(log_t + log_exprel(t) - jnp.log1p(-self.theta))
         odds = expand_odds(self.theta * jnp.exp(-t), log_complement, order + 1)
         coefficients = (degrees(order + 1, log_psi) + 1) * odds.shape
-        if order == 1:  # (1 + z) / (1 - z), which for a pair may be all but 0
+        if order == 1:
+            # This term is proportional to 1 + z, which for a pair with theta near -1 may be almost
+            # 0. So it is written in a form that does not cancel.
             first_term = odds.stretch * (1 + self.theta + self.theta * jnp.expm1(-t))
             coefficients = coefficients.at[1].set(first_term)
         return log_psi, (Series(log_psi - log_complement, odds.log_step, coefficients),)
 
     def expand_hazard(self, log_t: Array, order: int) -> Expansion:
+        """Expand the hazard, as the edge from a parent with theta = 0, which is independence."""
         independent = type(self)(jnp.zeros_like(self.theta), validate_args=False)
         return self.expand_edge(independent, log_t, order)
 
     def expand_edge(self, parent: Self, log_t: Array, order: int) -> Expansion:
-        # e^h - 1 = (e^t - 1) / (1 - kappa), so h' = 1 + w, at z = kappa e^-t.
+        """Expand the edge from an AMH parent, which solves e^h - 1 = (e^t - 1) / (1 - kappa)."""
+        # So h' = 1 + z / (1 - z), at z = kappa e^-t.
         kappa = (self.theta - parent.theta) / (1 - parent.theta)
         gap, t = (1 - self.theta) / (1 - parent.theta), jnp.exp(log_t)
         log_h = log_softplus(log_t + log_exprel(t) - jnp.log(gap))
@@ -98,6 +125,7 @@ class AMH(GeometricFamily):
         return log_h, (Series(-log_complement, odds.log_step, odds.coefficients(z)),)
 
     def offspring_law(self, parent: Self | None) -> OffspringLaw:
+        """Return the parameters of the geometric number of offspring; see ``GeometricFamily``."""
         above = 0.0 if parent is None else parent.theta
         log_room = jnp.log1p(-above)
         return jnp.log(self.theta - above) - log_room, jnp.log1p(-self.theta) - log_room, 2.0

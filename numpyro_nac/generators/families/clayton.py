@@ -1,4 +1,4 @@
-"""Clayton's family, and the edge by which it and its kin nest under others."""
+"""Clayton's family, and the edge that nests it, BB1 or Nelsen12 under another family."""
 
 from typing import Any, Self
 
@@ -17,10 +17,24 @@ from numpyro_nac.numerics.logspace import Level, expm1
 
 
 class Clayton(ChainFamily, OneParameterFamily):
-    """psi(t) = (1 + t)^(-1/theta), for theta > 0. It has lower tail dependence.
+    """Clayton's family, in which small values occur together: it has lower tail dependence.
 
-    >>> float(Clayton(2.0).kendall_tau())
-    0.5
+    Its generator is ``psi(t) = (1 + t)^(-1/theta)``, and it tends to independence as theta falls to
+    0. With ``survival=True`` it is the copula of a shared gamma frailty, and ties late events
+    together. In a tree, a child's theta must be at least its parent's.
+
+    Args:
+        theta: The strength of dependence, which must be positive. For a whole tree, its last axis
+            runs over the nodes.
+        validate_args: Pass ``False`` to skip the check of ``theta``.
+
+    Raises:
+        ValueError: If ``theta`` is concrete and out of range.
+
+    Example:
+        >>> import numpyro_nac as nac
+        >>> print(f"{nac.Clayton.from_tau(0.5).theta:.4f}")
+        2.0000
     """
 
     arg_constraints = {"theta": constraints.positive}
@@ -34,29 +48,55 @@ class Clayton(ChainFamily, OneParameterFamily):
     most_columns_as_root = 20_000
 
     def kendall_tau(self) -> Array:
+        """Compute Kendall's tau, which is ``theta / (theta + 2)``.
+
+        Returns:
+            An array of shape ``batch_shape``.
+
+        Example:
+            >>> import numpyro_nac as nac
+            >>> print(f"{nac.Clayton(2.0).kendall_tau():.4f}")
+            0.5000
+        """
         return jnp.divide(self.theta, self.theta + 2)
 
     def tail_dependence(self) -> tuple[Array, Array]:
+        """Compute the coefficients of lower and upper tail dependence.
+
+        Returns:
+            The pair ``(lower, upper)``, which is ``2^(-1/theta)`` and 0.
+
+        Example:
+            >>> import numpyro_nac as nac
+            >>> lower, upper = nac.Clayton(2.0).tail_dependence()
+            >>> print(f"{lower:.4f} {upper:.4f}")
+            0.7071 0.0000
+        """
         return jnp.exp2(-1 / self.theta), jnp.zeros_like(self.theta)
 
     @classmethod
     def theta_from_tau(cls, tau: Array) -> Array:
+        """Return the theta that gives this Kendall's tau, in closed form."""
         return 2 * tau / (1 - tau)
 
     def mixed_edge(self, parent: Generator) -> MixedEdge:
+        """Return the edge from a parent that is AMH, or another subclass of Clayton."""
         return edge_to_clayton(parent, self.theta, [])
 
     def hazard_links(self) -> list[Link]:
+        """Return the one link of the hazard, log(1 + t) / theta."""
         return [Shifted(-jnp.log(self.theta))]
 
     def edge_links(self, parent: Self) -> list[Link]:
+        """Return the one link of the edge, (1 + t)^(parent.theta / theta) - 1."""
         return [shifted_power(*ratio(parent.theta, self.theta))]
 
     def sum_leaves(
         self, leaves: Segments, level: Level, observed: LeafValues, count: NodeValues
     ) -> tuple[NodeValues, RowValues]:
-        # t = expm1(power), for power = -theta log u. The sum is scaled by its largest term, which
-        # needs no logarithm for each leaf. |dt/du| = theta e^power / u.
+        """Compute ``ExactFamily.sum_leaves`` in relative units, with no logarithm for each leaf."""
+        # With power = -theta log u, t = expm1(power) and |dt/du| = theta e^power / u. Each node's
+        # sum is scaled by its largest e^power, so that it cannot overflow.
         hazard = -level.log
         power = leaves.spread(self.theta) * hazard
         top = jnp.maximum(leaves.max(power), 0.0)
@@ -70,16 +110,22 @@ class Clayton(ChainFamily, OneParameterFamily):
         return top + log_total, log_jacobian
 
 
-Clayton.nests_under = (AMH, Clayton)  # the second is for a subclass, as parent or as child
+# Clayton lists itself so that the edge between it and a user's subclass keeps its closed form.
+Clayton.nests_under = (AMH, Clayton)
 
 
 def edge_to_clayton(parent: Any, theta: Array, inner: list[Link]) -> MixedEdge:
-    """The edge to psi(t) = (1 + inner(t))^(-1/theta), from a parent that is AMH or Clayton."""
+    """Return the edge from an AMH or Clayton parent to a child that is built on Clayton's psi.
+
+    The child's generator is psi(t) = (1 + inner(t))^(-1/theta), for the chain of links ``inner``.
+    That covers Clayton, whose chain is empty, and BB1 and Nelsen12, whose chain is a power.
+    """
     if not isinstance(parent, AMH):
         text = "the child's theta must be at least its parent's"
         links = [*inner, shifted_power(*ratio(parent.theta, theta))]
         return MixedEdge(links, Requirement(parent.theta <= theta, text))
-    # AMH's psi^-1(1 / (1 + t)) = log(1 + (1 - theta) t), so it acts as a Clayton parent at 1.
+    # AMH's inverse at 1 / (1 + t) is log(1 + (1 - parent.theta) t). So the edge is the one from a
+    # Clayton parent with theta = 1, followed by that logarithm.
     one, outer = jnp.ones_like(parent.theta), Shifted(0.0, log_scale=-jnp.log1p(-parent.theta))
     links = [*inner, shifted_power(*ratio(one, theta)), outer]
     return MixedEdge(

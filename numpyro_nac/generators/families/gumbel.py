@@ -1,4 +1,4 @@
-"""Gumbel's family."""
+"""Gumbel's family, whose hazard and edges are powers of t."""
 
 from typing import Self
 
@@ -16,10 +16,24 @@ from numpyro_nac.numerics.logspace import Level
 
 
 class Gumbel(ChainFamily, OneParameterFamily):
-    """psi(t) = exp(-t^(1/theta)), for theta >= 1. It has upper tail dependence.
+    """Gumbel's family, in which large values occur together: it has upper tail dependence.
 
-    >>> float(Gumbel.from_tau(0.5).theta)
-    2.0
+    Its generator is ``psi(t) = exp(-t^(1/theta))``, and it is independence at theta = 1. With
+    ``survival=True`` it ties early events together. In a tree, a child's theta must be at least its
+    parent's.
+
+    Args:
+        theta: The strength of dependence, which must be at least 1. For a whole tree, its last axis
+            runs over the nodes.
+        validate_args: Pass ``False`` to skip the check of ``theta``.
+
+    Raises:
+        ValueError: If ``theta`` is concrete and out of range.
+
+    Example:
+        >>> import numpyro_nac as nac
+        >>> print(f"{nac.Gumbel.from_tau(0.5).theta:.4f}")
+        2.0000
     """
 
     arg_constraints = {"theta": constraints.greater_than_eq(1.0)}
@@ -32,24 +46,49 @@ class Gumbel(ChainFamily, OneParameterFamily):
     prior_scales = {"theta": 1.0}
 
     def kendall_tau(self) -> Array:
+        """Compute Kendall's tau, which is ``1 - 1 / theta``.
+
+        Returns:
+            An array of shape ``batch_shape``.
+
+        Example:
+            >>> import numpyro_nac as nac
+            >>> print(f"{nac.Gumbel(4.0).kendall_tau():.4f}")
+            0.7500
+        """
         return jnp.divide(self.theta - 1, self.theta)
 
     def tail_dependence(self) -> tuple[Array, Array]:
+        """Compute the coefficients of lower and upper tail dependence.
+
+        Returns:
+            The pair ``(lower, upper)``, which is 0 and ``2 - 2^(1/theta)``.
+
+        Example:
+            >>> import numpyro_nac as nac
+            >>> lower, upper = nac.Gumbel(2.0).tail_dependence()
+            >>> print(f"{lower:.4f} {upper:.4f}")
+            0.0000 0.5858
+        """
         return jnp.zeros_like(self.theta), 2 - jnp.exp2(1 / self.theta)
 
     @classmethod
     def theta_from_tau(cls, tau: Array) -> Array:
+        """Return the theta that gives this Kendall's tau, in closed form."""
         return 1 / (1 - tau)
 
     def hazard_links(self) -> list[Link]:
+        """Return the one link of the hazard, t^(1/theta)."""
         return [Power(*ratio(1.0, self.theta))]
 
     def edge_links(self, parent: Self) -> list[Link]:
+        """Return the one link of the edge, t^(parent.theta / theta)."""
         return [Power(*ratio(parent.theta, self.theta))]
 
     def sum_leaves(
         self, leaves: Segments, level: Level, observed: LeafValues, count: NodeValues
     ) -> tuple[NodeValues, RowValues]:
+        """Compute ``ExactFamily.sum_leaves`` in relative units, so that no huge log t cancels."""
         # t = (-log u)^theta, and |dt/du| = theta t / (-u log u).
         present, (log_u, loglog_u) = level.loglog != -jnp.inf, fill_absent_levels(level)
         log_t = jnp.where(present, leaves.spread(self.theta) * loglog_u, -jnp.inf)

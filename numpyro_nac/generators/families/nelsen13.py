@@ -1,4 +1,4 @@
-"""Nelsen's family 13."""
+"""Nelsen's family 13, whose hazard and edges are each a single link."""
 
 from typing import Self
 
@@ -10,9 +10,23 @@ from numpyro_nac.kernel.contraction import MOST_DEGREE
 
 
 class Nelsen13(ChainFamily, OneParameterFamily):
-    """psi(t) = exp(1 - (1 + t)^(1/theta)), for theta >= 1. It has no tail dependence.
+    """Nelsen's family 13, which has no tail dependence and reaches any positive tau.
 
-    A flat pair takes any theta > 0; below 1 its dependence is negative.
+    Its generator is ``psi(t) = exp(1 - (1 + t)^(1/theta))``, and it is independence at theta = 1.
+    In a tree, a child's theta must be at least its parent's.
+
+    Args:
+        theta: The strength of dependence, which must be at least 1. A flat pair also takes 0 <
+            theta < 1, for negative dependence. For a whole tree, its last axis runs over the nodes.
+        validate_args: Pass ``False`` to skip the check of ``theta``.
+
+    Raises:
+        ValueError: If ``theta`` is concrete and out of range.
+
+    Example:
+        >>> import numpyro_nac as nac
+        >>> print(f"{nac.Nelsen13(2.0).psi(3.0):.4f}")
+        0.3679
     """
 
     arg_constraints = {"theta": constraints.positive}
@@ -26,7 +40,9 @@ class Nelsen13(ChainFamily, OneParameterFamily):
     tau_range = Range(-0.361328, 1.0)
 
     def hazard_links(self) -> list[Link]:
+        """Return the one link of the hazard, (1 + t)^(1/theta) - 1."""
         return [shifted_power(*ratio(1.0, self.theta))]
 
     def edge_links(self, parent: Self) -> list[Link]:
+        """Return the one link of the edge, (1 + t)^(parent.theta / theta) - 1."""
         return [shifted_power(*ratio(parent.theta, self.theta))]

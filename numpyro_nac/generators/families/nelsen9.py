@@ -1,4 +1,4 @@
-"""Nelsen's family 9, which is valid only for a pair."""
+"""Nelsen's family 9, which is a copula only for two columns."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,7 +11,23 @@ from numpyro_nac.numerics.logspace import Level, log_softplus, softplus
 
 
 class Nelsen9(OneParameterFamily):
-    """psi(t) = exp((1 - e^t) / theta), for 0 < theta <= 1: negative dependence in a flat pair."""
+    """Nelsen's family 9, for negative dependence between just two columns.
+
+    Its generator is ``psi(t) = exp((1 - e^t) / theta)``. Kendall's tau falls from 0 to about -0.36
+    as theta rises to 1. The tree must be a flat pair.
+
+    Args:
+        theta: The strength of the negative dependence, with 0 < theta <= 1.
+        validate_args: Pass ``False`` to skip the check of ``theta``.
+
+    Raises:
+        ValueError: If ``theta`` is concrete and out of range.
+
+    Example:
+        >>> import numpyro_nac as nac
+        >>> print(f"{nac.Nelsen9(1.0).psi(1.0):.4f}")
+        0.1794
+    """
 
     arg_constraints = {"theta": constraints.unit_interval}
     theta_range = Range(0.0, 1.0, includes_high=True)
@@ -19,10 +35,12 @@ class Nelsen9(OneParameterFamily):
     has_lower_tail = has_upper_tail = False
 
     def invert_level(self, level: Level) -> tuple[Array, Array]:
+        """Return log t and log |dt/du|, for t = log(1 - theta log u)."""
         log_growth = jnp.log(self.theta) + level.loglog
         return log_softplus(log_growth), jnp.log(self.theta) - level.log - softplus(log_growth)
 
     def expand_root(self, log_t: Array, order: int) -> Expansion:
+        """Return log psi(t) and the series of -psi', up to the first order, as a pair needs."""
         t = jnp.exp(log_t)
         log_psi, log_rate = -jnp.expm1(t) / self.theta, t - jnp.log(self.theta)
         # psi'' / -psi' = e^t / theta - 1
