@@ -1,7 +1,8 @@
-"""Levels, quantiles and masses of any one margin, which may have point masses.
+"""Levels, densities, quantiles and probabilities of one margin, which may have point masses.
 
-A discrete margin's point k is the cell (k - 1, k]. A cure's point at inf is the cell
-(``largest_time()``, inf], which holds no other float.
+These functions take any margin, and choose between the continuous and the discrete code. The copula
+sees a point mass, or *atom*, as a range. A discrete margin's value k is the range (k - 1, k]. The
+mass that a ``Cure`` puts at inf is the range (``largest_time()``, inf], which holds no other float.
 """
 
 import jax.numpy as jnp
@@ -22,12 +23,12 @@ from numpyro_nac.numerics.logspace import Level
 
 
 def largest_time() -> np.floating:
-    """The largest float."""
+    """Return the largest finite float, which is the lower end of a cured cell's range."""
     return np.finfo(jnp.result_type(float)).max
 
 
 def bounds(margin: Distribution) -> tuple[End, End]:
-    """The ends of the range, low < X <= high, in which the margin has mass."""
+    """Return the ends of the range low < X <= high that holds all of the margin's probability."""
     if not is_discrete(margin):
         return inspection.support_bounds(margin)
     least, most = reading.ends(margin)
@@ -35,11 +36,12 @@ def bounds(margin: Distribution) -> tuple[End, End]:
 
 
 def is_valid(margin: Distribution) -> Array:
+    """Return, for each member of the margin's batch, whether its parameters are in range."""
     return (reading.is_valid if is_discrete(margin) else inspection.has_valid_parameters)(margin)
 
 
 def loglog_level(margin: Distribution, x: Array, survival: bool) -> Array:
-    """log(-log u), for u = P(X > x) if ``survival`` and P(X <= x) if not."""
+    """Return log(-log u) at x, where u is P(X > x) if ``survival``, and P(X <= x) otherwise."""
     if is_discrete(margin):
         pair = law_of(margin).tails(jnp.floor(x))
         return _broadcast_to_batch(margin, loglog_of(pair[::-1] if survival else pair))
@@ -48,14 +50,18 @@ def loglog_level(margin: Distribution, x: Array, survival: bool) -> Array:
 
 
 def log_density(margin: Distribution, x: Array) -> Array:
-    """It is 0 for a discrete margin, whose cells are all ranges."""
+    """Return the log density at x. It is 0 for a discrete margin, whose cells count as ranges."""
     if is_discrete(margin):
         return _broadcast_to_batch(margin, jnp.zeros_like(x))
     return tails.log_density(margin, _replace_cure_bound(margin, x))
 
 
 def level_and_density(margin: Distribution, x: Array, survival: bool) -> tuple[Array, Array]:
-    """``loglog_level`` and ``log_density``. A hazard that they share is differentiated once."""
+    """Return ``loglog_level`` and ``log_density`` together.
+
+    For a margin that is defined by its hazard, both come from one evaluation of it, which is then
+    also differentiated only once.
+    """
     if not has_hazards(margin):
         return loglog_level(margin, x, survival), log_density(margin, x)
     log_hazard, log_cumulative = (
@@ -68,7 +74,11 @@ def level_and_density(margin: Distribution, x: Array, survival: bool) -> tuple[A
 
 
 def quantile(margin: Distribution, loglog_u: Array, survival: bool) -> Array:
-    """The least x whose CDF reaches that of this level."""
+    """Invert ``loglog_level``: return the smallest x whose CDF reaches that of the given level.
+
+    The result is an integer-valued float for a discrete margin, and inf for a level among the
+    cured.
+    """
     if is_discrete(margin):
         level = Level.from_loglog(_broadcast_to_batch(margin, loglog_u))
         log_odds = level.log - level.log_complement
@@ -86,9 +96,12 @@ def quantile(margin: Distribution, loglog_u: Array, survival: bool) -> Array:
 def log_mass(
     margin: Distribution, start: Array, stop: Array, has_ranges: bool
 ) -> tuple[Array, Array]:
-    """log P(start < X <= stop) and its relative error, which is inf if it is not known.
+    """Return log P(start < X <= stop) from the margin's own formulas, and its relative error.
 
-    The ends are inside the support. Without ``has_ranges`` only single points' masses are found.
+    The likelihood uses this for a range whose two levels may be too close to subtract. Only
+    discrete margins and those with a cure have such formulas; wherever there is none, the error is
+    inf. The ends must be inside the support. If ``has_ranges`` is false, only the masses of single
+    values are computed.
     """
     result, error = jnp.zeros_like(start), jnp.full_like(start, jnp.inf)
     if is_discrete(margin):
@@ -109,11 +122,15 @@ def log_mass(
 
 
 def _broadcast_to_batch(margin: Distribution, x: Array) -> Array:
+    """Broadcast an array so that it has all of the margin's batch axes."""
     return jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, margin.batch_shape))
 
 
 def _replace_cure_bound(margin: Distribution, x: Array) -> Array:
-    """``x``, with a harmless time in place of the bound on a cure's point mass."""
+    """Replace ``largest_time()`` and inf with an ordinary time, if the margin has a cure.
+
+    The margin's formulas would overflow there. ``_restore_cure_level`` puts the right level back.
+    """
     if not cured.has_cure(margin):
         return x
     inside = lax.stop_gradient(inspection.interior_point(*inspection.support_bounds(margin)))
@@ -121,24 +138,34 @@ def _replace_cure_bound(margin: Distribution, x: Array) -> Array:
 
 
 def _restore_cure_level(margin: Distribution, x: Array, level: Array, survival: bool) -> Array:
-    """The level, with the cured share's where ``_replace_cure_bound`` has replaced ``x``."""
+    """Put the cured share's level into the cells whose time ``_replace_cure_bound`` replaced.
+
+    The result is also NaN if the margin inherits a tail method that does not match its density.
+    """
     if (share := cured.cured_level(margin)) is not None:
         level = jnp.where(x >= largest_time(), complement_unless(share.loglog, survival), level)
     return nan_if_stale(margin, level)
 
 
 def _least_reaching(law: Law, log_odds: Array) -> Array:
-    """The least k at which the CDF has these log odds, by doubling and then bisection."""
+    """Find a discrete quantile: the smallest k at which the CDF's log odds reach ``log_odds``.
+
+    The search doubles outwards until it has a finite bracket, and then bisects. It gives NaN if it
+    finds no finite k.
+    """
 
     def middle(low: Array, high: Array) -> Array:
+        """Return the next k to try: the midpoint, or a step outwards if an end is infinite."""
         start, stop = (jnp.where(jnp.isinf(end), 0.0, end) for end in (low, high))
         outward = jnp.where(jnp.isinf(high), start + jnp.abs(start) + 4, stop - jnp.abs(stop) - 4)
         return jnp.where(jnp.isinf(high - low), outward, jnp.floor(start / 2 + stop / 2))
 
     def is_open(ends: tuple[Array, Array]) -> Array:
+        """Return where the bracket can still be narrowed."""
         return (ends[0] < middle(*ends)) & (middle(*ends) < ends[1])
 
     def narrow(ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Try the next k, and move one end of each open bracket to it."""
         k = middle(*ends)
         below, above = law.tails(k)
         excess = lax.stop_gradient(below - above - log_odds)

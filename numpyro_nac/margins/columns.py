@@ -1,4 +1,4 @@
-"""A margin for each column of a tree."""
+"""The margins of all of a tree's columns, behind one interface that works on whole rows."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ from numpyro_nac.margins.support import Atoms
 from numpyro_nac.margins.times.cured import cured_level, has_cure
 from numpyro_nac.tree import Tree, one_each
 
-# Empirical: a program that stacks more margins than this is slower to compile than its pieces.
+# A program that takes more margins than this as arguments is slower to compile than its separate
+# pieces are. The number is empirical.
 _MOST_ARGUMENTS = 128
 
 T = TypeVar("T")
@@ -36,17 +37,24 @@ T = TypeVar("T")
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Margins:
-    """One distribution whose last batch axis runs over the columns, or one for each column."""
+    """The user's ``marginal_dist`` argument, checked and ready to evaluate on rows.
+
+    It is one of three things: a single distribution whose last batch axis runs over the columns, a
+    distribution for each column, or uniform margins. The methods hide the difference. Their arrays
+    have the columns on the last axis.
+    """
 
     joint: Distribution
-    """None if the margins are uniform, or are in ``each``."""
+    """The one distribution for all columns, or None if the margins are uniform or in ``each``."""
     each: tuple[Distribution, ...]
+    """A distribution for each column, or an empty tuple."""
     are_uniform: bool = field(default=False, metadata={"static": True})
 
     @classmethod
     def from_argument(
         cls, marginal_dist: Distribution | Sequence | Mapping | None, tree: Tree
     ) -> Margins:
+        """Check the user's ``marginal_dist`` against the tree, and raise if it is unusable."""
         if marginal_dist is None:
             return cls(None, (), are_uniform=True)
         if isinstance(marginal_dist, Sequence | Mapping) and not isinstance(marginal_dist, str):
@@ -66,18 +74,18 @@ class Margins:
 
     @property
     def can_flatten(self) -> bool:
-        """Whether they can be the argument of a compiled program."""
+        """Whether these margins can be flattened, and so be passed to a compiled program."""
         margins = () if self.are_uniform else self.each or (self.joint,)
         return len(margins) <= _MOST_ARGUMENTS and all(map(has_only_library_classes, margins))
 
     @cached_property
     def are_discrete(self) -> np.ndarray:
-        """By column; it has one entry if one distribution serves them all."""
+        """Whether each column is discrete. There is one entry if one distribution serves all."""
         return np.array([is_discrete(margin) for margin in self.each or (self.joint,)])
 
     @cached_property
     def have_cure(self) -> np.ndarray:
-        """The same for a point mass at inf."""
+        """Whether each column has a point mass at inf, laid out as ``are_discrete`` is."""
         return np.array([has_cure(margin) for margin in self.each or (self.joint,)])
 
     @property
@@ -87,22 +95,23 @@ class Margins:
 
     @property
     def point_masses(self) -> Atoms | None:
+        """Which columns have point masses, in the form that the support takes, or None."""
         flags = (tuple(x.tolist()) for x in (self.are_discrete, self.have_cure))
         return Atoms(*flags) if self.have_atoms else None
 
     def batch_shapes(self, tree: Tree) -> dict[str, tuple[int, ...]]:
-        """The axes before the columns', by the name of what has them."""
+        """Return the margins' batch shapes without the columns' axis, by a name for messages."""
         if self.each:
             pairs = zip(tree.columns, self.each, strict=True)
             return {f"the margin of column {c!r}": margin.batch_shape for c, margin in pairs}
         return {} if self.are_uniform else {"marginal_dist": self.joint.batch_shape[:-1]}
 
     def bounds(self) -> tuple[End, End]:
-        """The ends of the range in which each column has mass, which is low < X <= high."""
+        """Return each column's ends of the range low < X <= high that holds its probability."""
         return self._ends(atoms.bounds)
 
     def loglog_level(self, value: Array, survival: Survival) -> Array:
-        """log(-log u), for u = P(X > value) if ``survival`` and P(X <= value) if not."""
+        """Return each cell's log(-log u), with u = P(X > value) if ``survival``, else the CDF."""
         if self.are_uniform:
             return jnp.log(-by_side(survival, jnp.log1p(-value), jnp.log(value)))
         if not isinstance(survival, bool):
@@ -110,7 +119,7 @@ class Margins:
         return self.map(partial(atoms.loglog_level, survival=survival), value)
 
     def quantile(self, loglog_u: Array, survival: Survival) -> Array:
-        """The inverse of ``loglog_level``."""
+        """Convert each cell's log(-log u) to a value, which inverts ``loglog_level``."""
         if self.are_uniform:
             log_u = -jnp.exp(loglog_u)
             return strictly_inside(by_side(survival, -jnp.expm1(log_u), jnp.exp(log_u)), 0.0, 1.0)
@@ -119,10 +128,11 @@ class Margins:
         return self.map(partial(atoms.quantile, survival=survival), loglog_u)
 
     def log_density(self, value: Array) -> Array:
+        """Return each cell's marginal log density, which is 0 in a uniform or discrete column."""
         return jnp.zeros_like(value) if self.are_uniform else self.map(atoms.log_density, value)
 
     def level_and_density(self, value: Array, survival: Survival) -> tuple[Array, Array]:
-        """``loglog_level`` and ``log_density`` at once."""
+        """Return ``loglog_level`` and ``log_density`` together, which is cheaper for a hazard."""
         if self.are_uniform:
             return self.loglog_level(value, survival), self.log_density(value)
         if not isinstance(survival, bool):
@@ -131,29 +141,39 @@ class Margins:
         return self.map(partial(atoms.level_and_density, survival=survival), value)
 
     def log_mass(self, start: Array, stop: Array, has_ranges: bool) -> tuple[Array, Array]:
-        """``atoms.log_mass`` by column."""
+        """Return each cell's log P(start < X <= stop) and its error; see ``atoms.log_mass``."""
         return self.map(partial(atoms.log_mass, has_ranges=has_ranges), start, stop)
 
     def are_valid(self, dim: int) -> Array:
-        """Whether each column's parameters are in range."""
+        """Return whether each column's parameters are in range, with any batch axes in front."""
         if self.are_uniform:
             return jnp.ones(dim, bool)
         return self.map(lambda m, x: atoms.is_valid(m) & x, jnp.ones(dim, bool))
 
     def refuse_nan(self, tree: Tree, *, has_failed: bool = False) -> None:
-        """Report a concrete parameter that is NaN; after a failure, any such attribute."""
+        """Raise or warn if a concrete parameter of a margin is NaN, or is wrongly infinite.
+
+        Pass ``has_failed`` once a likelihood has come out as NaN. Every numeric attribute of the
+        margins is then searched for the cause, and not only their declared parameters.
+        """
         if self.joint is not None:
             parameters.refuse_nan(self.joint, "marginal_dist", has_failed, has_columns=True)
         for column, margin in zip(tree.columns, self.each, strict=False):
             parameters.refuse_nan(margin, f"the margin of column {column!r}", has_failed)
 
     def with_safe_parameters(self, dim: int) -> Margins:
-        """The same, with stand-ins for invalid parameters, or else with no derivatives."""
+        """Return a copy whose invalid parameters cannot send NaN into a gradient.
+
+        A row with invalid parameters gets a log-likelihood of -inf, but its margins are still
+        evaluated. So invalid values are replaced with harmless ones, and if no row is valid, the
+        parameters lose their derivatives. Margins that hold a user's class are returned unchanged.
+        """
         if self.are_uniform or not all(map(has_only_library_classes, self.each or (self.joint,))):
             return self
         is_any_valid = self.are_valid(dim).all(axis=-1).any()
 
         def guard(margin: Distribution) -> Distribution:
+            """Replace one margin's invalid parameters, and stop its gradient if no row is valid."""
             return jax.tree.map(
                 partial(stop_gradient_unless, is_any_valid), _replace_invalid_parameters(margin)
             )
@@ -161,11 +181,15 @@ class Margins:
         return Margins(self.joint and guard(self.joint), tuple(map(guard, self.each)))
 
     def map(self, function: Callable[..., T], *values: Array) -> T:
-        """``function(margin, *values)`` by column. Margins of one kind are traced just once."""
+        """Call ``function(margin, *values)`` for each column, and join the results by column.
+
+        Margins of the same structure are stacked and vectorised, so that each is traced only once.
+        """
         if not self.each:
             return function(self.joint, *values)
 
         def apply(columns: np.ndarray, *own: Array) -> T:
+            """Call the function on these columns, whose margins all have the same structure."""
             if len(columns) == 1:
                 found = function(self.each[columns[0]], *(x[..., 0] for x in own))
                 return jax.tree.map(lambda x: x[..., None], found)
@@ -182,6 +206,7 @@ class Margins:
         return map_groups(np.array(labels), apply, *values)
 
     def _ends(self, of_margin: Callable[[Distribution], tuple[End, End]]) -> tuple[End, End]:
+        """Collect the lower and upper ends that ``of_margin`` gives, into arrays by column."""
         if not self.each:
             return (0.0, 1.0) if self.are_uniform else of_margin(self.joint)
         low, high = (
@@ -192,6 +217,7 @@ class Margins:
 
 
 def _check(margin: Distribution, label: str) -> None:
+    """Raise unless the distribution can be used as a margin. ``label`` names it in the message."""
     parameters.refuse_containers(margin, label)
     if is_discrete(margin):
         check_discrete(margin, label)
@@ -203,14 +229,16 @@ def _check(margin: Distribution, label: str) -> None:
 
 
 def _replace_invalid_parameters(margin: Distribution) -> Distribution:
-    """A margin whose traced parameters are harmless where they are invalid."""
+    """Return a copy of a margin with harmless values in place of its invalid traced parameters."""
     if isinstance(margin, HazardMargin):
         return margin.with_safe_parameters(_replace_invalid_parameters)
-    if is_discrete(margin):  # whose law has its own
+    # A discrete margin's parameters are replaced when it is converted to a Law.
+    if is_discrete(margin):
         return margin
     is_valid = inspection.has_valid_parameters(margin)
 
     def of_part(x: Array | HazardMargin) -> Array | Distribution:
+        """Make one leaf of the margin safe: a traced parameter, or a time margin inside it."""
         if isinstance(x, HazardMargin):
             return _replace_invalid_parameters(x)
         if not is_concrete(x) and x.shape == margin.batch_shape:
@@ -221,7 +249,10 @@ def _replace_invalid_parameters(margin: Distribution) -> Distribution:
 
 
 def _kind(margin: Distribution) -> object:
-    """Equal for margins that can be stacked. A user's class may not survive being flattened."""
+    """Return a key that is equal for margins that can be stacked into one.
+
+    A margin with a user's class gets a key of its own, since it may not survive being flattened.
+    """
     if not has_only_library_classes(margin):
         return object()
     leaves, structure = jax.tree.flatten(margin)

@@ -1,4 +1,10 @@
-"""Whether the tails that a class inherits are those of the ``log_prob`` that it has replaced."""
+"""Check that a user's inherited tail methods still match a ``log_prob`` that was overridden.
+
+A subclass that overrides ``log_prob`` but inherits ``log_survival``, ``log_cdf`` or ``cdf`` may
+have changed the distribution, or may only have rewritten its density. In the first case the
+inherited method is *stale*, and would give a wrong likelihood. The two cases are told apart by
+comparing the method's derivative with the density.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +16,17 @@ from numpyro_nac.jax_utils.concrete import is_concrete
 from numpyro_nac.margins import inspection
 from numpyro_nac.margins.classes import inherited_tails, owner, parts
 
-# Each grid has this many points, and there are this many grids. Both are empirical.
+# The comparison uses _ZOOMS grids of _POINTS points each. Both numbers are empirical.
 _POINTS, _ZOOMS = 16, 6
 # The first grid runs from -40 to 40 in z, which on a half-line is from 4e-18 to 2e17.
 _LARGEST_Z = 40.0
 
 
 def refuse_stale_tails(margin: Distribution, label: str) -> None:
+    """Raise a ``ValueError`` if a part of the margin inherits a tail that is stale.
+
+    Nothing can be raised if the parameters are traced; ``nan_if_stale`` covers that case.
+    """
     for part, name, holds in _check_inherited_tails(margin):
         if is_concrete(holds) and not holds:
             source = getattr(owner(type(part), name), "__name__", "")
@@ -29,13 +39,14 @@ def refuse_stale_tails(margin: Distribution, label: str) -> None:
 
 
 def nan_if_stale(margin: Distribution, result: Array) -> Array:
-    """``result``, or NaN where traced parameters kept stale tails from being refused."""
+    """Return ``result``, or NaN if the margin has a stale tail that was not refused earlier."""
     for _, _, holds in _check_inherited_tails(margin):
         result = jnp.where(holds, result, jnp.nan)
     return result
 
 
 def _check_inherited_tails(margin: Distribution) -> list[tuple[Distribution, str, Array]]:
+    """List each inherited tail method in a margin, as (part, name, whether it matches)."""
     with jax.ensure_compile_time_eval():
         return [
             (p, name, _matches_density(p, name))
@@ -45,16 +56,22 @@ def _check_inherited_tails(margin: Distribution) -> list[tuple[Distribution, str
 
 
 def _matches_density(margin: Distribution, name: str) -> Array:
-    """Compare the tail's slope with the density, on grids that close in on the mass."""
+    """Return whether the derivative of the named tail method equals the margin's density.
+
+    The two are compared on a sequence of grids that close in on the bulk of the distribution. The
+    result is one boolean for the whole batch.
+    """
 
     def log_tail(x: Array) -> Array:
+        """Return the log of the probability that the method gives."""
         return jnp.log(margin.cdf(x)) if name == "cdf" else getattr(margin, name)(x)
 
     eps = float(jnp.finfo(jnp.result_type(float)).eps)
-    # Nearer to 0 or 1, a tail that is written plainly has too few digits to judge by. Here its
-    # relative error is eps^0.55, well below the gap of eps^0.4 (5e-7) that counts as a mismatch.
+    # Only tail probabilities between these limits are compared. Nearer to 0 or 1, a plainly written
+    # tail has too few digits to judge by. At the limits its relative error is eps^0.55, well below
+    # the gap of eps^0.4 (5e-7) that counts as a mismatch.
     least, most = np.log(eps**0.45), -(eps**0.45)
-    # Uneven, so as to miss the round numbers at which a piecewise density has its kinks.
+    # The points are offset, to miss the round numbers at which a piecewise density has its kinks.
     fractions = ((np.arange(_POINTS) + 0.382) / _POINTS).reshape(
         -1, *(1,) * len(margin.batch_shape)
     )
@@ -74,12 +91,17 @@ def _matches_density(margin: Distribution, name: str) -> Array:
         is_small, is_large = is_inside & (tail < -5), is_inside & (tail > -0.01)
         before, after = (is_large, is_small) if name == "log_survival" else (is_small, is_large)
         start, stop = jnp.where(before, z, start).max(0), jnp.where(after, z, stop).min(0)
-    # Faulty parameters are reported as such, and only for their own rows.
+    # Invalid parameters pass here. They are reported as such elsewhere, and only for their own
+    # rows.
     return ((is_seen & ~is_mismatch) | is_all_nan | ~inspection.has_valid_parameters(margin)).all()
 
 
 def _value_at(margin: Distribution, z: Array) -> tuple[Array, Array]:
-    """A point of the support that rises with ``z``, and whether it did not round onto an end."""
+    """Map a real number z to a point of the margin's support, by an increasing function.
+
+    The second result says whether the point is strictly inside. One that has rounded onto an end is
+    replaced with an interior point.
+    """
     low, high = map(jnp.asarray, jax.lax.stop_gradient(inspection.support_bounds(margin)))
     has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
     choices = [low + (high - low) * jax.nn.sigmoid(z), low + jnp.exp(z), high - jnp.exp(-z)]

@@ -1,4 +1,10 @@
-"""What is known of a margin without data: its kind, its support, and whether it is valid."""
+"""What can be learned about a continuous margin without any data.
+
+``check_margin`` decides whether a distribution can be a margin, ``support_bounds`` finds the ends
+of its support, and ``has_valid_parameters`` tests its parameters. All three look inside NumPyro's
+wrappers: transforms, mixtures and truncations. Results stay concrete wherever their inputs are,
+even under ``jit``, so that errors can be raised early.
+"""
 
 import math
 from typing import Any
@@ -46,7 +52,7 @@ End = AnyArray | float
 
 
 def components(margin: dist.Distribution) -> list[dist.Distribution]:
-    """The distributions that a wrapper is built on."""
+    """Return the distributions directly inside a wrapper, or an empty list if it is not one."""
     if isinstance(margin, HazardMargin):
         return margin.bases
     if isinstance(margin, dist.MixtureGeneral):
@@ -58,7 +64,7 @@ def components(margin: dist.Distribution) -> list[dist.Distribution]:
 
 
 def elementary_steps(chain: list[transforms.Transform]) -> list[transforms.Transform]:
-    """The same chain of transforms, with compositions and their inverses written out."""
+    """Flatten a chain of transforms, by expanding each composition or inverse of a composition."""
     steps = []
     for step in chain:
         if is_numpyro_transform(step, transforms.ComposeTransform):
@@ -71,13 +77,16 @@ def elementary_steps(chain: list[transforms.Transform]) -> list[transforms.Trans
 
 
 def direction(chain: list[transforms.Transform]) -> Any:
-    """1 where the chain increases and -1 where it decreases; concrete if it can be."""
+    """Return 1 where a chain of transforms is increasing, and -1 where it is decreasing."""
     with jax.ensure_compile_time_eval():
         return math.prod(keep_concrete(step.sign) for step in chain)
 
 
 def check_margin(margin: object, label: str) -> None:
-    """Raise unless `margin` is a continuous, univariate distribution whose tails can be found."""
+    """Raise unless ``margin`` is a continuous, univariate distribution whose tails can be found.
+
+    ``label`` says in the error message where the user gave it.
+    """
     if isinstance(margin, type) and issubclass(margin, dist.Distribution):
         name = margin.__name__
         raise TypeError(
@@ -97,7 +106,10 @@ def check_margin(margin: object, label: str) -> None:
 
 
 def _fault(margin: dist.Distribution) -> tuple[dist.Distribution, str] | None:
-    """The first part of a margin that is unusable, with the reason and the remedy."""
+    """Find the first part of a margin that makes it unusable, or return None if there is none.
+
+    The result is that part, and a clause for the error message with the reason and the remedy.
+    """
     if isinstance(margin, CENSORED):
         return margin, (
             "it is already censored; give the uncensored distribution, and mark the cells with "
@@ -141,6 +153,11 @@ def _fault(margin: dist.Distribution) -> tuple[dist.Distribution, str] | None:
 
 
 def _transform_fault(margin: dist.Distribution) -> tuple[dist.Distribution, str] | None:
+    """Find a transform that is not known to be monotone on its input, or return None.
+
+    The tails of a transformed margin follow from its base's only if every step is monotone. The
+    result has the same form as that of ``_fault``.
+    """
     if not isinstance(margin, dist.TransformedDistribution):
         return None
     bounds = support_bounds(margin.base_dist)
@@ -163,6 +180,7 @@ def _transform_fault(margin: dist.Distribution) -> tuple[dist.Distribution, str]
 
 
 def _has_sign(step: transforms.Transform) -> bool:
+    """Return whether a transform declares, by its ``sign``, that it increases or decreases."""
     try:
         return direction([step]) is not None
     except NotImplementedError:
@@ -170,33 +188,44 @@ def _has_sign(step: transforms.Transform) -> bool:
 
 
 def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
-    """`where`, whose result is concrete if the condition and the chosen side are."""
+    """Select as ``where`` does, but return one side untouched if a concrete condition is uniform.
+
+    An end of a support then stays concrete, even when the side that was not chosen is traced.
+    """
     if not isinstance(condition, Tracer) and (np.all(condition) or not np.any(condition)):
         return if_true if np.all(condition) else if_false
     return where(condition, if_true, if_false)
 
 
 def interior_point(low: ArrayLike, high: ArrayLike) -> Any:
-    """A point strictly between two ends, either of which may be infinite."""
+    """Return a point strictly between two ends, either of which may be infinite.
+
+    Callers evaluate a margin there in place of a value outside its support, to avoid NaN.
+    """
     has_low, has_high = low != -math.inf, high != math.inf
     start, stop = _where(has_low, low, 0.0), _where(has_high, high, 0.0)
-    # |start| + 1, since 1 alone would be lost in rounding beside a large end.
+    # The step is |start| + 1, since 1 alone would be lost in rounding beside a large end.
     above = _where(has_high, (start + stop) / 2, start + abs(start) + 1)
     return _where(has_low, above, stop - abs(stop) - 1)
 
 
 def _declared_support(margin: dist.Distribution) -> constraints.Constraint | None:
-    # Levy forgets its support when it crosses a jit boundary.
+    """Return the margin's ``support``, rebuilt for Levy, which forgets it inside ``jit``."""
     return constraints.greater_than(margin.loc) if isinstance(margin, dist.Levy) else margin.support
 
 
 def _ends(constraint: constraints.Constraint) -> _Bounds:
+    """Return a constraint's lower and upper bounds, which are infinite where it has none."""
     low = getattr(constraint, "lower_bound", -math.inf)
     return keep_concrete(low), keep_concrete(getattr(constraint, "upper_bound", math.inf))
 
 
 def _natural_ends(step: transforms.Transform) -> tuple[_Bounds, _Bounds]:
-    """The ends of the domain and of the codomain, ignoring any narrowing that was declared."""
+    """Return the ends of a transform's domain, and the ends of its codomain.
+
+    For NumPyro's affine and exponential transforms these are the function's own, even if a narrower
+    domain was declared.
+    """
     line, half_line = (-math.inf, math.inf), (0.0, math.inf)
     if any(is_numpyro_transform(side, transforms.AffineTransform) for side in (step, step.inv)):
         return line, line
@@ -206,13 +235,18 @@ def _natural_ends(step: transforms.Transform) -> tuple[_Bounds, _Bounds]:
 
 
 def _fits_domain(step: transforms.Transform, bounds: _Bounds) -> Any:
+    """Return whether the interval ``bounds`` lies within the transform's domain."""
     (start, stop), _ = _natural_ends(step)
-    # Negated, so that a NaN end is left for the check of the parameters.
+    # The test is negated so that a NaN end passes, and is left for the check of the parameters.
     return ((bounds[0] < start) | (bounds[1] > stop)) == np.False_
 
 
 def _image(step: transforms.Transform, bounds: _Bounds) -> _Bounds:
-    """The image of an interval. The domain's own ends are never put through the transform."""
+    """Return the ends of the interval to which a monotone transform maps ``bounds``.
+
+    An end that is also an end of the domain maps to an end of the codomain. It is never put through
+    the transform, which may give NaN there.
+    """
     domain, (bottom, top) = _natural_ends(step)
     is_open = [end == limit for end, limit in zip(bounds, domain, strict=True)]
     if not any(isinstance(flag, Tracer) or not np.all(flag) for flag in is_open):
@@ -228,6 +262,7 @@ def _image(step: transforms.Transform, bounds: _Bounds) -> _Bounds:
 
 
 def _hull(intervals: list[_Bounds]) -> _Bounds:
+    """Return the smallest interval that contains all the given intervals."""
     low, high = intervals[0]
     for start, stop in intervals[1:]:
         low, high = _where(start < low, start, low), _where(stop > high, stop, high)
@@ -235,13 +270,18 @@ def _hull(intervals: list[_Bounds]) -> _Bounds:
 
 
 def _declared_bounds(margin: dist.Distribution) -> _Bounds:
-    """The ends of `margin.support`, which after a transform can be wider than the true ones."""
+    """Return the ends of ``margin.support``, which after a transform may be too wide."""
     return _ends(_declared_support(margin))
 
 
 def support_bounds(margin: dist.Distribution) -> tuple[End, End]:
-    """The ends of the support. They are concrete unless they depend on traced parameters."""
-    # These declare their support exactly, from parameters that their transforms hold traced.
+    """Return the lower and upper ends of a continuous margin's support, which may be infinite.
+
+    They are worked out through any transforms, mixtures and truncations, since NumPyro's own
+    ``support`` may be too wide. They are concrete unless they depend on traced parameters.
+    """
+    # Pareto and LogUniform declare their support exactly, and their transforms would make it
+    # traced.
     if is_custom(margin, "log_prob") or isinstance(margin, dist.Pareto | dist.LogUniform):
         return _declared_bounds(margin)
     if isinstance(margin, dist.ExpandedDistribution):
@@ -256,14 +296,19 @@ def support_bounds(margin: dist.Distribution) -> tuple[End, End]:
         for step in elementary_steps(margin.transforms):
             bounds = _image(step, bounds)
         return bounds
-    if isinstance(margin, TRUNCATIONS):  # a Gamma's bound may lie below 0, where it cuts nothing
+    # A truncated Gamma's lower bound may lie below 0, where it cuts nothing off.
+    if isinstance(margin, TRUNCATIONS):
         (low, high), floor = _declared_bounds(margin), support_bounds(margin.base_dist)[0]
         return low if floor == -math.inf else _where(low < floor, floor, low), high
     return _declared_bounds(margin)
 
 
 def has_valid_parameters(margin: dist.Distribution) -> Array:
-    """True for each member of the batch whose parameters are all finite and in range."""
+    """Return, for each member of the margin's batch, whether all its parameters are valid.
+
+    A parameter must be finite and meet its constraint, and so must those of every distribution and
+    transform inside the margin. The parameters may be traced.
+    """
     checks = [has_valid_parameters(part) for part in components(margin)]
     if isinstance(margin, dist.MixtureSameFamily):
         checks = [jnp.atleast_1d(checks[0]).all(-1)]
@@ -304,7 +349,10 @@ def has_valid_parameters(margin: dist.Distribution) -> Array:
 
 
 def _per_member(check: Array, batch_shape: tuple[int, ...]) -> Array:
-    """Fold away the trailing axes of a vector parameter, such as piecewise hazards."""
+    """Reduce an elementwise check to one verdict for each member of the batch.
+
+    This removes the trailing axes of a vector parameter, such as the rates of a piecewise hazard.
+    """
     while check.ndim > len(batch_shape) or any(
         size not in (1, full)
         for size, full in zip(check.shape[::-1], batch_shape[::-1], strict=False)

@@ -1,4 +1,4 @@
-"""Faults in the numbers that a margin was given."""
+"""Errors and warnings that name a faulty parameter of a margin: masked, a table, NaN or inf."""
 
 import warnings
 from collections.abc import Iterator
@@ -14,13 +14,17 @@ from numpyro_nac.arrays.labels import read_labels
 from numpyro_nac.jax_utils.concrete import first_index, is_concrete
 from numpyro_nac.margins.classes import is_numpyros, parts
 
-# Among NumPyro's parameters, these have a meaning at infinity. A negative binomial's rate is
-# infinite where its mean is 0.
+# These parameters of NumPyro's have a meaning at infinity. For example, a negative binomial's rate
+# is infinite where its mean is 0.
 _MAY_BE_INFINITE = ("low", "high", "cutpoints", "logits", "gate_logits", "rate")
 
 
 def refuse_containers(margin: Distribution, label: str) -> None:
-    """NumPyro keeps a parameter as it was given, so a mask or labels would reach JAX."""
+    """Raise if a parameter of the margin has masked entries, or is a labelled table.
+
+    NumPyro keeps a parameter just as it was given, so the mask or the labels would reach JAX, which
+    does not respect them. ``label`` names the margin in the message.
+    """
     for part, name, value in _attributes(margin):
         is_masked = np.ma.isMaskedArray(value) and np.ma.is_masked(value)
         if is_masked and _is_parameter(part, name):
@@ -41,7 +45,12 @@ def refuse_nan(
 ) -> None:
     """Report a concrete parameter that is NaN, or is infinite where that has no meaning.
 
-    A user's class may hold NaN on purpose, so its undeclared numbers count only on failure.
+    This raises if every row is affected, and only warns otherwise. ``has_columns`` says that the
+    parameters' last axis runs over the columns.
+
+    ``has_failed`` says that a likelihood has already come out as NaN. Then any fault raises, and
+    attributes that are not declared as parameters are searched too. They are skipped otherwise,
+    because a user's class may hold NaN on purpose.
     """
     for part, name, value in _attributes(margin):
         is_numbers = isinstance(value, float | np.floating | np.ndarray | jax.Array)
@@ -68,22 +77,27 @@ def refuse_nan(
 
 
 def _attributes(margin: Distribution) -> Iterator[tuple[Any, str, Any]]:
+    """Yield (part, name, value) for every attribute of the margin and of the objects inside it."""
     return ((part, name, value) for part in parts(margin) for name, value in vars(part).items())
 
 
 def _is_parameter(part: object, name: str) -> bool:
+    """Return whether an attribute is in ``arg_constraints``, or is public in a NumPyro class."""
     is_public = is_numpyros(type(part)) and not name.startswith("_")
     return is_public or name in getattr(part, "arg_constraints", ())
 
 
 def _must_be_finite(part: object, name: str) -> bool:
+    """Return whether an attribute is a parameter of NumPyro's that has no meaning at infinity."""
     is_declared = is_numpyros(type(part)) and name in getattr(part, "arg_constraints", ())
     return is_declared and name not in _MAY_BE_INFINITE
 
 
 def _place(part: object, name: str, label: str) -> str:
+    """Return the opening words of a message, which name the margin and its faulty parameter."""
     return f"In {label}, {type(part).__name__}'s parameter {name}"
 
 
 def _at(is_faulty: ArrayLike) -> str:
+    """Return the words " at index ..." for the first fault in an array, or nothing for a scalar."""
     return f" at index {first_index(is_faulty)}" if np.size(is_faulty) > 1 else ""

@@ -1,4 +1,8 @@
-"""A margin's quantiles, exact in both tails."""
+"""The quantiles of a continuous margin, accurate far into both tails.
+
+Sampling uses these in place of the margin's own ``icdf``, whose argument cannot come nearer to 1
+than rounding allows.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +20,7 @@ from numpyro_nac.numerics.solve import divide_by_slope, find_zero
 
 
 def quantile(margin: dist.Distribution, loglog_u: Array, *, survival: bool) -> Array:
-    """The x at which ``tail_level`` has this log(-log u), strictly inside the support."""
+    """Return the x at which ``tail_level`` has this log(-log u), strictly inside the support."""
     level = Level.from_loglog(loglog_u)
     above, below = (level, level.complement()) if survival else (level.complement(), level)
     return strictly_inside(_quantile(margin, above, below), *inspection.support_bounds(margin))
@@ -31,6 +35,11 @@ def strictly_inside(x: Array, low: ArrayLike, high: ArrayLike) -> Array:
 
 
 def _quantile(m: dist.Distribution, above: Level, below: Level) -> Array:
+    """Return the x that has P(X > x) = ``above`` and P(X <= x) = ``below``.
+
+    It comes from a closed form where the margin has one, and from a search otherwise. The two
+    levels are complements, and both are passed so that each formula can use the one that it needs.
+    """
     if has_hazards(m):
         return m.time_at(above.loglog)
     if is_custom(m, "log_prob", "cdf", "log_cdf", "log_survival"):
@@ -60,10 +69,12 @@ def _quantile(m: dist.Distribution, above: Level, below: Level) -> Array:
 
 
 def _search(margin: dist.Distribution, log_odds: Array) -> Array:
-    """Newton's method on the log odds, in a coordinate that takes any tail in a few steps.
+    """Find the x at which log(CDF / survival) equals ``log_odds``, by Newton's method.
 
-    z maps the line onto the support, exponentially towards each end. The log odds of a light tail
-    then grow exponentially in z, and arcsinh makes them nearly linear again.
+    The search runs in a coordinate z that maps the real line onto the support, exponentially
+    towards each end. The log odds of a light tail then grow exponentially in z, and arcsinh makes
+    them nearly linear again, so any tail takes only a few steps. The result has implicit
+    derivatives.
     """
     low, high = (jnp.asarray(end, log_odds.dtype) for end in inspection.support_bounds(margin))
     has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
@@ -74,6 +85,7 @@ def _search(margin: dist.Distribution, log_odds: Array) -> Array:
     huge = float(jnp.finfo(log_odds.dtype).max) * eps  # leaves a margin's formulas room to scale it
 
     def value_at(z: Array) -> Array:
+        """Map the search's coordinate z to a point of the support."""
         span = stop - start
         between = jnp.where(z < 0, start + span * lax.logistic(z), stop - span * lax.logistic(-z))
         choices = [between, start + jnp.exp(z), stop - jnp.exp(-z)]
@@ -82,13 +94,14 @@ def _search(margin: dist.Distribution, log_odds: Array) -> Array:
         )
 
     def excess(z: Array) -> Array:
+        """Return the arcsinh of the log odds at z, minus its target. It increases with z."""
         x = value_at(z)
         below = tail_level(margin, x, survival=False)
         # A log CDF below -e^40 is far past any draw, so only its sign matters.
         found = jnp.where(
             below.loglog > 40, -jnp.inf, jnp.arcsinh(below.log - below.log_complement)
         )
-        # Too few digits for a likelihood are still enough for a draw.
+        # Where a user's cdf has too few digits for a likelihood, they are still enough for a draw.
         if "cdf" in own_tails(margin):
             from_cdf = jnp.arcsinh(logit(jnp.clip(margin.cdf(x), 0.0, 1.0)))
             found = jnp.where(jnp.isnan(found), from_cdf, found)
@@ -107,6 +120,7 @@ def _search(margin: dist.Distribution, log_odds: Array) -> Array:
     is_inside = (x > low + jnp.finfo(x.dtype).tiny / eps) & (x < high) & (jnp.abs(x) < huge / 2)
 
     def miss(z: Array) -> Array:
+        """Return the equation to differentiate: ``excess``, or just z for a root at an end."""
         return jnp.where(is_inside, excess(jnp.where(is_inside, z, 0.0)), z)
 
     return value_at(lax.custom_root(miss, root, lambda _, z: z, divide_by_slope))

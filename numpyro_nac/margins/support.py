@@ -1,4 +1,8 @@
-"""The support of a row whose columns may each have other ends."""
+"""NumPyro constraints for a row of cells, whose columns may each have a different support.
+
+NumPyro's own constraints need every column to have the same kind of ends. Those here allow any mix
+of finite and infinite ends, and of continuous and discrete columns.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
@@ -14,7 +18,7 @@ from numpyro_nac.margins.inspection import End, interior_point
 
 
 class Atoms(NamedTuple):
-    """The columns that have point masses."""
+    """Which columns have point masses. Each field has one flag for each column, or one for all."""
 
     are_discrete: tuple[bool, ...]
     have_cure: tuple[bool, ...]
@@ -23,9 +27,10 @@ class Atoms(NamedTuple):
 def column_support(
     low: End, high: End, example: AnyArray | None = None, atoms: Atoms | None = None
 ) -> constraints.Constraint:
-    """NumPyro's own constraint if all columns have the same kind of ends.
+    """Return the elementwise constraint for columns that have these ends and point masses.
 
-    NumPyro puts a point of the support in masked rows. ``example`` is that point, if it matters.
+    It is one of NumPyro's own where one fits. NumPyro fills masked rows with a point of the
+    support, and ``example`` sets that point if the default would not do.
     """
     if atoms is not None:
         return _WithAtoms(low, high, example, atoms)
@@ -42,6 +47,8 @@ def column_support(
 
 
 class _Ends:
+    """The storage of the ends, which ``_Between`` and its transform have in common."""
+
     def __init__(self, low: End, high: End, example: AnyArray | None = None) -> None:
         self.low, self.high, self.example = low, high, example
 
@@ -50,18 +57,23 @@ class _Ends:
 
 
 class _Between(_Ends, constraints.Constraint):
-    """low < x < high, where either end may be infinite."""
+    """The constraint low < x < high, where either end may be infinite in any column."""
 
     def __call__(self, x: Array) -> Mask:
         return (x > self.low) & (x < self.high)
 
     def feasible_like(self, prototype: ArrayLike) -> AnyArray:
+        """Return a point of the support, in the shape of ``prototype``."""
         point = interior_point(self.low, self.high) if self.example is None else self.example
         return point + jnp.zeros(jnp.shape(prototype))
 
 
 class _WithAtoms(constraints.Constraint):
-    """low < x < high; but the whole numbers up to ``high`` if discrete, and inf too if cured."""
+    """The support of a row in which some columns have point masses.
+
+    A continuous column needs low < x < high, and also allows inf if it has a cure. A discrete
+    column allows the integers with low < x <= high.
+    """
 
     def __init__(self, low: End, high: End, example: AnyArray | None, atoms: Atoms) -> None:
         self.low, self.high, self.example, self.atoms = low, high, example, atoms
@@ -77,6 +89,7 @@ class _WithAtoms(constraints.Constraint):
         return (x > self.low) & where(are_discrete, is_integer, is_time)
 
     def feasible_like(self, prototype: ArrayLike) -> AnyArray:
+        """Return a point of the support, which is an integer in each discrete column."""
         point = self.example
         if point is None:
             point = interior_point(self.low, self.high)
@@ -90,6 +103,7 @@ class _WithAtoms(constraints.Constraint):
 
 @transforms.biject_to.register(_WithAtoms)
 def _refuse_latent(_: _WithAtoms) -> NoReturn:
+    """Raise a helpful error when NumPyro tries to make a site with point masses a latent one."""
     raise NotImplementedError(
         "A discrete or Cure margin has point masses, which no continuous latent site can reach. "
         "Observe the site, and mark its unknown cells with missing=; sample_conditional draws them."
@@ -97,7 +111,11 @@ def _refuse_latent(_: _WithAtoms) -> NoReturn:
 
 
 class _BetweenTransform(_Ends, transforms.Transform):
-    """The identity, an exponential or a sigmoid, by which ends are finite."""
+    """The bijection from the real line to ``_Between``, which NumPyro needs for a latent site.
+
+    In each column it is the identity, an exponential or a sigmoid, according to which ends are
+    finite.
+    """
 
     @property
     def codomain(self) -> constraints.Constraint:
@@ -106,6 +124,11 @@ class _BetweenTransform(_Ends, transforms.Transform):
     def _choose(
         self, x: Array, method: Callable[[constraints.Constraint, Array, Array], Array]
     ) -> Any:
+        """Evaluate ``method`` for each of the four kinds of ends, and keep each cell's own result.
+
+        ``method`` gets NumPyro's constraint of that kind, the mask of the cells that have it, and
+        x.
+        """
         has_low, has_high = jnp.isfinite(self.low), jnp.isfinite(self.high)
         low = jnp.where(has_low, self.low, 0.0)
         high = jnp.where(has_high, self.high, low + 1)
@@ -121,14 +144,20 @@ class _BetweenTransform(_Ends, transforms.Transform):
         return self._choose(x, lambda c, ok, x: transforms.biject_to(c)(jnp.where(ok, x, 0.0)))
 
     def _inverse(self, y: Array) -> Array:
+        """Map values inside the ends back to the real line."""
+
         def inverse(constraint: constraints.Constraint, applies: Array, y: Array) -> Array:
+            """Invert one kind of transform, on a harmless value in the cells of other kinds."""
             transform = transforms.biject_to(constraint)
             return transform.inv(jnp.where(applies, y, transform(jnp.zeros_like(y))))
 
         return self._choose(y, inverse)
 
     def log_abs_det_jacobian(self, x: Array, y: Array, intermediates: object = None) -> Array:
+        """Return the log of the transform's absolute derivative at x, for each cell."""
+
         def log_slope(constraint: constraints.Constraint, applies: Array, x: Array) -> Array:
+            """Return the log derivative of one kind of transform, at 0 in other kinds' cells."""
             transform, x = transforms.biject_to(constraint), jnp.where(applies, x, 0.0)
             return transform.log_abs_det_jacobian(x, transform(x))
 

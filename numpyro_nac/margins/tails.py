@@ -1,4 +1,12 @@
-"""A margin's log density, and its tail probabilities with their digits at either end."""
+"""The log density and the tail probabilities of a continuous margin, accurate at both ends.
+
+NumPyro's ``cdf`` rounds to 0 or 1 far into a tail, just where a copula is most sensitive. So this
+module has its own formulas for NumPyro's families, and carries them through transforms, mixtures
+and truncations. A user's class is evaluated by its own methods.
+
+The private functions call the margin ``m``. In all of them, ``survival`` asks for the level of P(X
+> x) in place of P(X <= x), and *log odds* means log(CDF / survival function).
+"""
 
 import math
 from collections.abc import Callable
@@ -19,16 +27,17 @@ from numpyro_nac.margins.inspection import MIXTURES, TRUNCATIONS
 from numpyro_nac.numerics.logspace import Level, log1mexp, log_exprel, log_softplus, softplus
 
 _LOG_2 = math.log(2)
-# A value with the log odds of lying below it, or None for an end that is not truncated.
+# A value together with its log odds, or None for an end that is not truncated.
 _Point = tuple[Array, Array] | None
 _OfMargin = Callable[[dist.Distribution, Array], Array]
 
 
 def tail_level(margin: dist.Distribution, value: ArrayLike, *, survival: bool) -> Level:
-    """P(X > value) if `survival`, else P(X <= value), for values strictly inside the support.
+    """Return P(X > value) if ``survival``, and P(X <= value) otherwise, as a ``Level``.
 
-    A margin that offers only a `cdf` gives NaN where that is within 4e-10 of 0 or 1 (7e-5 in
-    float32), since its tails may then be mostly rounding error.
+    The values must be strictly inside the support. A margin that offers only a ``cdf`` gives NaN
+    where that is within 4e-10 of 0 or 1 (7e-5 in float32), since its tails may then be mostly
+    rounding error.
     """
     x = jnp.asarray(value, jnp.result_type(float))
     shape = jnp.broadcast_shapes(x.shape, margin.batch_shape)
@@ -36,12 +45,17 @@ def tail_level(margin: dist.Distribution, value: ArrayLike, *, survival: bool) -
 
 
 def log_density(margin: dist.Distribution, value: ArrayLike) -> Array:
-    """The margin's log density, for values strictly inside the support."""
+    """Return the margin's log density, for values strictly inside the support."""
     x = jnp.asarray(value, jnp.result_type(float))
     return jnp.broadcast_to(_density(margin, x), jnp.broadcast_shapes(x.shape, margin.batch_shape))
 
 
 def _level(m: dist.Distribution, x: Array, survival: bool) -> Level:
+    """Compute ``tail_level`` before broadcasting, by the most accurate route that the margin has.
+
+    A hazard or the user's own tail methods come first. A wrapper is computed from the distributions
+    inside it, and anything else goes to ``_family_level``.
+    """
     if has_hazards(m):
         level = Level.from_loglog(m.log_hazards(x)[1])
         return level if survival else level.complement()
@@ -56,7 +70,8 @@ def _level(m: dist.Distribution, x: Array, survival: bool) -> Level:
     if "cdf" in own:
         return _from_cdf(m.cdf(x), survival)
     if is_custom(m, "log_prob"):
-        inspection.check_margin(m, "a margin")  # raises: no inherited formula can be trusted
+        # This raises, since no inherited formula can be trusted.
+        inspection.check_margin(m, "a margin")
     if isinstance(m, dist.ExpandedDistribution):
         return _level(m.base_dist, x, survival)
     if isinstance(m, dist.TransformedDistribution):
@@ -73,15 +88,20 @@ def _level(m: dist.Distribution, x: Array, survival: bool) -> Level:
 
 
 def _family_level(m: dist.Distribution, x: Array, survival: bool) -> Level:
+    """Compute the level for one of NumPyro's basic families, or from ``cdf`` for any other."""
+
     def upper(level: Level) -> Level:
+        """Convert the level of the survival function to the side that was asked for."""
         return level if survival else level.complement()
 
     def lower(level: Level) -> Level:
+        """Convert the level of the CDF to the side that was asked for."""
         return level.complement() if survival else level
 
     def symmetric(log_tail: Callable[[Array], Array]) -> Level:
+        """Return the level of a symmetric location-scale family, given its standard log tail."""
         z = (x - m.loc) / m.scale
-        # Not abs, whose derivative at 0 need not agree with the side chosen.
+        # jnp.abs is avoided, since its derivative at 0 need not agree with the side that is chosen.
         return _from_tail(log_tail(jnp.where(z > 0, z, -z)), z > 0, survival)
 
     match m:
@@ -136,6 +156,11 @@ def _family_level(m: dist.Distribution, x: Array, survival: bool) -> Level:
 
 
 def _density(m: dist.Distribution, x: Array) -> Array:
+    """Compute ``log_density`` before broadcasting.
+
+    This replaces NumPyro's ``log_prob`` for the families where that overflows or loses digits, and
+    looks inside wrappers to reach them.
+    """
     if has_hazards(m):
         log_hazard, log_cumulative = m.log_hazards(x)
         return log_hazard - jnp.exp(log_cumulative)
@@ -183,17 +208,21 @@ def _density(m: dist.Distribution, x: Array) -> Array:
 
 
 def _weibull_log_hazard(m: dist.Weibull, x: Array) -> Array:
-    """The log of the cumulative hazard."""
+    """Return the log of a Weibull distribution's cumulative hazard at x."""
     return m.concentration * (jnp.log(x) - jnp.log(m.scale))
 
 
 def _kumaraswamy_base(m: dist.Kumaraswamy, x: Array) -> Level:
-    """The level 1 - x^a."""
+    """Return 1 - x^a as a level. Kumaraswamy's survival function is its b-th power."""
     return Level.from_log_complement(m.concentration1 * jnp.log(x))
 
 
 def _log_power_mass(m: dist.DoublyTruncatedPowerLaw, start: Array, stop: Array) -> Array:
-    """The log of the integral of x^alpha. NumPyro's own has wrong derivatives in its ends."""
+    """Return the log of the integral of x^alpha from ``start`` to ``stop``, for a power law.
+
+    ``start`` may be 0, and ``stop`` may be inf. NumPyro's own formula has wrong derivatives in the
+    ends.
+    """
     power, has_start, has_stop = 1.0 + m.alpha, start > 0, stop < jnp.inf
     start = jnp.where(has_start, start, 1.0)
     stop = jnp.where(has_stop, stop, 2 * start)
@@ -205,6 +234,7 @@ def _log_power_mass(m: dist.DoublyTruncatedPowerLaw, start: Array, stop: Array) 
 
 
 def _half_normal_level(z: Array, survival: bool) -> Level:
+    """Return the level of a standard half-normal distribution at z."""
     is_upper = z > 0.7  # near the median, 0.674, so that the smaller tail is the one computed
     below = jnp.log(erf(jnp.where(is_upper, 0.7, z) / math.sqrt(2)))
     log_tail = jnp.where(is_upper, _LOG_2 + special.normal_log_tail(z), below)
@@ -212,7 +242,10 @@ def _half_normal_level(z: Array, survival: bool) -> Level:
 
 
 def _from_tail(log_tail: Array, is_upper: Array, survival: bool) -> Level:
-    """The level, given the log probability of whichever tail is not close to 1."""
+    """Return the level, given the log probability of whichever tail is not close to 1.
+
+    ``is_upper`` says, for each element, whether that tail is the survival function.
+    """
     is_wanted = is_upper == survival
     other = Level.from_log_complement(log_tail)
     loglog = jnp.where(is_wanted, jnp.log(-log_tail), other.loglog)
@@ -220,32 +253,38 @@ def _from_tail(log_tail: Array, is_upper: Array, survival: bool) -> Level:
 
 
 def _from_probability(tail: Array, is_upper: Array, survival: bool) -> Level:
-    """The level, given the probability of the smaller tail."""
+    """Return the level, given the probability of the smaller tail and whether it is the upper."""
     return Level.from_log(jnp.where(is_upper == survival, jnp.log(tail), jnp.log1p(-tail)))
 
 
 def _from_log_odds(odds: Array, survival: bool) -> Level:
-    """The level, given log(CDF / survival)."""
+    """Return the level, given the log odds log(CDF / survival function)."""
     against = odds if survival else -odds
     return Level(-softplus(against), log_softplus(against))
 
 
 def _from_cdf(cdf: Array, survival: bool) -> Level:
+    """Return the level from a plain CDF, or NaN where it is too near 0 or 1 to have its digits."""
     is_upper = cdf > 0.5
     tail = jnp.where(is_upper, 1 - cdf, cdf)
-    # The lower tail is no safer: many a CDF is written as 1 - exp(-H). With an absolute error
-    # of eps, a tail of eps^0.6 (4e-10) has a relative one of eps^0.4 (5e-7).
+    # The lower tail is no safer than the upper, since many a CDF is written as 1 - exp(-H). With an
+    # absolute error of eps, a tail of eps^0.6 (4e-10) has a relative error of eps^0.4 (5e-7).
     has_digits = tail > float(jnp.finfo(tail.dtype).eps) ** 0.6
     level = _from_probability(jnp.where(has_digits, tail, 0.5), is_upper, survival)
     return Level(*(jnp.where(has_digits, field, jnp.nan) for field in level))
 
 
 def _log_odds(m: dist.Distribution, x: Array) -> Array:
+    """Return log(CDF / survival function) at x, one number that keeps the digits of both tails."""
     level = _level(m, x, True)
     return level.log_complement - level.log
 
 
 def _transformed_level(m: dist.TransformedDistribution, x: Array, survival: bool) -> Level:
+    """Return the level of a monotone transform of a distribution, from that of its base.
+
+    A decreasing transform swaps the two tails. Its direction may be traced, or vary over the batch.
+    """
     sign = inspection.direction(m.transforms)
     for step in reversed(m.transforms):
         x = step.inv(x)
@@ -257,7 +296,10 @@ def _transformed_level(m: dist.TransformedDistribution, x: Array, survival: bool
 def _anywhere(
     function: _OfMargin, m: dist.Distribution, x: Array, below: float, above: float
 ) -> Array:
-    """`function(m, x)` inside the support, and the given constants on either side of it."""
+    """Extend ``function(m, x)`` outside the support, with the constants ``below`` and ``above``.
+
+    A mixture's component or a truncated base needs this, since x may lie outside its own support.
+    """
     low, high = inspection.support_bounds(m)
     inside = lax.stop_gradient(inspection.interior_point(low, high))
     result = function(m, jnp.where((x <= low) | (x >= high), inside, x))
@@ -265,15 +307,20 @@ def _anywhere(
 
 
 def _log_odds_anywhere(m: dist.Distribution, x: Array) -> Array:
+    """Return the log odds at any x: -inf below the support, and inf above it."""
     return _anywhere(_log_odds, m, x, -math.inf, math.inf)
 
 
 def _density_anywhere(m: dist.Distribution, x: Array) -> Array:
+    """Return the log density at any x, which is -inf outside the support."""
     return _anywhere(_density, m, x, -math.inf, -math.inf)
 
 
 def _log_weights(mixture: dist.Distribution) -> Array:
-    """A component may have no weight, as when it pads a column that has fewer components."""
+    """Return the logs of a mixture's weights, with finite gradients even where a weight is 0.
+
+    A weight of 0 is common when a component only pads a column that has fewer of them.
+    """
     mixing = mixture.mixing_distribution
     if isinstance(mixing, dist.CategoricalProbs):
         is_used = mixing.probs > 0
@@ -283,7 +330,7 @@ def _log_weights(mixture: dist.Distribution) -> Array:
 
 
 def _each_component(function: _OfMargin, mixture: dist.Distribution, x: Array) -> Array:
-    """`function(component, x)`, with the components on a last axis."""
+    """Evaluate ``function(component, x)`` for each component of a mixture, along a last axis."""
     if isinstance(mixture, dist.MixtureSameFamily):
         return function(mixture.component_distribution, x[..., None])
     results = [function(part, x) for part in mixture.component_distributions]
@@ -291,11 +338,13 @@ def _each_component(function: _OfMargin, mixture: dist.Distribution, x: Array) -
 
 
 def _locate(m: dist.Distribution, x: ArrayLike) -> _Point:
+    """Pair a value with its log odds under the distribution, as ``_log_mass`` takes its ends."""
     x = jnp.asarray(x, jnp.result_type(float))
     return x, _log_odds_anywhere(m, x)
 
 
 def _truncation_points(m: dist.Distribution) -> list[_Point]:
+    """Return a truncated distribution's two ends, as points of its base. An absent end is None."""
     return [
         _locate(m.base_dist, getattr(m, end)) if hasattr(m, end) else None
         for end in ("low", "high")
@@ -303,13 +352,17 @@ def _truncation_points(m: dist.Distribution) -> list[_Point]:
 
 
 def _log_mass(m: dist.Distribution, start: _Point, stop: _Point) -> Array:
-    """log P(a < X <= b), as F(b) S(a) (1 - odds(a) / odds(b))."""
+    """Return log P(a < X <= b) between two points from ``_locate``, to normalise a truncation.
+
+    It is computed as F(b) S(a) (1 - odds(a) / odds(b)), which does not cancel in either tail. An
+    end of None is unbounded.
+    """
     outer = sum(-softplus(sign * end[1]) for sign, end in ((1, start), (-1, stop)) if end)
     if start is None or stop is None:
         return jnp.asarray(outer)
     (a, odds_a), (b, odds_b) = start, stop
-    # Close odds leave no digits in their ratio, but Simpson's rule is exact if the density is flat.
-    # The thresholds for close and for flat are empirical.
+    # If the two odds are close, their ratio has few digits left. Simpson's rule is then exact to
+    # rounding, provided that the density is nearly flat. Both thresholds are empirical.
     is_close = odds_b - odds_a < 1e-3
     inside = lax.stop_gradient(inspection.interior_point(*inspection.support_bounds(m)))
     left, right = jnp.where(is_close, a, inside), jnp.where(is_close, b, inside)

@@ -1,1 +1,4 @@
-"""Margins on the whole numbers."""
+"""Discrete margins: counts and ordered categories.
+
+``reading`` converts a NumPyro distribution to one of the ``laws``, which compute its probabilities.
+"""

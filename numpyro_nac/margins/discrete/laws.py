@@ -1,6 +1,8 @@
-"""Laws on the whole numbers, with the digits of both tails and of each point's mass.
+"""Distributions on the integers, with accurate logs of both tails and of each value's mass.
 
-Whole numbers are held as floats. A probability of 0 is -inf in logs, with a derivative of 0.
+A ``Law`` is this package's own form of one of NumPyro's discrete distributions. Integers are held
+as floats. A probability of 0 is -inf in logs, and has a derivative of 0. I_x(a, b) stands for the
+CDF of Beta(a, b) at x, and a ``chance`` is a probability of success, held as a ``Pair``.
 """
 
 import math
@@ -17,23 +19,27 @@ from numpyro_nac.margins.tails import tail_level
 from numpyro_nac.numerics.logspace import Level, log1mexp, softplus
 
 Pair = tuple[Array, Array]
-"""The logs of a probability and of its complement."""
+"""The logs of a probability and of its complement, which together keep the digits of both."""
 
 
 class Law(ABC):
-    """A subclass gives its ends, and its tails and masses between them."""
+    """The base class of the discrete distributions.
+
+    A subclass writes ``inner_tails`` and ``log_pmf``, and ``ends`` if its support is not 0, 1, 2,
+    ...
+    """
 
     @property
     def ends(self) -> tuple[ArrayLike, ArrayLike]:
-        """The least and the greatest value."""
+        """The smallest and the largest value of the support."""
         return 0.0, math.inf
 
     @abstractmethod
     def inner_tails(self, k: Array) -> Pair:
-        """``tails`` for a k that is in the support, and below its top."""
+        """Return log P(X <= k) and log P(X > k), for a k in the support that is not its largest."""
 
     def tails(self, k: Array) -> Pair:
-        """log P(X <= k) and log P(X > k)."""
+        """Return log P(X <= k) and log P(X > k) for any integer k, even outside the support."""
         least, most = self.ends
         inner = self.inner_tails(jnp.where((k < least) | (k >= most), least, k))
         return _where_pair(
@@ -42,10 +48,14 @@ class Law(ABC):
 
     @abstractmethod
     def log_pmf(self, k: Array) -> Array:
-        """log P(X = k), for a k in the support."""
+        """Return log P(X = k), for a k in the support."""
 
     def log_mass(self, start: Array, stop: Array) -> Pair:
-        """log P(start < X <= stop), which is F(b) S(a) (1 - odds(a) / odds(b)), and its error."""
+        """Return log P(start < X <= stop), and an estimate of that probability's relative error.
+
+        For the ends a and b it is computed as F(b) S(a) (1 - odds(a) / odds(b)), with odds = F / S,
+        which does not cancel in either tail.
+        """
         (below_a, above_a), (below_b, above_b) = self.tails(start), self.tails(stop)
         outer = below_b + above_a
         log_ratio = jnp.where(outer > -jnp.inf, below_a + above_b - outer, -1.0)
@@ -58,7 +68,7 @@ class Law(ABC):
 
 @dataclass
 class Poisson(Law):
-    """P(X > k) is the lower tail of Gamma(k + 1) at the rate."""
+    """The Poisson distribution. P(X > k) is the CDF of Gamma(k + 1) at the rate."""
 
     rate: Array
 
@@ -74,7 +84,7 @@ class Poisson(Law):
 
 @dataclass
 class Binomial(Law):
-    """P(X > k) = I_p(k + 1, n - k)."""
+    """The number of successes in n = ``count`` trials, for which P(X > k) = I_p(k + 1, n - k)."""
 
     count: Array
     chance: Pair
@@ -95,7 +105,7 @@ class Binomial(Law):
 
 @dataclass
 class NegativeBinomial(Law):
-    """Successes before this many failures: P(X > k) = I_p(k + 1, r)."""
+    """The number of successes before r = ``failures`` failures: P(X > k) = I_p(k + 1, r)."""
 
     failures: Array
     chance: Pair
@@ -111,7 +121,7 @@ class NegativeBinomial(Law):
 
 @dataclass
 class Geometric(Law):
-    """Failures before the first success."""
+    """The number of failures before the first success, for which P(X > k) = (1 - p)^(k + 1)."""
 
     chance: Pair
 
@@ -128,6 +138,8 @@ class Geometric(Law):
 
 @dataclass
 class Uniform(Law):
+    """The uniform distribution on the integers from ``least`` to ``most``, both included."""
+
     least: Array
     most: Array
 
@@ -144,11 +156,14 @@ class Uniform(Law):
 
 
 class Categories(Law):
-    """A law whose every range has a mass with no subtraction."""
+    """A distribution on a few categories, where any range's probability needs no subtraction.
+
+    A subclass writes ``log_between``. The tails and masses all follow from it, and lose no digits.
+    """
 
     @abstractmethod
     def log_between(self, start: Array, stop: Array) -> Array:
-        """log P(start < X <= stop), for start < stop."""
+        """Return log P(start < X <= stop), for start < stop."""
 
     def inner_tails(self, k: Array) -> Pair:
         least, most = self.ends
@@ -164,8 +179,10 @@ class Categories(Law):
 
 @dataclass
 class Table(Categories):
+    """A distribution on 0, 1, 2, ... that is given by a table: a Categorical or a Bernoulli."""
+
     log_probs: Array
-    """The categories are on the last axis."""
+    """Each category's log probability, with the categories on the last axis."""
 
     @property
     def ends(self) -> tuple[ArrayLike, ArrayLike]:
@@ -179,9 +196,9 @@ class Table(Categories):
 
 @dataclass
 class OrderedLogistic(Categories):
-    """P(X <= k) = logistic(cutpoints[k] - predictor).
+    """The proportional odds model, in which P(X <= k) = logistic(cutpoints[k] - predictor).
 
-    A cutpoint of inf rules out the categories above it, and one of -inf those below it.
+    A cutpoint of inf rules out the categories above it, and one of -inf rules out those below it.
     """
 
     predictor: Array
@@ -206,7 +223,11 @@ class OrderedLogistic(Categories):
 
 @dataclass
 class WithZeros(Law):
-    """0 with the gate's chance, and otherwise the base, which a hurdle keeps above 0."""
+    """A zero-inflated or hurdle distribution.
+
+    The value is 0 with the probability ``gate``, and otherwise comes from ``base``. With
+    ``is_hurdle``, the base is conditioned on being above 0.
+    """
 
     gate: Pair
     base: Law
@@ -234,6 +255,11 @@ class WithZeros(Law):
         return self._mixed(False, log_mass), jnp.where(start < 0, jnp.inf, error)
 
     def _mixed(self, has_zero: ArrayLike, of_base: Array) -> Array:
+        """Return an event's log probability, given the log probability ``of_base`` under the base.
+
+        ``has_zero`` says whether the event includes 0, and so gets the gate's probability too. For
+        a hurdle, ``of_base`` must leave out the base's own mass at 0.
+        """
         of_base += self.gate[1]
         if self.is_hurdle:
             of_base -= self.base.tails(jnp.zeros(()))[1]
@@ -243,7 +269,7 @@ class WithZeros(Law):
 
 @dataclass
 class Custom(Law):
-    """A user's class, with tails of its own."""
+    """A user's discrete distribution, evaluated through its own ``log_prob`` and tail methods."""
 
     margin: Distribution
     least: ArrayLike
@@ -262,22 +288,23 @@ class Custom(Law):
 
 
 def positive_or_one(x: Array) -> Array:
-    """``x``, with a harmless 1 where it is not a positive number."""
+    """Return ``x`` where it is positive and finite, and 1 elsewhere, so that its log is finite."""
     return jnp.where((x > 0) & (x < jnp.inf), x, 1.0)
 
 
 def safe_log(p: Array) -> Array:
+    """Return the log of a probability, which at 0 is -inf with a derivative of 0 and not NaN."""
     return jnp.where(p > 0, jnp.log(positive_or_one(p)), -jnp.inf)
 
 
 def safe_logsumexp(logs: Array) -> Array:
-    """The log of the sum over the last axis, whose terms may all be 0."""
+    """Return logsumexp over the last axis, with a finite derivative even if all terms are -inf."""
     is_zero = (logs == -jnp.inf).all(axis=-1)
     return jnp.where(is_zero, -jnp.inf, nn.logsumexp(jnp.where(is_zero[..., None], 0.0, logs), -1))
 
 
 def loglog_of(pair: Pair) -> Array:
-    """log(-log u), which is infinite where u is 0 or 1."""
+    """Return log(-log u) from the pair (log u, log(1 - u)). It is inf at u = 0 and -inf at 1."""
     log_u, log_rest = pair
     is_zero, is_one = log_u == -jnp.inf, log_rest == -jnp.inf
     loglog = Level.from_both(*_where_pair(is_zero | is_one, (-1.0, -1.0), pair)).loglog
@@ -285,19 +312,23 @@ def loglog_of(pair: Pair) -> Array:
 
 
 def _where_pair(condition: Array, special_case: tuple[ArrayLike, ArrayLike], usual: Pair) -> Pair:
+    """Select between two pairs of arrays: ``special_case`` where the condition holds."""
     first, second = (jnp.where(condition, *x) for x in zip(special_case, usual, strict=True))
     return first, second
 
 
 def _with_complement(log_tail: Array, is_first: Array) -> Pair:
+    """Complete a log probability to a ``Pair``, in which it comes first where ``is_first``."""
     other = log1mexp(log_tail)
     return _where_pair(is_first, (log_tail, other), (other, log_tail))
 
 
 def _from_near_end(a: Array, b: Array, point: Pair) -> tuple[Array, Array, Array, Array]:
-    """A beta law and its point from the nearer end, and the log of what the point lost to a floor.
+    """Restate Beta(a, b) at a point so that x <= 1/2, and raise a tiny x to a floor.
 
-    Below that floor the density is exactly a power, so a logit of any size can be carried.
+    The results are the two shape parameters, swapped if the point was mirrored; x; and the log of
+    the true x over the floor, which is 0 unless x was raised. Below the floor the density is
+    exactly a power of x, so the caller can correct for the floor, and handle a logit of any size.
     """
     near, far = _where_pair(point[0] > point[1], (b, a), (a, b))
     log_x = jnp.where(point[0] > point[1], point[1], point[0])
@@ -308,7 +339,7 @@ def _from_near_end(a: Array, b: Array, point: Pair) -> tuple[Array, Array, Array
 
 
 def _beta_tails(a: Array, b: Array, point: Pair) -> Pair:
-    """The logs of I_x(a, b) and of its complement."""
+    """Return the logs of I_x(a, b) and of its complement, at an x that is given as a ``Pair``."""
     near, far, x, lost = _from_near_end(a, b, point)
     log_tail, is_upper = special.beta_log_tail(near, far, x)
     tails = _with_complement(log_tail + near * lost, is_upper == (point[0] > point[1]))
@@ -316,5 +347,6 @@ def _beta_tails(a: Array, b: Array, point: Pair) -> Pair:
 
 
 def _beta_log_density(a: Array, b: Array, point: Pair) -> Array:
+    """Return the log density of Beta(a, b), at an x that is given as a ``Pair``."""
     near, far, x, lost = _from_near_end(a, b, point)
     return special.beta_log_kernel(near, far, x) - jnp.log(x) - jnp.log1p(-x) + (near - 1) * lost

@@ -1,4 +1,8 @@
-"""NumPyro's discrete distributions as laws, read from the parameters that hold the digits."""
+"""Recognise NumPyro's discrete distributions, check them, and convert each to a ``Law``.
+
+A distribution is read from the parameters that the user gave it, such as its logits, because those
+that NumPyro derives from them may have lost digits.
+"""
 
 import copy
 
@@ -22,19 +26,20 @@ _BY_PROBS = (dist.BernoulliProbs, dist.BinomialProbs, dist.GeometricProbs, dist.
 _BY_LOGITS = (dist.BernoulliLogits, dist.BinomialLogits, dist.GeometricLogits)
 _OTHERS = (dist.CategoricalLogits, dist.Poisson, dist.GammaPoisson, dist.DiscreteUniform)
 _WRAPPERS = (dist.ExpandedDistribution, ZeroInflated, HurdleProbs)
-# These are refused for reasons of their own, if they hold a discrete distribution.
+# These wrappers never count as discrete, so that check_margin refuses them with its own message.
 _NEVER = (dist.TransformedDistribution, dist.MaskedDistribution, *inspection.CENSORED)
 
 
 def is_discrete(margin: object) -> bool:
-    """Whether it is a univariate distribution on the whole numbers."""
+    """Return whether the object is a univariate distribution on the integers."""
     if not isinstance(margin, dist.Distribution) or isinstance(margin, _NEVER):
         return False
     if isinstance(margin, _WRAPPERS):
         return is_discrete(margin.base_dist)
     if margin.event_shape or isinstance(margin, inspection.MIXTURES):
         return False
-    declared = type(margin).support  # asked first, since a property may compute its bounds
+    # Ask the class first, since an instance's support may be a property that computes its bounds.
+    declared = type(margin).support
     try:
         return bool(declared.is_discrete)
     except (AttributeError, NotImplementedError):
@@ -45,7 +50,7 @@ def is_discrete(margin: object) -> bool:
 
 
 def check_discrete(margin: dist.Distribution, label: str) -> None:
-    """Raise unless its tails can be found."""
+    """Raise a ``ValueError`` unless this discrete distribution's tails can be computed."""
     if own_tails(margin) and not inherited_tails(margin):
         return
     if is_custom(margin, "log_prob") or not isinstance(
@@ -68,10 +73,11 @@ def check_discrete(margin: dist.Distribution, label: str) -> None:
 
 
 def make_flattenable(m: dist.Distribution) -> dist.Distribution:
-    """The same distribution, in a form that JAX can take apart and put together again.
+    """Return the same distribution, in a form that JAX can flatten and rebuild as a pytree.
 
     The base of NumPyro's ``HurdleNegativeBinomial2`` lists its read-only ``mean`` as a field, so it
-    cannot be an argument of a compiled program. It is replaced by the ``GammaPoisson`` that it is.
+    cannot be an argument of a compiled program. It is replaced with the equivalent
+    ``GammaPoisson``.
     """
     if isinstance(m, _WRAPPERS) and (base := make_flattenable(m.base_dist)) is not m.base_dist:
         m = copy.copy(m)
@@ -82,7 +88,7 @@ def make_flattenable(m: dist.Distribution) -> dist.Distribution:
 
 
 def ends(m: dist.Distribution) -> tuple[End, End]:
-    """The least and the greatest value. They are concrete unless their parameters are traced."""
+    """Return the smallest and largest values, which are concrete unless parameters are traced."""
     if isinstance(m, _WRAPPERS) and not own_tails(m):
         least, most = ends(m.base_dist)
         return least if isinstance(m, dist.ExpandedDistribution) else 0.0, most
@@ -93,7 +99,7 @@ def ends(m: dist.Distribution) -> tuple[End, End]:
 
 
 def is_valid(m: dist.Distribution) -> Array:
-    """For each member of the batch, whether its parameters make a distribution."""
+    """Return, for each member of the batch, whether its parameters make a distribution."""
     match m:
         case dist.ExpandedDistribution():
             return is_valid(m.base_dist)
@@ -123,7 +129,11 @@ def is_valid(m: dist.Distribution) -> Array:
 
 
 def law_of(m: dist.Distribution) -> Law:
-    """Invalid parameters get stand-ins, so that they send no NaN into a gradient."""
+    """Convert a discrete NumPyro distribution to the ``Law`` that computes its probabilities.
+
+    Invalid parameters are replaced with harmless ones, so that they send no NaN into a gradient.
+    ``is_valid`` reports them.
+    """
     if own_tails(m):
         return laws.Custom(m, *ends(m))
     match m:
@@ -164,32 +174,39 @@ def law_of(m: dist.Distribution) -> Law:
 
 
 def _is_positive(x: ArrayLike) -> Array:
+    """Return whether each element is positive and finite."""
     return jnp.greater(x, 0) & jnp.isfinite(x)
 
 
 def _finite_or_one(x: ArrayLike) -> Array:
+    """Convert to floats, with a harmless 1 in place of NaN and infinities."""
     return jnp.where(jnp.isfinite(x), jnp.asarray(x, float), 1.0)
 
 
 def _nan_to_one(x: ArrayLike) -> Array:
+    """Convert to floats, with a harmless 1 in place of NaN. Infinities are kept."""
     return jnp.where(jnp.isnan(x), 1.0, jnp.asarray(x, float))
 
 
 def _table(log_weights: Array) -> laws.Table:
+    """Build the categorical law whose probabilities are proportional to exp(``log_weights``)."""
     return laws.Table(log_weights - _finite_or_one(safe_logsumexp(log_weights))[..., None])
 
 
 def _chance(m: dist.Distribution) -> Pair:
+    """Return log p and log(1 - p) for a distribution's success, from its probs or its logits."""
     return _from_probs(m.probs) if isinstance(m, _BY_PROBS) else _from_logits(m.logits)
 
 
 def _from_logits(logits: ArrayLike) -> Pair:
+    """Return log p and log(1 - p) from logits, which may be infinite."""
     x, is_infinite = _finite_or_one(logits), jnp.isinf(logits)
     log_p = jnp.where(is_infinite, safe_log(jnp.greater(logits, 0)), -softplus(-x))
     return log_p, jnp.where(is_infinite, safe_log(jnp.less(logits, 0)), -softplus(x))
 
 
 def _from_probs(probs: ArrayLike) -> Pair:
+    """Return log p and log(1 - p) from probabilities. One outside [0, 1] is replaced with 1/2."""
     p = jnp.asarray(probs, float)
     p = jnp.where((p >= 0) & (p <= 1), p, 0.5)
     return safe_log(p), jnp.where(p == 1, -jnp.inf, jnp.log1p(-jnp.where(p == 1, 0.0, p)))

@@ -1,4 +1,9 @@
-"""Margins for times: flexible baseline hazards, proportional hazards and cure fractions."""
+"""Margins for times to an event: flexible baseline hazards, proportional hazards and cure.
+
+Throughout, h is the hazard, S the survival function, and H = -log S the cumulative hazard. The
+public classes are in ``baselines``, ``proportional`` and ``cure``. Each defines its hazard, and
+``time_margin`` derives NumPyro's methods from that.
+"""
 
 from numpyro_nac.margins.times.baselines import PiecewiseExponential, SplineHazard
 from numpyro_nac.margins.times.cure import Cure

@@ -1,4 +1,4 @@
-"""The ranges of the parameters of margins for times, and the messages for faults in them."""
+"""Constraints on the parameters of the margins for times, and checks of their constructors."""
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from numpyro_nac.margins.times.cured import cured_level, has_cure
 
 
 class _Share(constraints.ParameterFreeConstraint):
-    """0 <= x < 1."""
+    """The constraint 0 <= x < 1, for the share of a population that is cured."""
 
     def __call__(self, x: AnyArray) -> Mask:
         return (x >= 0) & (x < 1)
@@ -24,7 +24,7 @@ class _Share(constraints.ParameterFreeConstraint):
 
 
 class _Increasing(constraints.ParameterFreeConstraint):
-    """A strictly increasing vector whose first entry is positive."""
+    """The constraint on breaks: a strictly increasing vector whose first entry is positive."""
 
     event_dim, first = 1, 1.0
 
@@ -38,7 +38,7 @@ class _Increasing(constraints.ParameterFreeConstraint):
 
 
 class _IncreasingFromZero(_Increasing):
-    """A strictly increasing vector whose first entry is 0."""
+    """The constraint on knots: a strictly increasing vector whose first entry is 0."""
 
     first = 0.0
 
@@ -48,6 +48,7 @@ POSITIVE_VECTOR = constraints.independent(constraints.positive, 1)
 
 
 def as_vectors(value: ArrayLike, name: str) -> AnyArray:
+    """Convert an argument to a float array with at least one axis, and refuse a single number."""
     array = as_float_array(value, name)
     if not array.ndim:
         raise ValueError(f"{name} must be a vector, but it is one number. Put it in a list.")
@@ -55,7 +56,10 @@ def as_vectors(value: ArrayLike, name: str) -> AnyArray:
 
 
 def refuse_disorder(times: AnyArray, name: str, *, from_zero: bool) -> None:
-    """Raise unless concrete knots or breaks are finite, increase, and start as they should."""
+    """Raise unless concrete knots or breaks are finite and strictly increasing.
+
+    The first must be 0 if ``from_zero``, and positive otherwise. Traced values are not checked.
+    """
     if not is_concrete(times):
         return
     times = np.asarray(times)
@@ -74,16 +78,22 @@ def refuse_disorder(times: AnyArray, name: str, *, from_zero: bool) -> None:
 
 
 def refuse_entries(values: np.ndarray, is_faulty: Mask, name: str, rule: str) -> None:
+    """Raise a ``ValueError`` that shows the first faulty entry, and the ``rule`` that it breaks."""
     if (at := first_index(is_faulty)) is not None:
         place = f"has {values[at]:g} at index {_index(at)}" if at else f"is {values[at]:g}"
         raise ValueError(f"{name} must be {rule}, but it {place}.")
 
 
 def _index(at: tuple[int, ...]) -> str:
+    """Format an array index for a message, without a tuple's brackets if it has one axis."""
     return str(at if len(at) > 1 else at[0])
 
 
 def joint_batch_shape(owner: str, **shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """Broadcast the batch shapes of a margin's arguments, or raise an error that names them.
+
+    ``owner`` is the name of the margin's class, and each keyword is the name of an argument.
+    """
     try:
         return np.broadcast_shapes(*shapes.values())
     except ValueError:
@@ -95,7 +105,10 @@ def joint_batch_shape(owner: str, **shapes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def check_base(base: Distribution, owner: str) -> None:
-    """Raise unless ``base`` is a continuous margin on the positive line."""
+    """Raise unless ``base`` is a continuous margin on the positive line.
+
+    ``owner`` is the name of the class that is being built on it, for the message.
+    """
     label = f"the base of {owner}"
     check_margin(base, label)
     refuse_stale_tails(base, label)

@@ -1,4 +1,4 @@
-"""Baseline hazards of any shape: constant on pieces, or a sum of M-splines."""
+"""Baseline hazards that can take any shape: piecewise constant, or a sum of M-splines."""
 
 from numbers import Integral
 
@@ -14,27 +14,44 @@ from numpyro_nac.margins.times.time_margin import TimeMargin
 
 
 class _Baseline(TimeMargin):
+    """A time whose hazard is a piecewise polynomial. A subclass only has to supply the pieces."""
+
     support = constraints.positive
 
     def _pieces(self) -> Pieces:
+        """Return this margin's hazard, as a polynomial on each piece."""
         raise NotImplementedError
 
     def log_hazards(self, time: Array) -> tuple[Array, Array]:
+        """Return the logs of the hazard and of the cumulative hazard, at positive times."""
         return self._pieces().log_hazards(time)
 
     def time_at(self, log_cumulative: Array) -> Array:
+        """Return the time at which the log of the cumulative hazard reaches this value."""
         return self._pieces().time_at(log_cumulative)
 
 
 class PiecewiseExponential(_Baseline):
-    """A time whose hazard is ``rates[..., j]`` on (``breaks[j - 1]``, ``breaks[j]``].
+    """The distribution of a time whose hazard is constant between given breaks.
 
-    The first piece starts at 0 and the last has no end, so there is one more rate than breaks.
-    Leading axes of both are batch axes.
+    The hazard is ``rates[..., j]`` for ``breaks[j - 1] < t <= breaks[j]``. The first piece starts
+    at 0, and the last has no end. Leading axes of both parameters are batch axes.
 
-    >>> margin = PiecewiseExponential([1.0, 3.0], [0.5, 0.25, 0.1])
-    >>> print(f"{margin.log_survival(4.0):.2f}")
-    -1.10
+    Args:
+        breaks: The times at which the hazard changes, which must be positive and strictly
+            increasing.
+        rates: The positive hazard on each piece. There is one more rate than there are breaks.
+        validate_args: Whether to check the rates and the values, as for any NumPyro distribution.
+
+    Raises:
+        ValueError: If the breaks are out of order, a rate is not positive and finite, or the shapes
+            do not match. Traced values that are invalid give NaN instead.
+
+    Example:
+        >>> import numpyro_nac as nac
+        >>> margin = nac.PiecewiseExponential(breaks=[1.0, 3.0], rates=[0.5, 0.25, 0.1])
+        >>> print(f"{margin.log_survival(4.0):.2f}")
+        -1.10
     """
 
     arg_constraints = {"breaks": arguments.BREAKS, "rates": arguments.POSITIVE_VECTOR}
@@ -58,6 +75,7 @@ class PiecewiseExponential(_Baseline):
         super().__init__(arguments.joint_batch_shape(name, **shapes), validate_args=validate_args)
 
     def _pieces(self) -> Pieces:
+        """Return the rates as polynomials of degree 0, on pieces that start at 0 and each break."""
         xp = array_module(self.breaks)
         starts = xp.concatenate(
             [xp.zeros((*self.breaks.shape[:-1], 1)), keep_concrete(self.breaks)], -1
@@ -66,16 +84,29 @@ class PiecewiseExponential(_Baseline):
 
 
 class SplineHazard(_Baseline):
-    """A time whose hazard is Σ ``weights[..., j]`` M_j(t), for M-splines on ``knots``.
+    """The distribution of a time whose hazard is a smooth curve, a weighted sum of M-splines.
 
-    Each M-spline integrates to 1, so the weights sum to the cumulative hazard at the last knot.
-    The knots start at 0 and include both ends, and there are ``len(knots) + degree - 1`` positive
-    weights. Past the last knot the hazard keeps its value there. Leading axes of both are batch
-    axes.
+    Each M-spline is nonnegative and integrates to 1, so the weights add up to the cumulative hazard
+    at the last knot. Past that knot, the hazard keeps the value that it has there. Leading axes of
+    the knots and of the weights are batch axes.
 
-    >>> margin = SplineHazard([0.0, 2.0, 5.0], [0.1, 0.3, 0.2, 0.2, 0.1])
-    >>> print(f"{margin.log_survival(5.0):.2f}")
-    -0.90
+    Args:
+        knots: Strictly increasing times that start at 0 and include both ends. Quantiles of the
+            event times, ending at the longest follow-up, are a good choice.
+        weights: The positive weight of each M-spline. There are ``len(knots) + degree - 1``.
+        degree: The degree of the splines, where 3 is cubic and 0 is piecewise constant.
+        validate_args: Whether to check the weights and the values, as for any NumPyro distribution.
+
+    Raises:
+        ValueError: If the knots are fewer than two, are out of order or do not start at 0, a weight
+            is not positive and finite, the shapes do not match, or ``degree`` is not a nonnegative
+            integer. Traced values that are invalid give NaN instead.
+
+    Example:
+        >>> import numpyro_nac as nac
+        >>> margin = nac.SplineHazard(knots=[0.0, 2.0, 5.0], weights=[0.1, 0.3, 0.2, 0.2, 0.1])
+        >>> print(f"{margin.log_survival(5.0):.2f}")
+        -0.90
     """
 
     arg_constraints = {"knots": arguments.KNOTS, "weights": arguments.POSITIVE_VECTOR}
@@ -111,4 +142,5 @@ class SplineHazard(_Baseline):
         super().__init__(arguments.joint_batch_shape(name, **shapes), validate_args=validate_args)
 
     def _pieces(self) -> Pieces:
+        """Return the weighted sum of M-splines, as one polynomial between each two knots."""
         return Pieces.from_m_splines(self.knots, jnp.asarray(self.weights, float), self.degree)

@@ -1,4 +1,8 @@
-"""A share of the population that never has the event."""
+"""The mixture cure model, in which a share of the population never has the event.
+
+In this module h, H and S are the hazard, cumulative hazard and survival function of the whole
+population, and the suffix ``_base`` marks those of the people who are not cured.
+"""
 
 import math
 
@@ -15,16 +19,31 @@ from numpyro_nac.numerics.logspace import Level
 
 
 class Cure(TimeMargin):
-    """A time that is inf with probability ``share``, and otherwise comes from ``base``.
+    """The distribution of a time that is inf with probability ``share``, or else from ``base``.
 
-    So S(t) = share + (1 - share) S_base(t), for 0 <= share < 1. A cured draw is inf, and so is
-    ``icdf`` above 1 - share. ``log_prob(inf)`` is log(share), and ``cdf(inf)`` is 1. It has no
-    ``rsample``.
+    Its survival function is ``S(t) = share + (1 - share) S_base(t)``, which levels off at
+    ``share``. A cured draw is inf, and so is ``icdf`` above ``1 - share``. ``log_prob(inf)`` is
+    ``log(share)``, and ``cdf(inf)`` is 1. It has no ``rsample``.
 
-    >>> from numpyro.distributions import Weibull
-    >>> margin = Cure(Weibull(1.0, 2.0), 0.3)
-    >>> print(f"{margin.cdf(50.0):.2f} {margin.icdf(0.8)}")
-    0.70 inf
+    Args:
+        base: The distribution of the time among those who are not cured. It may be any continuous
+            margin on the positive line.
+        share: The probability of being cured, with 0 <= share < 1. It broadcasts against the batch
+            shape of ``base``.
+        validate_args: Whether to check the share and the values, as for any NumPyro distribution.
+
+    Raises:
+        TypeError: If ``base`` is not a NumPyro distribution.
+        ValueError: If ``base`` is not a continuous margin on the positive line, ``share`` is out of
+            range, or their shapes do not broadcast. A traced share that is invalid gives NaN
+            instead.
+
+    Example:
+        >>> import numpyro.distributions as dist
+        >>> import numpyro_nac as nac
+        >>> margin = nac.Cure(dist.Weibull(1.0, 2.0), share=0.3)
+        >>> print(f"{margin.cdf(50.0):.2f} {margin.icdf(0.8)}")
+        0.70 inf
     """
 
     arg_constraints = {"share": arguments.SHARE}
@@ -43,19 +62,22 @@ class Cure(TimeMargin):
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)
     def support(self) -> constraints.Constraint:
+        """The times from the lower end of the base's support to inf."""
         return support_between(support_bounds(self.base)[0], math.inf)
 
     @property
     def bases(self) -> list[Distribution]:
+        """A list that holds just ``base``."""
         return [self.base]
 
     def log_hazards(self, time: Array) -> tuple[Array, Array]:
+        """Return log h and log H for the whole population, from those of the base."""
         share = jnp.asarray(self.share, float)
         time, _, is_over = hazards.inside_support(self.base, time)  # the base may end before inf
         log_hazard, log_base = hazards.log_hazards(self.base, time)
         log_base = jnp.where(is_over, jnp.inf, log_base)
-        # Below the first bound H is proportional to the base's. Above the second it is constant,
-        # or else, with no cure, equal to the base's.
+        # While log H_base is below `least`, H is proportional to H_base. Above `most`, H is
+        # constant, or equal to H_base if the share is 0. So H_base can be clipped to that range.
         least, most = _log_negligible(share), cured.log_largest(share)
         is_early, is_late = log_base < least, log_base > most
         clipped = jnp.where(is_early, least, jnp.where(is_late, most, log_base))
@@ -68,6 +90,7 @@ class Cure(TimeMargin):
         return jnp.where(is_spent, -jnp.inf, log_hazard), jnp.log(cumulative) + excess
 
     def time_at(self, log_cumulative: Array) -> Array:
+        """Return the time at which log H reaches this value, or inf if it never does."""
         share = jnp.asarray(self.share, float)
         least, most = _log_negligible(share), math.log(_log_reciprocal_of_tiny(share))
         clipped = jnp.where(log_cumulative < least, least, jnp.minimum(log_cumulative, most))
@@ -80,11 +103,13 @@ class Cure(TimeMargin):
         return jnp.where(is_cured, jnp.inf, time)
 
     def icdf_unchecked(self, q: Array) -> Array:
+        """Return the base's quantile at q / (1 - share), or inf if q is above 1 - share."""
         rest = 1 - jnp.asarray(self.share, float)
         time = hazards.inverse_cdf(self.base, jnp.where(q >= rest, 1.0, q / rest))
         return jnp.where(q > 1, jnp.nan, jnp.where(q > rest, jnp.inf, time))
 
     def cured_level(self) -> Level:
+        """Return the probability of being cured, including any cure within the base."""
         share, base = jnp.asarray(self.share, float), cured.cured_level(self.base)
         is_zero, log_rest = share == 0, jnp.log1p(-share)
         log_share = jnp.log(jnp.where(is_zero, 1.0, share))
@@ -98,22 +123,32 @@ class Cure(TimeMargin):
         return cured.level_unless_zero(is_zero, log_share, log_rest)
 
     def log_mass_between(self, start: Array, stop: Array) -> tuple[Array, Array]:
+        """Return log P(start < X <= stop) and its error, as 1 - share times the base's mass."""
         log_mass, error = cured.log_mass_between(self.base, start, stop)
         return log_mass + jnp.log1p(-jnp.asarray(self.share, float)), error
 
 
 def _log_negligible(x: Array) -> float:
-    """log(eps^2): an H that is nothing beside 1, even times the odds of any share below 1."""
+    """Return log(eps^2) for the precision of ``x``, below which a log H counts as negligible.
+
+    Such an H is nothing beside 1, even when it is multiplied by the odds of any share below 1.
+    """
     return 2 * math.log(jnp.finfo(x.dtype).eps)
 
 
 def _log_reciprocal_of_tiny(x: Array) -> float:
-    """The largest H whose S is still a normal float, as every positive share is."""
+    """Return the largest H for which S = e^-H is still a normal float in the precision of ``x``.
+
+    Every positive share is a normal float, so a margin with a cure never has a larger H.
+    """
     return -math.log(jnp.finfo(x.dtype).tiny)
 
 
 def _cumulative_hazard(share: Array, base: Array) -> Array:
-    """-log(share + (1 - share) e^-base). The share stays out of logs, for its derivative at 0."""
+    """Return the population's H = -log(share + (1 - share) e^-base), where ``base`` is H_base.
+
+    The result is not computed through log(share), so that it has a derivative at a share of 0.
+    """
     cdf = (1 - share) * one_minus_exp(base)
     is_low = cdf < 0.5
     shift = lax.stop_gradient(jnp.minimum(-jnp.log(share), base))

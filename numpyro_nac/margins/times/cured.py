@@ -1,4 +1,10 @@
-"""A margin's mass at inf, at whatever depth its ``Cure`` lies, and the plateau before it."""
+"""The cured share of any margin, however deeply a ``Cure`` is wrapped inside it.
+
+A margin with a cure has a point mass at inf. Its survival function S levels off to a *plateau* at
+that height, where a difference of two values of S has no digits left. So this module also computes
+the probability of a range from the distribution beneath the cure. H = -log S is the cumulative
+hazard.
+"""
 
 import math
 
@@ -16,12 +22,16 @@ from numpyro_nac.numerics.logspace import Level, log1mexp
 
 
 def has_cure(margin: dist.Distribution) -> bool:
-    """Whether there is a ``Cure`` in it, whatever its share."""
+    """Return whether there is a ``Cure`` anywhere in the margin, even one with a share of 0."""
     return any(isinstance(part, HazardMargin) and part.adds_cure for part in parts(margin))
 
 
 def cured_level(margin: dist.Distribution) -> Level | None:
-    """P(X = inf), or None if the margin has no cure. For a share of 0 it is (-inf, inf)."""
+    """Return P(X = inf) as a ``Level``, or None if the margin has no cure.
+
+    For a share of 0, the level's fields are (-inf, inf). This raises a ``ValueError`` if the cure
+    is inside a wrapper that moves the point mass, or whose effect on it is not known.
+    """
     if not has_cure(margin):
         return None
     if isinstance(margin, HazardMargin):
@@ -44,12 +54,17 @@ def cured_level(margin: dist.Distribution) -> Level | None:
 
 
 def level_unless_zero(is_zero: Array, log_share: Array, log_rest: Array) -> Level:
-    """The level of a share, from logs that are read only where it is not 0."""
+    """Build the ``Level`` of a cured share from log(share) and log(1 - share).
+
+    Where ``is_zero``, the two logs are ignored and the level is exactly 0, with no NaN in its
+    derivative.
+    """
     level = Level.from_both(jnp.where(is_zero, -1.0, log_share), jnp.where(is_zero, -1.0, log_rest))
     return Level(jnp.where(is_zero, -jnp.inf, level.log), jnp.where(is_zero, jnp.inf, level.loglog))
 
 
 def _mixed_level(mixture: dist.Distribution) -> Level:
+    """Return the cured share of a NumPyro mixture, the weighted mean of its components' shares."""
     if isinstance(mixture, dist.MixtureSameFamily):
         log_shares = _log_share(mixture.component_distribution)
     else:
@@ -62,14 +77,16 @@ def _mixed_level(mixture: dist.Distribution) -> Level:
 
 
 def _log_share(margin: dist.Distribution) -> Array:
+    """Return the log of a margin's cured share, which is -inf if it has no cure."""
     level = cured_level(margin)
     return jnp.full((), -jnp.inf) if level is None else level.log
 
 
 def log_mass_between(margin: dist.Distribution, start: Array, stop: Array) -> tuple[Array, Array]:
-    """log P(start < X <= stop) for finite ends, and its relative error.
+    """Return log P(start < X <= stop) for finite ends, and that probability's relative error.
 
-    On a cure's plateau both ends have nearly the same S, so the difference is taken in the base.
+    On a cure's plateau both ends have nearly the same S. So this unwraps the margin down to the
+    distribution beneath the cure, and takes the difference there.
     """
     if not has_cure(margin):
         return _log_difference(margin, start, stop)
@@ -92,12 +109,18 @@ def log_mass_between(margin: dist.Distribution, start: Array, stop: Array) -> tu
 
 
 def log_largest(x: Array) -> float:
-    """A log that leaves its exponential, and a few sums of such, finite in this precision."""
+    """Return a cap on logs, such that a few of their exponentials sum without overflow.
+
+    ``x`` is used only for its precision.
+    """
     return math.log(jnp.finfo(x.dtype).max) - 4
 
 
 def finite_log_cumulative(margin: dist.Distribution, time: Array) -> Array:
-    """log H at any time. Where S is 0 or 1 it is a finite constant that gives the same S."""
+    """Return log H at any time, even outside the support, and always as a finite number.
+
+    Where S is 0 or 1, the result is a constant so large or so small that it gives the same S.
+    """
     low, high = support_bounds(margin)
     inside = lax.stop_gradient(interior_point(low, high))
     safe = jnp.where((time <= low) | (time >= high), inside, time)
@@ -109,12 +132,13 @@ def finite_log_cumulative(margin: dist.Distribution, time: Array) -> Array:
 
 
 def log_mass_from(log_cumulative: Array, log_increment: Array) -> Array:
-    """log(S(a) - S(b)), given log H(a) and log(H(b) - H(a))."""
+    """Return log(S(a) - S(b)), given log H(a) and log(H(b) - H(a))."""
     capped = jnp.minimum(log_increment, log_largest(log_increment))
     return Level.from_loglog(capped).log_complement - jnp.exp(log_cumulative)
 
 
 def _log_difference(margin: dist.Distribution, start: Array, stop: Array) -> tuple[Array, Array]:
+    """Return log(S(start) - S(stop)) and its relative error, for a margin that has no cure."""
     first, last = (finite_log_cumulative(margin, end) for end in (start, stop))
     top = log_largest(first)
     is_empty, is_ordered = (first >= top) | (last <= -math.exp(top)), first < last

@@ -1,4 +1,8 @@
-"""The hazard of any continuous margin, and the inverse of its cumulative hazard."""
+"""The hazard h and the cumulative hazard H of any continuous margin, and their inverses.
+
+``ProportionalHazards`` and ``Cure`` use these to treat their base alike, whether it is one of
+NumPyro's distributions, a user's, or another margin for times.
+"""
 
 import jax.numpy as jnp
 import numpyro.distributions as dist
@@ -14,13 +18,14 @@ from numpyro_nac.numerics.logspace import Level
 
 
 def log_hazards(margin: dist.Distribution, time: Array) -> tuple[Array, Array]:
-    """log h and log H, for times strictly inside the support."""
+    """Return log h and log H, for times strictly inside the support."""
     if has_hazards(margin):
         return margin.log_hazards(time)
     if isinstance(margin, dist.ExpandedDistribution):
         return log_hazards(margin.base_dist, time)
     level = tail_level(margin, time, survival=True)
-    # The general form, log f + H, has an error of eps * H, and in these three H grows quickly.
+    # The general formula, log h = log f + H, has an error of eps * H. In these three families H
+    # grows quickly, so they get closed forms.
     if not is_custom(margin, "log_prob", *TAIL_METHODS):
         match margin:
             case dist.Weibull():
@@ -34,7 +39,7 @@ def log_hazards(margin: dist.Distribution, time: Array) -> tuple[Array, Array]:
 
 
 def time_at(margin: dist.Distribution, log_cumulative: Array) -> Array:
-    """The time at which log H reaches this finite value, or inf if it never does."""
+    """Return the time at which log H reaches this finite value, or inf if it never does."""
     if has_hazards(margin):
         return margin.time_at(log_cumulative)
     if isinstance(margin, dist.ExpandedDistribution):
@@ -48,7 +53,10 @@ def time_at(margin: dist.Distribution, log_cumulative: Array) -> Array:
 
 
 def _invert(margin: dist.Distribution, log_cumulative: Array) -> Array:
-    """The quantile, with implicit derivatives, since it may come from a search."""
+    """Return the time at which log H has this value, for a margin that is not given by its hazard.
+
+    The quantile may come from a search, so its derivatives are found implicitly.
+    """
     shape = jnp.broadcast_shapes(log_cumulative.shape, margin.batch_shape)
     target = jnp.broadcast_to(log_cumulative, shape)
     return lax.custom_root(
@@ -60,7 +68,11 @@ def _invert(margin: dist.Distribution, log_cumulative: Array) -> Array:
 
 
 def inside_support(margin: dist.Distribution, time: Array) -> tuple[Array, Array, Array]:
-    """The time with a stand-in where it is not strictly inside, and if it is below or above."""
+    """Replace each time that is not strictly inside the support with one that is.
+
+    The other two results are masks of the replaced times: those at or below the lower end, and
+    those at or above the upper end.
+    """
     low, high = support_bounds(margin)
     is_below, is_above = time <= low, time >= high
     inside = lax.stop_gradient(interior_point(low, high))
@@ -68,7 +80,7 @@ def inside_support(margin: dist.Distribution, time: Array) -> tuple[Array, Array
 
 
 def inverse_cdf(margin: dist.Distribution, q: Array) -> Array:
-    """The quantile, which is an end of the support at 0 and at 1, and NaN beyond them."""
+    """Return the quantile at the probability q: an end of the support at 0 or 1, and NaN beyond."""
     low, high = support_bounds(margin)
     is_inside = (q > 0) & (q < 1)
     level = Level.from_log(jnp.log1p(-jnp.where(is_inside, q, 0.5)))

@@ -1,4 +1,4 @@
-"""Covariates that multiply a hazard."""
+"""The proportional hazards model, in which covariates multiply a baseline hazard."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,15 +13,31 @@ from numpyro_nac.numerics.logspace import Level, log_softplus
 
 
 class ProportionalHazards(TimeMargin):
-    """A time whose hazard is that of ``base`` times exp(``log_ratio``).
+    """The distribution of a time whose hazard is that of ``base`` times ``exp(log_ratio)``.
 
-    So S(t) = S_base(t)^exp(log_ratio). ``base`` is any continuous margin on the positive line. If
-    it has a cure, the cured share is raised to that power too.
+    Its survival function is that of ``base`` raised to the power ``exp(log_ratio)``. If the base
+    has a cure, the cured share is raised to that power too.
 
-    >>> from numpyro.distributions import Weibull
-    >>> margin = ProportionalHazards(Weibull(1.0, 2.0), jnp.log(0.5))
-    >>> print(f"{margin.log_survival(3.0):.2f}")
-    -4.50
+    Args:
+        base: The baseline distribution, which may be any continuous margin on the positive line.
+        log_ratio: The log hazard ratio, such as ``x @ beta``. It broadcasts against the batch shape
+            of ``base``. The last axis is for columns, so give one value for each row the shape
+            ``(rows, 1)``.
+        validate_args: Whether to check the ratio and the values, as for any NumPyro distribution.
+
+    Raises:
+        TypeError: If ``base`` is not a NumPyro distribution.
+        ValueError: If ``base`` is not a continuous margin on the positive line, ``log_ratio`` is
+            not finite, or their shapes do not broadcast. A traced ratio that is invalid gives NaN
+            instead.
+
+    Example:
+        >>> import numpy as np
+        >>> import numpyro.distributions as dist
+        >>> import numpyro_nac as nac
+        >>> margin = nac.ProportionalHazards(dist.Weibull(1.0, 2.0), np.log(0.5))
+        >>> print(f"{margin.log_survival(3.0):.2f}")
+        -4.50
     """
 
     arg_constraints = {"log_ratio": constraints.real}
@@ -42,21 +58,26 @@ class ProportionalHazards(TimeMargin):
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)
     def support(self) -> constraints.Constraint:
+        """The same range of times as the base has."""
         return support_between(*support_bounds(self.base))
 
     @property
     def bases(self) -> list[Distribution]:
+        """A list that holds just ``base``."""
         return [self.base]
 
     def log_hazards(self, time: Array) -> tuple[Array, Array]:
+        """Return the base's log hazard and log cumulative hazard, each plus ``log_ratio``."""
         log_hazard, log_cumulative = hazards.log_hazards(self.base, time)
         log_ratio = jnp.asarray(self.log_ratio, float)
         return log_hazard + log_ratio, log_cumulative + log_ratio
 
     def time_at(self, log_cumulative: Array) -> Array:
+        """Return the time at which the log of the cumulative hazard reaches this value."""
         return hazards.time_at(self.base, log_cumulative - self.log_ratio)
 
     def cured_level(self) -> Level:
+        """Return the base's cured share, raised to the power exp(``log_ratio``)."""
         base = cured.cured_level(self.base)
         if base is None:
             return super().cured_level()
@@ -65,8 +86,9 @@ class ProportionalHazards(TimeMargin):
         return Level(jnp.where(is_zero, -jnp.inf, -jnp.exp(loglog)), base.loglog + self.log_ratio)
 
     def log_mass_between(self, start: Array, stop: Array) -> tuple[Array, Array]:
+        """Return log P(start < X <= stop) and its error, from the same range's mass in the base."""
         log_mass, error = cured.log_mass_between(self.base, start, stop)
         first, last = (cured.finite_log_cumulative(self.base, end) for end in (start, stop))
-        # H(b) - H(a) = log(1 + mass / S(b)), in the base.
+        # In the base, the cumulative hazard over the range is H(b) - H(a) = log(1 + mass / S(b)).
         log_increment = log_softplus(log_mass + jnp.exp(last))
         return cured.log_mass_from(first + self.log_ratio, log_increment + self.log_ratio), error
