@@ -1,19 +1,22 @@
-"""Figures of a fitted model. Drawing one needs matplotlib; importing this does not.
+"""Figures that show a fitted model, and check it against its data.
 
-Each is called as ``plot(fit, *model_args, ax=None, **model_kwargs)``, and returns its axes. The
-tree, the data and the masks are read from the model's observed ``NestedArchimedean`` or
-``Mixture``. The numbers that they draw are computed in ``numpyro_nac.fit``.
+Three plots show what was fitted:
 
-Args:
-    fit: An ``MCMC`` that has run, ``(svi, result)``, a result of ``fit_mle``, or ``(model, draws)``
-        with ArviZ data or with the draws by site name, on one leading axis.
-    *model_args: The model's arguments: those that it was fitted with, or other rows. A result of
-        ``fit_mle`` remembers its own, so it needs none.
-    ax: The matplotlib axes to draw on; by default, those of a new figure.
-    site: The name of the observed site, if the model has several.
-    num_samples: How many posterior draws to use.
-    rng_key: The key for whatever is random; a fixed one by default.
-    **model_kwargs: The model's keyword arguments.
+- ``tree`` draws each node's Kendall's tau.
+- ``generator`` draws the shape of each node's generator.
+- ``patient`` draws one row's survival curves, given its history.
+
+Four compare the fit with the data:
+
+- ``kaplan_meier`` checks the margins.
+- ``tau`` checks the strength of dependence in each pair of columns.
+- ``landmark_tau`` checks the family.
+- ``residuals`` checks the Rosenblatt residuals against independent uniforms.
+
+Each is called as ``plot(fit)``, and returns its matplotlib axes. It reads the tree, the data and
+the masks from the model's observed ``NestedArchimedean`` or ``Mixture``. A fit that does not
+remember its call, such as an ``MCMC``, must be followed by the model's arguments. Drawing needs
+matplotlib, but importing this package does not. docs/plots.md explains how to read the figures.
 """
 
 from numpyro_nac.plots.generator_plot import generator

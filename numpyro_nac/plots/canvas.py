@@ -1,4 +1,7 @@
-"""What the figures share: axes, colours, names and legends."""
+"""Helpers that give all the figures the same axes, colours, labels and legends.
+
+matplotlib is optional, so it is imported only inside the functions that use it.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,10 @@ OUTLINE: dict[str, Any] = {"facecolor": "none", "linestyle": "--", "linewidth": 
 
 
 def require_matplotlib(ax: object) -> None:
-    """Fail before any work is done."""
+    """Raise an error if matplotlib is not installed, or if ``ax`` is neither an Axes nor None.
+
+    Each plot calls this first, so that it fails before its slow computation.
+    """
     try:
         from matplotlib.axes import Axes
     except ImportError as error:
@@ -33,6 +39,7 @@ def require_matplotlib(ax: object) -> None:
 
 
 def axes(ax: Axes | None, width: float = 7.5, height: float = 4.4) -> Axes:
+    """Return the user's axes, or those of a new figure of this size in inches if ``ax`` is None."""
     if ax is not None:
         return ax
     import matplotlib.pyplot as plt
@@ -41,14 +48,14 @@ def axes(ax: Axes | None, width: float = 7.5, height: float = 4.4) -> Axes:
 
 
 def colour(index: int) -> tuple[float, float, float, float]:
-    """The usual ten colours, then their paler partners."""
+    """Return the colour of the curve with this number: the usual ten, then their paler partners."""
     from matplotlib import colormaps
 
     return colormaps["tab20"](2 * (index % 10) + index // 10 % 2)
 
 
 def legend(ax: Axes, title: str | None = None) -> Legend:
-    """Inside the axes if it is short, and beside them if it would cover the data."""
+    """Add a legend to the axes, and return it. A long one goes outside, to spare the data."""
     style: dict[str, Any] = {}
     if len(ax.get_legend_handles_labels()[0]) > 5:
         style = {"loc": "upper left", "bbox_to_anchor": (1.0, 1.0), "frameon": False}
@@ -56,18 +63,22 @@ def legend(ax: Axes, title: str | None = None) -> Legend:
 
 
 def weights_note(kinds: Collection[str]) -> str:
-    """Return a line for an axis's label, which says what the bands take the weights to be."""
+    """Return a line for an axis label, which says what the bands take the row weights to mean.
+
+    ``kinds`` holds the meanings for which bands were drawn. For counts alone the line is empty.
+    """
     if len(kinds) > 1:
         return "\n(solid for counts, dashed for sampling weights)"
     return "\n(for sampling weights)" if "sampling" in kinds else ""
 
 
 def node_labels(components: Sequence[NestedArchimedean]) -> list[str]:
-    """The nodes' names; in a mixture, those of each component in turn, after its index."""
+    """Return a label for each node: its name, after its component's number in a mixture."""
     if len(components) == 1:
         return list(components[0].tree.node_names)
     return [f"{i}: {name}" for i, one in enumerate(components) for name in one.tree.node_names]
 
 
 def value_label(components: Sequence[NestedArchimedean]) -> str:
+    """Return the data axis's label: "time" if all columns have ``survival``, else "value"."""
     return "time" if all(np.all(one.survival) for one in components) else "value"

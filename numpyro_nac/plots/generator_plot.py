@@ -1,4 +1,4 @@
-"""A generator's shape, in a form that does not depend on the scale of its argument."""
+"""The plot of a fitted generator's shape, in a form that does not depend on the scale of t."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from numpyro_nac.checks.dependence import node_lambdas
 from numpyro_nac.inference.reading.entry_points import takes_fit
 from numpyro_nac.inference.reading.joints import FittedJoint
 from numpyro_nac.inference.reading.reader import Fit
-from numpyro_nac.plots import canvas as _canvas
+from numpyro_nac.plots import canvas
 from numpyro_nac.tree import suggest_name
 
 if TYPE_CHECKING:
@@ -35,36 +35,75 @@ def generator(
     rng_key: Array | None = None,
     **model_kwargs: Any,
 ) -> Axes:
-    """Draw lambda(u) = t psi'(t) at psi(t) = u, with a 95% band; its mean, if it varies by row.
+    """Draw the shape of each node's fitted generator, with a 95% posterior band.
 
-    psi(t) and psi(ct) are the same copula, so two psi cannot be compared; two lambda can.
-    Independence is u log u, and perfect dependence is 0. Draw on one ``ax`` to compare fits.
+    Use it to see where in the distribution the dependence lies, or to compare families by drawing
+    several fits on one ``ax``.
+
+    The generators psi(t) and psi(ct) give the same copula, so psi itself cannot be compared between
+    fits. The plot shows lambda(u) = t psi'(t) at psi(t) = u, which does not depend on c. It is u
+    log u under independence, and 0 under perfect dependence. If the generator varies by row, the
+    curve is the mean over the rows.
 
     Args:
-        node: The name of the one node to draw; by default, all are drawn. Of a mixture, it is
+        fit: A result of ``fit_nuts``, ``fit_svi`` or ``fit_mle``, an ``MCMC`` that has run,
+            ``(svi, result)``, or ``(model, draws)``.
+        *model_args: The model's positional arguments. A fit that remembers its call needs none,
+            unless you want the plot for other rows.
+        node: The name of one node to draw. By default all are drawn. In a mixture, the node is
             drawn for each component that has it.
         label: A name for this fit in the legend.
+        ax: The matplotlib axes to draw on. By default a new figure is made.
+        site: The name of the observed site, if the model has several.
+        num_samples: The most posterior draws to use, evenly spaced over the chains.
+        rng_key: The key for whatever is random. By default it is fixed.
+        **model_kwargs: The model's keyword arguments.
 
-    The other arguments are in ``help(nac.plots)``.
+    Returns:
+        The axes.
+
+    Raises:
+        ImportError: If matplotlib is not installed.
+        ValueError: If the tree has no node of that name.
+
+    Example:
+        >>> import matplotlib.pyplot as plt
+        >>> import numpyro
+        >>> import numpyro.distributions as dist
+        >>> import numpyro_nac as nac
+        >>> eyes = nac.datasets.retinopathy()
+        >>> pair = nac.Tree(eyes.columns, columns=eyes.columns)
+        >>> def model():
+        ...     clayton = nac.Clayton(numpyro.sample("theta", dist.Exponential(1.0)))
+        ...     margins = [dist.Weibull(180.0, 0.8), dist.Weibull(70.0, 0.8)]
+        ...     joint = nac.NestedArchimedean(
+        ...         pair, clayton, margins, survival=True, right_censored=~eyes.event
+        ...     )
+        ...     numpyro.sample("time", joint, obs=eyes.time)
+        >>> fit = model, {"theta": [0.8, 0.9, 1.0]}  # or a result of nac.fit_nuts
+        >>> ax = nac.plots.generator(fit, label="Clayton")
+        >>> ax.get_legend_handles_labels()[1]
+        ['independence', 'Clayton']
+        >>> plt.close(ax.figure)
     """
-    _canvas.require_matplotlib(ax)
+    canvas.require_matplotlib(ax)
     fitted = FittedJoint(fit, model_args, model_kwargs, site, num_samples, rng_key, "joint")
     names = [name for one in fitted.components for name in one.tree.node_names]
     if node is not None and node not in names:
         raise ValueError(f"The tree has no node named {node!r}. {suggest_name(node, names)}")
     mean, (low, high) = node_lambdas(fitted, _LEVELS)
 
-    ax = _canvas.axes(ax)
+    ax = canvas.axes(ax)
     if not any(line.get_label() == "independence" for line in ax.lines):
         independence = _LEVELS * np.log(np.where(_LEVELS > 0, _LEVELS, 1.0))
-        ax.plot(_LEVELS, independence, "--", color=_canvas.GREY, label="independence")
-    labels = _canvas.node_labels(fitted.components)
+        ax.plot(_LEVELS, independence, "--", color=canvas.GREY, label="independence")
+    labels = canvas.node_labels(fitted.components)
     shown = [index for index, name in enumerate(names) if node in (None, name)]
     for index in shown:
-        name, colour = labels[index], _canvas.colour(len(ax.lines) - 1)
+        name, colour = labels[index], canvas.colour(len(ax.lines) - 1)
         text = name if label is None else label if len(shown) == 1 else f"{label}: {name}"
         if len(shown) > _MOST_NAMED and index:
-            text, colour = "other nodes" if index == 1 else "_" + text, _canvas.colour(11)
+            text, colour = "other nodes" if index == 1 else "_" + text, canvas.colour(11)
         ax.plot(_LEVELS, mean[:, index], color=colour, label=text)
         if fitted.num_draws > 1:
             band = low[:, index], high[:, index]
@@ -77,5 +116,5 @@ def generator(
     ax.set(ylabel="λ(u)  (higher is more dependent)", xlim=(0, 1), ylim=(_BOTTOM, 0))
     if (deepest := low.min()) < _BOTTOM:  # negative dependence
         ax.set_ylim(bottom=1.05 * deepest)
-    _canvas.legend(ax)
+    canvas.legend(ax)
     return ax

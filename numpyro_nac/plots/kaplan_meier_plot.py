@@ -1,4 +1,4 @@
-"""Each column's Kaplan-Meier curve, over the band of those of tables simulated from the fit."""
+"""The check of a fit's margins: the data's Kaplan-Meier curves over their predictive bands."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from numpyro_nac.inference.model.weights import WeightKind
 from numpyro_nac.inference.reading.entry_points import takes_fit
 from numpyro_nac.inference.reading.joints import FittedJoint
 from numpyro_nac.inference.reading.reader import Fit
-from numpyro_nac.plots import canvas as _canvas
+from numpyro_nac.plots import canvas
 from numpyro_nac.tree import Column, suggest_name
 
 if TYPE_CHECKING:
@@ -41,26 +41,66 @@ def kaplan_meier(
     rng_key: Array | None = None,
     **model_kwargs: Any,
 ) -> Axes:
-    """Draw Kaplan-Meier curves over pointwise 95% posterior predictive bands.
+    """Check the margins, by drawing each column's Kaplan-Meier curve over its predictive band.
 
-    A band holds the curves of ``num_samples`` tables, simulated from the fit and censored as the
-    data.
+    The band holds, at each time, 95% of the curves of tables that are simulated from the fit and
+    censored as the data were. A curve that leaves its band for long suggests a wrong margin. With a
+    ``window`` of ``(start, end)``, a left-censored cell counts as an event at the start, in the
+    curve and in the band alike.
 
     Args:
-        columns: Which to draw. By default all, or of more than eight, the four that fit worst.
-        window: How a complete row would have been censored: ``TerminalEvent``, ``GapTimes``,
-            ``Visits``, or a function ``(complete, end)`` that gives each cell's end of follow-up
-            from the row's. Or ``(start, end)``, the ends of each cell's follow-up; a cell that is
-            left-censored then counts as an event at the start, in data and band alike. Or
-            ``"independent"``, if no event ends the follow-up of another, however the data look.
-        pool: True for one curve for the columns of each node, or groups of columns by name.
+        fit: A result of ``fit_nuts``, ``fit_svi`` or ``fit_mle``, an ``MCMC`` that has run,
+            ``(svi, result)``, or ``(model, draws)``.
+        *model_args: The model's positional arguments. A fit that remembers its call needs none,
+            unless you want the plot for other rows.
+        columns: The column or columns to draw. By default all are drawn, or the four that fit worst
+            if there are more than eight.
+        window: How a complete row would have been censored. By default each row's end of follow-up
+            is read from the data, and does not depend on the row's events. Otherwise pass
+            ``TerminalEvent``, ``GapTimes`` or ``Visits``; a function ``(complete, end)`` that gives
+            each cell's end of follow-up from the row's; or known limits ``(start, end)``. Pass
+            ``"independent"`` to keep the default even if the data look like competing risks.
+        pool: True to pool the columns that hang from one node and have the same ``survival``, or a
+            mapping from names to lists of columns to pool. Each pool gets one curve.
         weights: What the model's ``handlers.scale`` means: ``"counts"`` of repeated rows, or
-            ``"sampling"`` weights. By default, fractional weights are sampling weights, and whole
-            ones get a band for each meaning.
+            ``"sampling"`` weights. By default, fractional weights are sampling weights, and integer
+            weights get a band for each meaning.
+        ax: The matplotlib axes to draw on. By default a new figure is made.
+        site: The name of the observed site, if the model has several.
+        num_samples: The number of tables to simulate, which must be at least 40.
+        rng_key: The key for whatever is random. By default it is fixed.
+        **model_kwargs: The model's keyword arguments.
 
-    The other arguments are in ``help(nac.plots)``.
+    Returns:
+        The axes.
+
+    Raises:
+        ImportError: If matplotlib is not installed.
+        ValueError: If the data look like competing risks or gap times and no ``window`` is given,
+            or if they contradict the one that is. Also if a chosen column is unknown or has no
+            data, or if ``num_samples`` is too small.
+
+    Example:
+        >>> import matplotlib.pyplot as plt
+        >>> import numpyro
+        >>> import numpyro.distributions as dist
+        >>> import numpyro_nac as nac
+        >>> eyes = nac.datasets.retinopathy()
+        >>> pair = nac.Tree(eyes.columns, columns=eyes.columns)
+        >>> def model():
+        ...     clayton = nac.Clayton(numpyro.sample("theta", dist.Exponential(1.0)))
+        ...     margins = [dist.Weibull(180.0, 0.8), dist.Weibull(70.0, 0.8)]
+        ...     joint = nac.NestedArchimedean(
+        ...         pair, clayton, margins, survival=True, right_censored=~eyes.event
+        ...     )
+        ...     numpyro.sample("time", joint, obs=eyes.time)
+        >>> fit = model, {"theta": [0.8, 0.9, 1.0]}  # or a result of nac.fit_nuts
+        >>> ax = nac.plots.kaplan_meier(fit, num_samples=40)
+        >>> ax.get_legend_handles_labels()[1]
+        ['treated', 'untreated']
+        >>> plt.close(ax.figure)
     """
-    _canvas.require_matplotlib(ax)
+    canvas.require_matplotlib(ax)
     fitted = FittedJoint(fit, model_args, model_kwargs, site, num_samples, rng_key)
     groups = column_groups(pool, fitted.components)
     chosen = _choose(columns, groups, fitted.tree.columns, ~fitted.mask("missing").min(axis=0))
@@ -72,8 +112,8 @@ def kaplan_meier(
         shown = np.argsort(-check.misfit())[:_WORST_SHOWN]
         title = f"the worst {_WORST_SHOWN} of {len(chosen)} columns"
 
-    ax = _canvas.axes(ax)
-    colours = [_canvas.colour(len(ax.lines) + i) for i in range(len(shown))]
+    ax = canvas.axes(ax)
+    colours = [canvas.colour(len(ax.lines) + i) for i in range(len(shown))]
     for index, colour in zip(shown, colours, strict=True):
         grid, name = grids[index], str(chosen[index][0])
         ax.fill_between(grid, low[index], high[index], step="post", color=colour, alpha=0.25, lw=0)
@@ -81,12 +121,12 @@ def kaplan_meier(
     for other in others:
         for index, colour in zip(shown, colours, strict=True):
             band = other.times[index], other.band.low[index], other.band.high[index]
-            ax.fill_between(*band, step="post", edgecolor=colour, **_canvas.OUTLINE)
+            ax.fill_between(*band, step="post", edgecolor=colour, **canvas.OUTLINE)
     what = "share with no event on record" if check.has_left_censored else "survival"
-    ax.set_xlabel(_canvas.value_label(fitted.components))
-    notes = _canvas.IMPUTED * check.has_imputed + _canvas.weights_note(views)
+    ax.set_xlabel(canvas.value_label(fitted.components))
+    notes = canvas.IMPUTED * check.has_imputed + canvas.weights_note(views)
     ax.set_ylabel(f"{what}, with 95% predictive band{notes}")
-    _canvas.legend(ax, title)
+    canvas.legend(ax, title)
     return ax
 
 
@@ -96,7 +136,12 @@ def _choose(
     names: tuple[Column, ...],
     has_data: np.ndarray,
 ) -> list[tuple[Column, list[int]]]:
-    """The groups to draw. A column stands for the group that it is pooled in."""
+    """Return the groups of columns to draw, given the user's ``columns`` argument.
+
+    A name may be a group's, or a column's, which stands for the group that it is pooled in. By
+    default the result is every group that has data. ``names`` lists the tree's columns, and
+    ``has_data`` marks those that are not entirely missing.
+    """
     if columns is None:
         return [group for group in groups if has_data[group[1]].any()]
     wanted = [columns] if isinstance(columns, str | int | np.integer) else list(columns)

@@ -1,4 +1,4 @@
-"""The tree, with each node's Kendall's tau."""
+"""The plot of a fitted tree, with the Kendall's tau of each node."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from numpyro_nac.distributions.nested import NestedArchimedean
 from numpyro_nac.inference.reading.entry_points import takes_fit
 from numpyro_nac.inference.reading.joints import FittedJoint
 from numpyro_nac.inference.reading.reader import Fit
-from numpyro_nac.plots import canvas as _canvas
+from numpyro_nac.plots import canvas
 from numpyro_nac.tree import outline
 
 if TYPE_CHECKING:
@@ -33,23 +33,63 @@ def tree(
     rng_key: Array | None = None,
     **model_kwargs: Any,
 ) -> Axes:
-    """Draw a line for each node: its Kendall's tau with a 95% interval, its parent, its columns.
+    """Draw the fitted tree, with each node's Kendall's tau and its 95% posterior interval.
 
-    Where tau varies by row, the point and the interval are for its mean over the rows, and a pale
-    bar holds 95% of the rows' own posterior means. Rows count by the weights that the model gives
-    them. A mixture has a tree for each component, with its mean weight. The arguments are in
-    ``help(nac.plots)``.
+    Each node has one line of the figure, with its name on the left and its own columns on the
+    right. Its point lies at its tau, and is joined to its parent's. A mixture has a tree for each
+    component, labelled with its mean weight.
+
+    If tau varies by row, the point and the interval are for its mean over the rows, and a pale bar
+    holds 95% of the rows' own posterior means. Rows count by the weights that the model gives them.
+
+    Args:
+        fit: A result of ``fit_nuts``, ``fit_svi`` or ``fit_mle``, an ``MCMC`` that has run,
+            ``(svi, result)``, or ``(model, draws)``.
+        *model_args: The model's positional arguments. A fit that remembers its call needs none,
+            unless you want the plot for other rows.
+        ax: The matplotlib axes to draw on. By default a new figure is made.
+        site: The name of the observed site, if the model has several.
+        num_samples: The most posterior draws to use, evenly spaced over the chains.
+        rng_key: The key for whatever is random. By default it is fixed.
+        **model_kwargs: The model's keyword arguments.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ImportError: If matplotlib is not installed.
+        ValueError: If the generators are out of range, or do not nest, at one of the draws.
+
+    Example:
+        >>> import matplotlib.pyplot as plt
+        >>> import numpyro
+        >>> import numpyro.distributions as dist
+        >>> import numpyro_nac as nac
+        >>> eyes = nac.datasets.retinopathy()
+        >>> pair = nac.Tree(eyes.columns, columns=eyes.columns)
+        >>> def model():
+        ...     clayton = nac.Clayton(numpyro.sample("theta", dist.Exponential(1.0)))
+        ...     margins = [dist.Weibull(180.0, 0.8), dist.Weibull(70.0, 0.8)]
+        ...     joint = nac.NestedArchimedean(
+        ...         pair, clayton, margins, survival=True, right_censored=~eyes.event
+        ...     )
+        ...     numpyro.sample("time", joint, obs=eyes.time)
+        >>> fit = model, {"theta": [0.8, 0.9, 1.0]}  # or a result of nac.fit_nuts
+        >>> ax = nac.plots.tree(fit)
+        >>> ax.texts[0].get_text()  # Clayton's tau is theta / (theta + 2)
+        '0.31'
+        >>> plt.close(ax.figure)
     """
-    _canvas.require_matplotlib(ax)
+    canvas.require_matplotlib(ax)
     fitted = FittedJoint(fit, model_args, model_kwargs, site, num_samples, rng_key, "joint")
     components, (mean, of_draws, of_rows) = fitted.components, node_taus(fitted)
-    nodes, names = np.arange(len(mean)), _canvas.node_labels(components)
+    nodes, names = np.arange(len(mean)), canvas.node_labels(components)
     roots = np.cumsum([0, *(one.tree.num_nodes for one in components[:-1])])
     if len(components) > 1:
         for root, weight in zip(roots, mean_weights(fitted), strict=True):
             names[root] += f" (weight {weight:.2f})"
 
-    ax = _canvas.axes(ax, 8.5, 1.1 + 0.36 * len(nodes))
+    ax = canvas.axes(ax, 8.5, 1.1 + 0.36 * len(nodes))
     edges = [
         (root + child, root + parent)
         for root, one in zip(roots, components, strict=True)
@@ -57,7 +97,7 @@ def tree(
     ]
     for node, parent in edges:
         ax.plot(mean[[parent, parent, node]], [parent, node, node], color="0.75", linewidth=1)
-    label, colour = "Kendall's tau", _canvas.colour(0)
+    label, colour = "Kendall's tau", canvas.colour(0)
     if of_draws is not None:
         ax.hlines(nodes, *of_draws, color=colour, linewidth=2.5, zorder=3, label="95% interval")
         label += ", with 95% interval"
@@ -77,20 +117,23 @@ def tree(
     ax.set(xlabel=label, xlim=(left and left - room, right + room), ylim=(len(nodes) - 0.5, -0.7))
     ax.set_yticks(nodes, names)
     leaves = ax.secondary_yaxis("right")
-    leaves.set_ticks(nodes, [text for one in components for text in _leaves(one, is_marked)])
+    leaves.set_ticks(nodes, [text for one in components for text in _column_labels(one, is_marked)])
     leaves.tick_params(length=0, labelsize="small")
     return ax
 
 
-def _leaves(joint: NestedArchimedean, is_marked: bool) -> list[str]:
-    """Each node's own columns."""
+def _column_labels(joint: NestedArchimedean, is_marked: bool) -> list[str]:
+    """Return a label for each node that lists the columns which hang directly from it.
+
+    If ``is_marked``, the columns that have ``survival=True`` get a star.
+    """
     sides = np.broadcast_to(joint.survival, joint.tree.dim) & is_marked
     marks = dict(zip(joint.tree.columns, np.where(sides, "*", ""), strict=True))
-    return [_list([f"{c}{marks[c]}" for c in columns]) for *_, columns in outline(joint.tree)]
+    return [_abbreviate([f"{c}{marks[c]}" for c in columns]) for *_, columns in outline(joint.tree)]
 
 
-def _list(columns: list[str]) -> str:
-    """As many names as fit on two lines, and a count of the rest."""
+def _abbreviate(columns: list[str]) -> str:
+    """Join as many of the columns' names as fit on two lines, and end with a count of the rest."""
     names = columns[:_LINE_LENGTH]
     while True:
         rest = len(columns) - len(names)
