@@ -37,6 +37,7 @@ from numpyro_nac.inference.mle.result import MLEFit
 from numpyro_nac.inference.mle.ridge import Bend
 from numpyro_nac.inference.mle.uncertainty import DrawnQuantiles, Uncertainty
 from numpyro_nac.inference.model.call import Call
+from numpyro_nac.inference.reading.float64_joints import Float64Mixture, Float64Nested
 from numpyro_nac.margins.columns import Margins
 from numpyro_nac.margins.support import Atoms, _Between, _BetweenTransform, _WithAtoms
 from numpyro_nac.margins.times.arguments import _Increasing, _IncreasingFromZero, _Share
@@ -54,6 +55,8 @@ PARTS: dict[str, Callable[..., Any]] = {
     "Departures": Departures,
     "DrawnQuantiles": DrawnQuantiles,
     "FeasibleRow": FeasibleRow,
+    "Float64Mixture": Float64Mixture,
+    "Float64Nested": Float64Nested,
     "FrameData": FrameData,
     "FreeCensored": _FreeCensored,
     "Increasing": _Increasing,

@@ -20,9 +20,9 @@ from numpyro_nac.inference.model.replay import (
     Site,
     is_latent,
     layers,
-    scan_step,
     value_shape,
 )
+from numpyro_nac.inference.model.scans import is_from_control_flow, scan_step
 from numpyro_nac.inference.model.sites import is_imputed, stand_in
 from numpyro_nac.jax_utils.concrete import as_float_array
 from numpyro_nac.jax_utils.eager import jit_for
@@ -155,7 +155,7 @@ def _is_free(site: Site) -> bool:
 
 def _refuse_params_in_scan(sites: Mapping[str, Site]) -> None:
     for name, site in sites.items():
-        if site["type"] == "param" and site.get("_control_flow_done") and not _is_free(site):
+        if site["type"] == "param" and is_from_control_flow(site) and not _is_free(site):
             raise ValueError(
                 f"param {name!r} is declared inside scan, where NumPyro cannot change it. Declare "
                 "it before the scan."

@@ -55,10 +55,13 @@ def _map_arrays(function: Callable[[AnyArray], AnyArray], value: Any) -> Any:
     """
     if isinstance(value, np.ndarray | jax.Array):
         return function(value)
-    if type(value) is dict:
-        return {key: _map_arrays(function, part) for key, part in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_map_arrays(function, part) for part in value)
-    if isinstance(value, tuple) and hasattr(value, "_make"):  # a named tuple
-        return value._make(_map_arrays(function, part) for part in value)
-    return value
+    is_named_tuple = isinstance(value, tuple) and hasattr(value, "_make")
+    if type(value) not in (dict, list, tuple) and not is_named_tuple:
+        return value
+    parts = list(value.values() if isinstance(value, dict) else value)
+    mapped = [_map_arrays(function, part) for part in parts]
+    if all(new is old for new, old in zip(mapped, parts, strict=True)):
+        return value
+    if isinstance(value, dict):
+        return dict(zip(value, mapped, strict=True))
+    return value._make(mapped) if is_named_tuple else type(value)(mapped)

@@ -6,7 +6,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from numpyro_nac.distributions.any_joint import components_of
 from numpyro_nac.distributions.mixture import Mixture
 from numpyro_nac.distributions.nested import NestedArchimedean, parts_of
 from numpyro_nac.distributions.stacked import by_row
+from numpyro_nac.inference.model.scans import IntoScan, scan_step
 from numpyro_nac.jax_utils.concrete import as_float_array
 from numpyro_nac.jax_utils.eager import jit_for
 
@@ -29,7 +30,6 @@ Site = dict[str, Any]
 Arrays = dict[str, np.ndarray]
 
 _DRAWS_A_CHUNK = 64  # bounds the device's memory, which holds a result for each row and draw
-_SCAN = "numpyro_nac_scan"
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Program:
             return found
 
         # Plates get no key, so one that is out of reach raises rather than draw a minibatch.
-        fn = _IntoScan(OneKey(self.fn) if self.has_one_key else self.fn)
+        fn = IntoScan(OneKey(self.fn) if self.has_one_key else self.fn, _all_rows)
         seeded = handlers.seed(fn, key, hide_types=["plate"])
         sites = handlers.trace(handlers.substitute(seeded, substitute_fn=value))
         found = sites.get_trace(*self.args, **self.kwargs)
@@ -86,37 +86,6 @@ class KeyWatch(Messenger):
 
     def process_message(self, msg: Site) -> None:
         self.was_asked |= msg["type"] == "prng_key"
-
-
-class _IntoScan(Messenger):
-    """``scan`` hides its plates and its length from the handlers outside, so go into its body."""
-
-    def process_message(self, msg: Site) -> None:
-        if msg["type"] != "control_flow" or not callable(msg["args"][0]):
-            return
-        body, init, xs, length, reverse = msg["args"]
-        count = len(jax.tree.leaves(xs)[0]) if length is None else length
-        body = handlers.infer_config(body, lambda site: {_SCAN: (count, reverse)})
-        body = handlers.substitute(
-            body, substitute_fn=lambda site: _all_rows(site) if site["type"] == "plate" else None
-        )
-        msg["args"] = body, init, xs, length, reverse
-
-
-class Step(NamedTuple):
-    """Where ``scan`` will stack a site's value, on a first axis of this length."""
-
-    position: jax.Array | None
-    length: int
-    is_reversed: bool
-
-
-def scan_step(site: Site) -> Step | None:
-    """None outside ``scan``. In a finished trace there is no position."""
-    if _SCAN not in site.get("infer", {}):
-        return None
-    (length, reverse), index = site["infer"][_SCAN], site["infer"]["_scan_current_index"]
-    return Step(length - 1 - index if reverse and index is not None else index, length, reverse)
 
 
 def value_shape(site: Site) -> tuple[int, ...]:

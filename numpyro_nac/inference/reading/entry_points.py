@@ -9,9 +9,13 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from numpyro.infer import MCMC, SVI
 
+from numpyro_nac.distributions.any_joint import AnyJoint
 from numpyro_nac.inference.mle import MLEFit
+from numpyro_nac.inference.model.argument_arrays import gather_shards, widen_floats
 from numpyro_nac.inference.model.call import check_keywords
 from numpyro_nac.inference.posterior import Posterior
+from numpyro_nac.inference.reading.float64_joints import keep_in_float64
+from numpyro_nac.jax_utils.concrete import is_double
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,8 +26,8 @@ def takes_fit(function: Callable[P, R]) -> Callable[P, R]:
 
     The decorated function refuses a keyword that both it and the model have. Given one of our own
     fits, it computes in float64 as the fit did, and outside any device mesh, because such a fit
-    remembers its data as ordinary arrays. NumPyro's fits are read in the program's own precision,
-    in which they were made.
+    remembers its data as ordinary arrays. A distribution that it then returns stays in float64.
+    NumPyro's fits are read in the program's own precision, in which they were made.
     """
 
     @functools.wraps(function)
@@ -33,7 +37,11 @@ def takes_fit(function: Callable[P, R]) -> Callable[P, R]:
         if not isinstance(fit, MLEFit | Posterior):
             return function(*args, **kwargs)
         with jax.enable_x64(True), jax.set_mesh(None):
-            return function(*args, **kwargs)
+            args, kwargs = widen_floats(gather_shards((args, kwargs)))
+            result: Any = function(*args, **kwargs)
+        return (
+            keep_in_float64(result) if isinstance(result, AnyJoint) and not is_double() else result
+        )
 
     return wrapper
 

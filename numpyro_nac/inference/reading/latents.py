@@ -12,7 +12,8 @@ import jax
 import numpy as np
 from numpyro.ops.provenance import eval_provenance
 
-from numpyro_nac.inference.model.replay import Site, is_joint, is_latent, layers, scan_step
+from numpyro_nac.inference.model.replay import Site, is_joint, is_latent, layers
+from numpyro_nac.inference.model.scans import scan_step
 from numpyro_nac.inference.model.sites import is_imputed, row_shape
 from numpyro_nac.inference.reading.reader import FitDraws
 from numpyro_nac.inference.reading.unrecorded import refuse_forgotten_arguments

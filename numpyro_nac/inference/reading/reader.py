@@ -29,9 +29,9 @@ from numpyro_nac.inference.model.replay import (
     components_at,
     is_latent,
     model_key,
-    scan_step,
     value_shape,
 )
+from numpyro_nac.inference.model.scans import scan_step
 from numpyro_nac.inference.model.sites import is_imputed, stand_in
 from numpyro_nac.inference.posterior import Posterior, remembered_call
 from numpyro_nac.inference.reading.sample_stats import sample_stats

@@ -11,7 +11,8 @@ import numpy as np
 from numpyro.distributions import biject_to
 from numpyro.infer import MCMC
 
-from numpyro_nac.inference.model.replay import Site, is_latent, scan_step
+from numpyro_nac.inference.model.replay import Site, is_latent
+from numpyro_nac.inference.model.scans import scan_step
 from numpyro_nac.inference.model.sites import differing_sites
 from numpyro_nac.inference.reading.unrecorded import last_state
 
