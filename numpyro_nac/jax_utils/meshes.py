@@ -1,34 +1,43 @@
-"""Run a method on arrays whose types say how they are spread over a mesh.
+"""Run a distribution's method on arrays whose types say how they are spread over a device mesh.
 
-JAX has two such types: the shardings of explicit axes, which ``jax.make_mesh`` gives, and the axes
-along which a value varies inside ``shard_map``. Under either, every loop and gather would have to
-declare its own. So they are taken off at the boundary, and put back on the result.
+JAX has two such types: the shardings of *explicit* mesh axes, which ``jax.make_mesh`` gives, and
+the axes along which a value varies inside ``shard_map``. Under either, every loop and gather in the
+package would have to declare its own. So they are taken off the arguments at the boundary, and put
+back on the result. ``shard_map_types`` does that for the second kind.
 """
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax import Array, lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
-from jax.sharding import AxisType, ManualAxisType, NamedSharding, PartitionSpec
+from jax import Array
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from numpyro.distributions import Distribution
 from numpyro.distributions.constraints import Constraint
 from numpyro.distributions.transforms import Transform
 
 from numpyro_nac.jax_utils.concrete import is_concrete
+from numpyro_nac.jax_utils.shard_map_types import call_as_invariant, varying_axes
 
 
 def call(function: Callable[..., Array], row_dims: int, *arguments: Any) -> Array:
-    """``function(*arguments)``, whose result has the rows on its first ``row_dims`` axes."""
-    return _with_auto_axes(lambda *own: _as_if_invariant(function, own), row_dims, arguments)
+    """Return ``function(*arguments)``, however the arguments are spread over devices.
+
+    The arguments may be distributions or pytrees. The result has the data's rows on its first
+    ``row_dims`` axes, and under an explicit mesh those are split as the arguments' rows are.
+    """
+    return _with_auto_axes(lambda *own: _without_varying_axes(function, own), row_dims, arguments)
 
 
 def _with_auto_axes(function: Callable[..., Array], row_dims: int, arguments: tuple) -> Array:
+    """Return ``function(*arguments)``, computed with the mesh's explicit axes made automatic.
+
+    XLA then chooses every intermediate sharding, and only the result gets an explicit one. If no
+    explicit mesh is active, concrete arrays that carry one are converted to NumPy.
+    """
     arrays, mesh = _find(arguments, lambda x: True), jax.sharding.get_abstract_mesh()
     typed = [x for x in arrays if jax.typeof(x).sharding.mesh.explicit_axes]
     if mesh.empty and not is_concrete(typed):
@@ -45,16 +54,23 @@ def _with_auto_axes(function: Callable[..., Array], row_dims: int, arguments: tu
             run, hidden = jax.closure_convert(run)
         result = run(*map(_untyped, hidden))
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.reshard(result, NamedSharding(mesh, _like(arrays, result.shape[:row_dims])))
+        return jax.reshard(result, NamedSharding(mesh, _row_spec(arrays, result.shape[:row_dims])))
 
 
 def _untyped(array: Array) -> Array:
-    """On automatic axes an empty spec asks for nothing, so no data move."""
+    """Drop the explicit sharding from an array's type, while the mesh's axes are automatic.
+
+    On such axes an empty spec asks for nothing, so no data move.
+    """
     return jax.reshard(array, PartitionSpec())
 
 
-def _like(arrays: list[Array], rows: tuple[int, ...]) -> PartitionSpec:
-    """Split the rows' axes as the arrays' axes of the same length are. It changes no value."""
+def _row_spec(arrays: list[Array], rows: tuple[int, ...]) -> PartitionSpec:
+    """Choose a sharding for a result's leading axes, whose lengths are ``rows``.
+
+    Each is split as an axis of the same length is in one of the input ``arrays``. A wrong match
+    could move data, but changes no value.
+    """
     spec: list[Any] = [None] * len(rows)
     used: set[str] = set()
     for typed in map(jax.typeof, arrays):
@@ -66,68 +82,35 @@ def _like(arrays: list[Array], rows: tuple[int, ...]) -> PartitionSpec:
     return PartitionSpec(*spec)
 
 
-def _as_if_invariant(function: Callable[..., Array], arguments: tuple) -> Array:
-    """Inside ``shard_map``, each device computes its own part with no communication."""
+def _without_varying_axes(function: Callable[..., Array], arguments: tuple) -> Array:
+    """Return ``function(*arguments)``, hiding from it which arrays vary inside ``shard_map``."""
     is_inside = bool(jax.sharding.get_abstract_mesh().manual_axes)
-    arrays = _find(arguments, lambda x: bool(_varying(x))) if is_inside else []
+    arrays = _find(arguments, lambda x: bool(varying_axes(x))) if is_inside else []
     if not arrays:
         return function(*arguments)
-    axes = frozenset().union(*map(_varying, arrays))
-
-    def of_arrays(*own: Array) -> Array:
-        result = function(*_replace(arguments, arrays, list(own)))
-        if _varying(result):
-            raise NotImplementedError(
-                "Inside shard_map, a generator or a margin closes over a value that differs "
-                "between devices. Make it a parameter, or pass check_vma=False to shard_map."
-            )
-        return result
-
-    def forget(values: Iterable[Array]) -> list[Array]:
-        return [_retype.bind(x, varying=frozenset()) for x in values]
-
-    @jax.jit
-    def run(*own: Array) -> Array:
-        converted, shared = jax.closure_convert(of_arrays, *forget(own))
-        # A residual would leave shard_map under its false type, as if all devices had the same.
-        untyped = jax.checkpoint(lambda *x: _retype.bind(converted(*forget(x)), varying=axes))
-        # It is this cast whose transpose sums a shared parameter's gradient over the devices.
-        return untyped(
-            *(lax.pcast(x, tuple(axes - _varying(x)), to="varying") for x in (*own, *shared))
-        )
-
-    return run(*arrays)
-
-
-def _varying(array: Array) -> frozenset[str]:
-    return jax.typeof(array).manual_axis_type.varying
-
-
-# The identity, with another set of axes along which its result is said to vary.
-_retype = Primitive("retype")
-_retype.def_abstract_eval(
-    lambda x, *, varying: x.update(manual_axis_type=ManualAxisType(varying=varying))
-)
-ad.deflinear2(
-    _retype, lambda change, x, **_: [_retype.bind(change, varying=x.aval.manual_axis_type.varying)]
-)
-batching.defvectorized(_retype)
-mlir.register_lowering(_retype, lambda _, x, **__: [x])
+    return call_as_invariant(lambda *own: function(*_replace(arguments, arrays, list(own))), arrays)
 
 
 def _find(tree: object, is_wanted: Callable[[Array], bool]) -> list[Array]:
+    """Return the distinct JAX arrays inside a pytree or distribution that satisfy ``is_wanted``."""
     found: dict[int, Array] = {}
     _map_arrays(lambda x: found.setdefault(id(x), x) if is_wanted(x) else x, tree)
     return list(found.values())
 
 
 def _replace(tree: Any, old: list[Array], new: list[Any]) -> Any:
+    """Return a pytree or distribution with the arrays in ``old`` replaced by those in ``new``."""
     by_id = dict(zip(map(id, old), new, strict=True))
     return _map_arrays(lambda x: by_id.get(id(x), x), tree) if old else tree
 
 
 def _map_arrays(function: Callable[[Array], Any], tree: Any, outer: tuple[int, ...] = ()) -> Any:
-    """Like ``jax.tree.map``, which a user's margin may not survive. What is unchanged is kept."""
+    """Apply ``function`` to every JAX array inside a pytree or a NumPyro object, and rebuild it.
+
+    ``jax.tree.map`` would lose the attributes that a user's margin has not declared, so such
+    objects are copied attribute by attribute. Parts that do not change are kept as the same
+    objects. ``outer`` has the ids of the enclosing objects, to stop at a cycle.
+    """
     if isinstance(tree, Array):
         return function(tree)
     if id(tree) in outer or isinstance(tree, str | int | float | np.ndarray):
