@@ -1,4 +1,9 @@
-"""The grouping of columns into nested nodes."""
+"""The tree that groups a copula's columns into nested nodes, and helpers that read it.
+
+A *node* has one generator, and a *leaf* is a column that hangs from a node. Nodes are numbered in
+pre-order: the root is 0, and each node comes before its children. A *spec* is the nested lists and
+dicts in which a user writes a tree.
+"""
 
 from __future__ import annotations
 
@@ -18,31 +23,49 @@ from numpyro_nac.arrays.containers import is_null
 Column = int | str
 T = TypeVar("T")
 
-# Far past any tree that can be fitted. It ends the walk of a spec that contains itself.
+# This depth is far past that of any tree that can be fitted. It ends the walk of a spec that
+# contains itself.
 _MOST_LEVELS = 1000
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True, init=False, repr=False)
 class Tree:
-    """Which columns belong together. Immutable, hashable and static under ``jit``.
+    """The grouping of a copula's columns into nested nodes.
+
+    Columns in one node depend on each other through that node's generator, and columns in different
+    nodes through that of the lowest node that holds both. Nodes are numbered in pre-order, with the
+    root first, and a generator's parameters follow that order. A tree is immutable, hashable and
+    static under `jit`.
 
     Args:
-        spec: A list is a node. Its items are leaves (column index or name), lists (unnamed
-            child nodes) or dicts (one named child node per key). A dict at the top is a root
-            with those children.
-        columns: The data's column names, in order. Named leaves need it. Columns that ``spec``
-            does not mention hang from the root.
+        spec: The nested groups. A list is a node. Its items are leaves (a column's index or
+            name), lists (unnamed child nodes) or dicts (one named child node for each key). A
+            dict at the top is a root with those children.
+        columns: The data's column names, in order. It is needed if the leaves are names.
+            Columns that `spec` does not mention hang from the root.
 
     Attributes:
-        columns: The column names, or ``(0, 1, ...)`` if there are none.
-        node_names: One name a node, in pre-order: ``"root"`` first, and ``"node<i>"`` for an
-            unnamed node at position ``i``.
+        columns: The column names, or `(0, 1, ...)` if there are none.
+        node_names: The name of each node, in pre-order. The first is `"root"`, and an unnamed
+            node at position `i` is `"node<i>"`.
         parents: The position of each node's parent; -1 for the root.
 
-    >>> Tree({"eyes": ["left", "right"]}, columns=["kidney", "left", "right"])
-    root: kidney
-    └── eyes: left, right
+    Raises:
+        TypeError: If `spec` is not a list or a dict, if `columns` is a string or has no order,
+            or if a leaf or a column is neither an int nor a str.
+        ValueError: If a leaf is repeated or is not a column, a node is empty, two nodes or two
+            columns have one name, or `spec` is over 1,000 levels deep. Without `columns`, also
+            if a leaf is a name or the indices have a gap.
+
+    Example:
+        >>> import numpyro_nac as nac
+        >>> tree = nac.Tree({"eyes": ["left", "right"]}, columns=["kidney", "left", "right"])
+        >>> tree
+        root: kidney
+        └── eyes: left, right
+        >>> tree.dim, tree.num_nodes, tree.column_nodes
+        (3, 2, (0, 1, 1))
     """
 
     columns: tuple[Column, ...]
@@ -65,15 +88,28 @@ class Tree:
 
     @classmethod
     def from_groups(cls, labels: Mapping[Any, Any] | Sequence[Any]) -> Tree:
-        """A two-level tree from a column-to-group mapping, or from one label a column.
+        """Build a tree of two levels from the group that each column belongs to.
 
-        Named columns keep the mapping's order, and groups come in order of first appearance.
-        A column whose group is ``None`` or NaN hangs from the root.
+        Args:
+            labels: A mapping from each column to its group, or a list of each column's group.
+                Named columns keep the mapping's order, and numbered ones are sorted. A column
+                whose group is `None` or NaN hangs from the root.
 
-        >>> Tree.from_groups({"AAPL": "tech", "XOM": "energy", "MSFT": "tech"})
-        root
-        ├── tech: AAPL, MSFT
-        └── energy: XOM
+        Returns:
+            A tree whose root has one child for each group, in order of first appearance.
+
+        Raises:
+            TypeError: If `labels` is a set or cannot be iterated over, a column is neither an
+                int nor a str, or a group is not hashable.
+            ValueError: If `labels` is empty, a column is repeated, or a group's name is taken,
+                as `"root"` is.
+
+        Example:
+            >>> import numpyro_nac as nac
+            >>> nac.Tree.from_groups({"AAPL": "tech", "XOM": "energy", "MSFT": "tech"})
+            root
+            ├── tech: AAPL, MSFT
+            └── energy: XOM
         """
         if not is_ordered(labels):
             raise TypeError(
@@ -121,12 +157,13 @@ class Tree:
 
 
 def require_tree(tree: object) -> None:
+    """Raise a TypeError if a user's ``tree`` argument is not a ``Tree``."""
     if not isinstance(tree, Tree):
         raise TypeError(f"tree is {tree!r:.80}. Pass a Tree, such as Tree([[0, 1], [2, 3]]).")
 
 
 def depths(tree: Tree) -> np.ndarray:
-    """How many edges lie above each node."""
+    """Return each node's depth, which is the number of edges between it and the root."""
     found = [0]
     for parent in tree.parents[1:]:
         found.append(found[parent] + 1)
@@ -134,7 +171,7 @@ def depths(tree: Tree) -> np.ndarray:
 
 
 def sizes(tree: Tree) -> np.ndarray:
-    """How many columns lie at or below each node."""
+    """Return the number of columns at or below each node."""
     found = np.bincount(tree.column_nodes, minlength=tree.num_nodes)
     for node in range(tree.num_nodes - 1, 0, -1):
         found[tree.parents[node]] += found[node]
@@ -142,7 +179,7 @@ def sizes(tree: Tree) -> np.ndarray:
 
 
 def common_nodes(tree: Tree) -> np.ndarray:
-    """For each pair of columns, the lowest node that holds both."""
+    """Return a matrix with, for each pair of columns, the lowest node that holds both."""
     first, second = np.meshgrid(tree.column_nodes, tree.column_nodes)
     while (first != second).any():  # in pre-order, the later of two nodes is never the ancestor
         first, second = np.minimum(first, second), np.maximum(first, second)
@@ -151,7 +188,10 @@ def common_nodes(tree: Tree) -> np.ndarray:
 
 
 def outline(tree: Tree) -> Iterator[tuple[str, str, list[Column]]]:
-    """For each node in pre-order: the branch lines that lead to it, its name and its leaves."""
+    """Yield what is needed to print each node on a line, in pre-order.
+
+    That is the branch characters that lead to the node, its name, and its own leaves.
+    """
     last_child = {parent: node for node, parent in enumerate(tree.parents)}
     leaves: list[list[Column]] = [[] for _ in tree.parents]
     for column, node in zip(tree.columns, tree.column_nodes, strict=True):
@@ -167,7 +207,12 @@ def outline(tree: Tree) -> Iterator[tuple[str, str, list[Column]]]:
 def one_each(
     given: Sequence[T] | Mapping[Any, T], names: Sequence[Column], argument: str, kind: str
 ) -> list[T]:
-    """Put a sequence or a mapping, with one object for each node or column, in the tree's order."""
+    """Return the objects that a user gave for the nodes or columns, as a list in the tree's order.
+
+    ``given`` is a sequence in that order, or a mapping from ``names``. A missing, extra or unknown
+    entry raises a ValueError. Its message calls the input ``argument``, and each name a ``kind``,
+    such as "node".
+    """
     if not isinstance(given, Mapping):
         if len(given) != len(names):
             raise ValueError(
@@ -189,11 +234,12 @@ def one_each(
 
 
 def is_ordered(items: Any) -> bool:
-    """Whether this can be iterated over, in an order that the user chose."""
+    """Return whether ``items`` can be iterated over in an order that the user chose."""
     return np.iterable(items) and not isinstance(items, set | frozenset)
 
 
 def is_hashable(item: object) -> bool:
+    """Return whether ``item`` can be a dict's key."""
     try:
         hash(item)  # Hashable is also true of a tuple that holds a list
     except (TypeError, ValueError):
@@ -202,12 +248,14 @@ def is_hashable(item: object) -> bool:
 
 
 def _is_node(item: Any) -> bool:
+    """Return whether an item of a spec is a container, and so a node, and not a leaf."""
     if isinstance(item, Sequence | Mapping):
         return not isinstance(item, str | bytes)
     return hasattr(item, "__array__") and np.ndim(item) > 0 and np.iterable(item)
 
 
 def _as_column(item: object, where: str) -> Column:
+    """Return a column's label as a plain int or str, or raise a TypeError that names ``where``."""
     if isinstance(item, str):
         return str(item)
     if isinstance(item, Integral) and not isinstance(item, bool | np.timedelta64):
@@ -220,13 +268,19 @@ def _as_column(item: object, where: str) -> Column:
 def _walk(
     spec: Any, root_may_be_empty: bool
 ) -> tuple[list[str], list[int], list[tuple[Column, int]]]:
-    """The nodes' names and parents in pre-order, and each leaf with its node."""
+    """Parse a spec into its nodes' names and parents in pre-order, and its (leaf, node) pairs.
+
+    An empty node, a repeated node name or endless nesting raises a ValueError.
+    """
     names: list[str] = []
     parents: list[int] = []
     leaves: list[tuple[Column, int]] = []
 
     def visit(content: Any, name: str | None, parent: int) -> Iterator[Iterator]:
-        """Yields each child's visit, in place of a call that would use up Python's stack."""
+        """Record one node and its leaves, and yield the visit of each child for the caller to run.
+
+        Recursive calls would overflow Python's stack on a deep tree.
+        """
         node = len(names)
         names.append(f"node{node}" if name is None else name)
         parents.append(parent)
@@ -264,6 +318,10 @@ def _walk(
 
 
 def _numbered_columns(leaves: list[tuple[Column, int]]) -> tuple[Column, ...]:
+    """Return the labels 0, 1, ... for a tree that was given no ``columns``.
+
+    It raises a ValueError if a leaf is a name, or if the leaves' indices have a gap.
+    """
     indices = set()
     for leaf, _ in leaves:
         if isinstance(leaf, str):
@@ -283,6 +341,7 @@ def _numbered_columns(leaves: list[tuple[Column, int]]) -> tuple[Column, ...]:
 
 
 def _named_columns(columns: Iterable[Column]) -> tuple[Column, ...]:
+    """Check a user's ``columns`` argument, and return it as a tuple of distinct labels."""
     if isinstance(columns, str | bytes) or not is_ordered(columns):
         raise TypeError(
             f"columns is {reprlib.repr(columns)}. Pass a list of the names in the data's order."
@@ -299,7 +358,10 @@ def _named_columns(columns: Iterable[Column]) -> tuple[Column, ...]:
 def _place(
     leaves: list[tuple[Column, int]], columns: tuple[Column, ...], names: list[str]
 ) -> tuple[int, ...]:
-    """The node that each column hangs from."""
+    """Return the node that each column hangs from, which is the root if no leaf mentions it.
+
+    A leaf that is repeated, or that is not a column, raises a ValueError.
+    """
     positions = {column: index for index, column in enumerate(columns)}
     if all(isinstance(column, str) for column in columns):
         # Where columns are themselves numbers, a number means the column of that name.
@@ -322,9 +384,11 @@ def _place(
 
 
 def suggest_name(name: object, names: Sequence[Column]) -> str:
+    """Return a hint for an error about an unknown name: the closest match, or else the choices."""
     close = difflib.get_close_matches(str(name), [n for n in names if isinstance(n, str)], n=1)
     return f"Did you mean {close[0]!r}?" if close else f"Use one of {_shorten(names)}."
 
 
 def _shorten(names: Sequence[Column], limit: int = 12) -> str:
+    """Format the first ``limit`` names for an error message, with "..." if there are more."""
     return ", ".join(map(repr, names[:limit])) + (", ..." if len(names) > limit else "")

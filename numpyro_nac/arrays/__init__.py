@@ -1,1 +1,1 @@
-"""The forms in which arrays arrive: concrete or traced, masked, labelled or sharded."""
+"""Read the containers in which data arrive: masked arrays, categorical columns and tables."""

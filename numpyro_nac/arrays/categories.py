@@ -1,4 +1,7 @@
-"""Read the categorical columns of pandas, Polars and pyarrow, whose order NumPy would lose."""
+"""Read the categorical columns of pandas, Polars and pyarrow, whose order NumPy would lose.
+
+Each function takes a column that narwhals has wrapped.
+"""
 
 from collections.abc import Hashable
 from typing import Any
@@ -10,12 +13,12 @@ Categories = tuple[Hashable, ...]
 
 
 def is_categorical(series: nw.Series[Any]) -> bool:
-    """Whether a column was declared to hold categories, with or without an order."""
+    """Return whether a column was declared to hold categories, with or without an order."""
     return series.dtype in (nw.Categorical, nw.Enum)
 
 
 def ordered_categories(series: nw.Series[Any]) -> Categories | None:
-    """All the categories of an ordered column, from the lowest; None for any other column.
+    """Return all the categories of an ordered column, from the lowest; None for any other column.
 
     They include those that no row has, so they are the same for every subset of the rows.
     """
@@ -29,7 +32,7 @@ def ordered_categories(series: nw.Series[Any]) -> Categories | None:
 
 
 def ordinal_numbers(series: nw.Series[Any]) -> np.ndarray | None:
-    """An ordered column as floats that rise in its order; None for any other column.
+    """Convert an ordered column to floats that rise in its order; return None for any other column.
 
     Each category becomes its position from 0, as NumPyro numbers them, unless the categories are
     already increasing numbers. A blank becomes NaN.

@@ -1,4 +1,8 @@
-"""Read the containers that know more than their array: masked arrays, frames and objects."""
+"""Convert masked arrays, data frames and arrays of objects without changing what they mean.
+
+``np.asarray`` drops a mask, forgets the order of categories, and lets dates pass as numbers. The
+functions here keep that information, or raise an error.
+"""
 
 import datetime
 from typing import Any
@@ -17,12 +21,16 @@ _WHY_NO_TIMES = (
 
 
 def masked_cells(given: object) -> np.ndarray | np.bool_:
-    """Where a NumPy masked array, or a list of them, is masked; False if nowhere."""
+    """Return a mask of the hidden cells of a NumPy masked array, or of a nested list of them.
+
+    If no cell is masked, or there is no masked array, the result is the scalar False.
+    """
     parts = filter(np.ma.isMaskedArray, jax.tree.leaves(given))
     return _masks(given) if any(map(np.ma.is_masked, parts)) else np.False_
 
 
 def _masks(given: Any) -> np.ndarray:
+    """Return the full boolean mask of an array or a nested list, with False for unmasked parts."""
     if isinstance(given, list | tuple):
         return np.array([_masks(part) for part in given])
     if np.ma.isMaskedArray(given):
@@ -31,7 +39,10 @@ def _masks(given: Any) -> np.ndarray:
 
 
 def masked_as_nan(given: Any) -> Any:
-    """``given`` with NaN for its masked cells, whose data ``np.asarray`` would bring back."""
+    """Replace each masked array in ``given`` by a plain one with NaN in its masked cells.
+
+    ``np.asarray`` would instead bring back the data that the mask hides.
+    """
 
     def fill(part: Any) -> Any:
         if not np.ma.isMaskedArray(part):
@@ -47,11 +58,15 @@ def masked_as_nan(given: Any) -> Any:
 
 
 def unwrap_tables(given: Any, *, numbers_for_ordered: bool) -> Any:
-    """``given``, with an array for each table or column in it that NumPy would misread.
+    """Replace each table or column in ``given`` that NumPy would misread by an array of its values.
 
-    NumPy loses the order of categories, turns a blank among integer categories into a huge
-    integer, and counts the durations of Polars and pyarrow in a unit of their own. Ordered
-    categories become numbers if ``numbers_for_ordered``, and otherwise keep their labels.
+    NumPy loses the order of categories, and turns a blank among integer categories into a huge
+    integer. So tables with a categorical column are converted here. Ordered categories become
+    numbers if ``numbers_for_ordered``, and otherwise keep their labels. Anything else is returned
+    as it is.
+
+    A column of dates or durations raises a TypeError, since NumPy would count those of Polars and
+    pyarrow in a unit of their own.
     """
 
     def read_column(series: nw.Series[Any]) -> np.ndarray:
@@ -72,7 +87,7 @@ def unwrap_tables(given: Any, *, numbers_for_ordered: bool) -> Any:
 
 
 def _columns_of(part: Any) -> list[nw.Series[Any]]:
-    """The columns of a pandas, Polars or pyarrow object; none for anything else."""
+    """Return the columns of a pandas, Polars or pyarrow object; an empty list for anything else."""
     if isinstance(part, float | int | np.generic | np.ndarray | jax.Array):  # for speed
         return []
     if nw.dependencies.is_pandas_dataframe(part):  # narwhals refuses repeated names
@@ -86,7 +101,10 @@ def _columns_of(part: Any) -> list[nw.Series[Any]]:
 
 
 def objects_as_floats(array: np.ndarray) -> np.ndarray:
-    """An array of objects or text as numbers, with NaN for its nulls."""
+    """Convert an array of objects or text to floats, with NaN for its nulls.
+
+    Dates and durations raise a TypeError, because their unit would be a guess.
+    """
     if array.dtype.kind in "mM":
         raise TypeError(_WHY_NO_TIMES)
     if array.dtype.kind == "O":
@@ -100,5 +118,8 @@ def objects_as_floats(array: np.ndarray) -> np.ndarray:
 
 
 def is_null(item: object) -> bool:
-    """Whether an object is None, NaN, NaT or pandas' NA, which has no truth value."""
+    """Return whether an object marks a missing value: None, NaN, NaT or pandas' NA.
+
+    NA is recognised by its type's name, because comparing it gives no truth value.
+    """
     return item is None or type(item).__name__ == "NAType" or bool(item != item)

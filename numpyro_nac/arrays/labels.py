@@ -1,4 +1,8 @@
-"""Cells are paired by position, so tables whose labels say otherwise are refused."""
+"""Refuse labelled tables whose rows or columns are in the wrong order.
+
+The package pairs values, masks and the tree's columns by position. If a data frame's labels show
+that its positions are not the expected ones, that would silently give a wrong result.
+"""
 
 from collections import Counter
 from collections.abc import Hashable, Mapping
@@ -16,7 +20,10 @@ _SHOWN = 4
 
 
 def read_labels(table: object) -> Labels:
-    """The labels of a frame, a series or an xarray; none for a plain array."""
+    """Return the labels of a frame, a series or an xarray, for ``refuse_misaligned`` to compare.
+
+    A null label becomes None, so that it equals itself. A plain array has no labels.
+    """
     return {
         axis: tuple(None if is_null(label) else label for label in labels)
         for axis, labels in _axes(table).items()
@@ -24,6 +31,10 @@ def read_labels(table: object) -> Labels:
 
 
 def _axes(table: Any) -> dict[str, Any]:
+    """Return a table's own index objects, under the names that ``Labels`` uses for its axes.
+
+    It knows xarray, pandas, Polars and pyarrow by their attributes, so it imports none of them.
+    """
     if hasattr(table, "dims") and hasattr(table, "indexes"):
         axes = [table.indexes.get(dim) for dim in reversed(table.dims)]
         names = ["columns", "rows", *(f"entries of axis -{n}" for n in range(3, len(axes) + 1))]
@@ -38,7 +49,10 @@ def _axes(table: Any) -> dict[str, Any]:
 
 
 def refuse_reordered_table(table: object, columns: tuple[int | str, ...], argument: str) -> None:
-    """Raise if a table, or any in a list, has columns of the tree at other positions."""
+    """Raise a ValueError if a table's labels put any of the tree's ``columns`` in another position.
+
+    ``table`` may also be a list of tables. ``argument`` is its name in the message.
+    """
     for part in jax.tree.leaves(table) if isinstance(table, list | tuple) else [table]:
         names = () if isinstance(part, int | float) else tuple(_axes(part).get("columns", ()))
         if _is_reordered(names, columns) or _has_moved_name(names, columns):
@@ -50,7 +64,11 @@ def refuse_reordered_table(table: object, columns: tuple[int | str, ...], argume
 
 
 def refuse_misaligned(tables: Mapping[str, Labels]) -> None:
-    """Raise if two tables have the same labels in different orders. Unrelated ones say nothing."""
+    """Raise a ValueError if two tables have the same labels on an axis, but in different orders.
+
+    ``tables`` maps each argument's name to its labels. Tables with different sets of labels pass,
+    since those say nothing about the order.
+    """
     for (first, ours), (second, theirs) in combinations(tables.items(), 2):
         for axis, labels in ours.items():
             if _is_reordered(labels, others := theirs.get(axis, ())):
@@ -64,7 +82,10 @@ def refuse_misaligned(tables: Mapping[str, Labels]) -> None:
 
 
 def _has_moved_name(names: tuple[Hashable, ...], columns: tuple[int | str, ...]) -> bool:
-    """Whether any name, whatever its case, is that of a column at another position."""
+    """Return whether any of a table's ``names`` is that of a tree's column in another position.
+
+    Case and surrounding spaces are ignored. This catches a table in which only some names match.
+    """
     if len(names) != len(columns) or names == columns:
         return False
     given, wanted = (
@@ -76,4 +97,5 @@ def _has_moved_name(names: tuple[Hashable, ...], columns: tuple[int | str, ...])
 
 
 def _is_reordered(labels: tuple[Hashable, ...], others: tuple[Hashable, ...]) -> bool:
+    """Return whether two sequences hold exactly the same labels, but in different orders."""
     return len(labels) == len(others) and labels != others and Counter(labels) == Counter(others)

@@ -1,1 +1,1 @@
-"""Helpers for working with JAX's tracing, compiling and device meshes."""
+"""Helpers for JAX's tracing, compiling and device meshes. Nothing here knows of copulas."""

@@ -1,4 +1,9 @@
-"""Tell data that can be checked now from data that JAX is tracing."""
+"""Tell concrete data, whose values Python can read, from data that JAX is tracing.
+
+Concrete data can be checked, with a clear error, and can decide which program is compiled. Under
+``jit``, ``jax.numpy`` traces even operations on constants, which would lose both benefits. So the
+helpers here keep concrete data in NumPy.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,53 +18,65 @@ from numpyro_nac.arrays import containers
 T = TypeVar("T")
 
 AnyArray = np.ndarray | jax.Array
-"""NumPy's where the data are kept concrete, and JAX's where they may be traced."""
+"""A NumPy array where the data are kept concrete, and a JAX array where they may be traced."""
 Mask = AnyArray | np.bool_
 """Booleans that broadcast against the cells, so that ``np.False_`` marks none."""
 
 
 def is_concrete(*pytrees: object) -> bool:
-    """Whether all values can be read here: none is traced, or held by another process."""
+    """Return whether all these values can be read: none is traced, or held by another process."""
     return all(map(_is_readable, jax.tree.leaves(pytrees)))
 
 
 def _is_readable(leaf: object) -> bool:
+    """Return whether one leaf is neither a tracer nor an array with parts in another process."""
     if isinstance(leaf, jax.core.Tracer):
         return False
     return not isinstance(leaf, jax.Array) or leaf.is_fully_addressable or leaf.is_fully_replicated
 
 
 def evaluate_now(function: Callable[..., T], *args: Any) -> T:
-    """``function(*args)``, evaluated at once if the arguments are concrete, even under ``jit``."""
+    """Return ``function(*args)``, computed at once for concrete arguments, even under ``jit``.
+
+    The result is then concrete too, so the caller can check it and raise an error.
+    """
     if not is_concrete(args):
         return function(*args)
-    # Unlike ``ensure_compile_time_eval``, this lets inner loops be traced and compiled whole.
+    # Unlike ``ensure_compile_time_eval``, this lets an inner ``jit`` or loop be traced and compiled
+    # as one program.
     with jax.core.eval_context():
         return function(*args)
 
 
 def is_double() -> bool:
-    """Whether JAX computes in float64."""
+    """Return whether JAX is computing in float64."""
     return jnp.result_type(float) == np.float64
 
 
 def array_module(*pytrees: object) -> Any:
-    """NumPy for concrete data, which ``jax.numpy`` would start to trace under ``jit``."""
+    """Return ``numpy`` for concrete data, so that they stay concrete, and else ``jax.numpy``."""
     return np if is_concrete(*pytrees) else jnp
 
 
 def keep_concrete(array: Any) -> Any:
-    """A NumPy array in place of a concrete JAX one, so that arithmetic on it is not traced."""
+    """Convert a concrete array to NumPy, so that arithmetic on it is not traced under ``jit``.
+
+    A traced array is returned as it is.
+    """
     return np.asarray(array) if is_concrete(array) else array
 
 
 def where(condition: Any, if_true: Any, if_false: Any) -> Any:
-    """``where`` that keeps concrete data concrete."""
+    """Select as ``jnp.where`` does, but in NumPy if all three arguments are concrete."""
     return array_module(condition, if_true, if_false).where(condition, if_true, if_false)
 
 
 def stop_gradient_unless(is_free: ArrayLike, array: Any) -> Any:
-    """``array``, with no derivative where ``is_free``, which matches its first axes, is false."""
+    """Return ``array`` with its derivative blocked wherever ``is_free`` is false.
+
+    ``is_free`` matches the array's first axes. This keeps the NaN of an invalid row out of a
+    gradient.
+    """
     if is_concrete(array):
         return array
     is_free = jnp.expand_dims(is_free, range(jnp.ndim(is_free), jnp.ndim(array)))
@@ -67,10 +84,11 @@ def stop_gradient_unless(is_free: ArrayLike, array: Any) -> Any:
 
 
 def as_array(value: Any, *, numbers_for_ordered: bool = False) -> Any:
-    """An array that is traced only if ``value`` is, so that it can be checked under ``jit``.
+    """Convert a user's input to an array that is traced only if the input is.
 
-    Masked cells become NaN. With ``numbers_for_ordered``, so do blanks in ordered categorical
-    columns, whose other cells become numbers that rise in the categories' order.
+    So concrete input can still be checked under ``jit``. Masked cells become NaN. With
+    ``numbers_for_ordered``, so do blanks in ordered categorical columns, whose other cells become
+    numbers that rise in the categories' order.
     """
     if isinstance(value, jax.Array):
         return value
@@ -80,7 +98,11 @@ def as_array(value: Any, *, numbers_for_ordered: bool = False) -> Any:
 
 
 def as_float_array(value: Any, argument: str) -> Any:
-    """``as_array`` for numbers. Nulls become NaN, and dates and durations are refused."""
+    """Convert a user's input to an array of floats that is traced only if the input is.
+
+    Nulls and masked cells become NaN, and ordered categories become numbers. Dates, durations and
+    anything else that is not a number raise a TypeError that names ``argument``.
+    """
     try:
         array = as_array(value, numbers_for_ordered=True)
         if array.dtype.kind in "OUSmM" and value is not None:
@@ -96,6 +118,6 @@ def as_float_array(value: Any, argument: str) -> Any:
 
 
 def first_index(mask: ArrayLike) -> tuple[int, ...] | None:
-    """Where a concrete mask is first true."""
+    """Return the index of a concrete mask's first true entry, or None if it has none."""
     mask = np.asarray(mask)
     return tuple(map(int, np.unravel_index(mask.argmax(), mask.shape))) if mask.any() else None

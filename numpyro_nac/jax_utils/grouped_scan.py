@@ -1,4 +1,9 @@
-"""Loop over pytrees so that those with the same structure are compiled once."""
+"""Loop over a list of pytrees so that those with the same structure are compiled only once.
+
+A Python loop under ``jit`` repeats its body in the program for every item, such as each component
+of a mixture. Here, items with the same structure and shapes are stacked and go through one
+``lax.scan``.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -22,23 +27,30 @@ def scan_by_structure(
     items: Sequence[T],
     can_flatten: bool,
 ) -> tuple[C, list[Array | None]]:
-    """``carry, result = step(carry, item, index)`` for each item, in any order.
+    """Run ``carry, result = step(carry, item, index)`` on each item; return the carry and results.
 
-    Outside ``jit`` it is a plain loop, whose steps have their own compiled programs.
+    The results are in the items' order, but the steps may run in any order. Items are stacked only
+    if ``can_flatten`` says that they survive being flattened as pytrees. Outside ``jit`` this is a
+    plain loop, since each step then has compiled programs of its own.
     """
     results: list[Array | None] = [None] * len(items)
-    groups = _group(items) if can_flatten and is_staged() else [[i] for i in range(len(items))]
+    groups = (
+        _group_by_structure(items)
+        if can_flatten and is_staged()
+        else [[i] for i in range(len(items))]
+    )
     for group in groups:
         if len(group) == 1:
             carry, results[group[0]] = step(carry, items[group[0]], group[0])
             continue
-        carry, stacked = _scan_alike(step, carry, [items[i] for i in group], np.array(group))
+        carry, stacked = _scan_group(step, carry, [items[i] for i in group], np.array(group))
         for position, index in enumerate(group):
             results[index] = None if stacked is None else stacked[position]
     return carry, results
 
 
-def _group(items: Sequence[object]) -> list[list[int]]:
+def _group_by_structure(items: Sequence[object]) -> list[list[int]]:
+    """Return the items' indices, in groups of the same pytree structure, shapes and dtypes."""
     kinds: list[object] = []
     groups: list[list[int]] = []
     for index, item in enumerate(items):
@@ -51,13 +63,16 @@ def _group(items: Sequence[object]) -> list[list[int]]:
     return groups
 
 
-def _scan_alike(
+def _scan_group(
     step: Callable[[C, T, ArrayLike], tuple[C, Array | None]],
     carry: C,
     items: list[T],
     indices: np.ndarray,
 ) -> tuple[C, Array | None]:
-    """What the items share stays outside the loop, so that concrete masks remain so."""
+    """Run ``step`` over items of one structure by ``lax.scan``, and return what that does.
+
+    A leaf that is the same in all the items is not stacked, so that a concrete mask stays concrete.
+    """
     first, structure = jax.tree.flatten(items[0])
     by_leaf = zip(*map(jax.tree.leaves, items), strict=True)
     own = {i: jnp.stack(leaves) for i, leaves in enumerate(by_leaf) if not _are_same(leaves)}
@@ -70,6 +85,7 @@ def _scan_alike(
 
 
 def _are_same(leaves: Sequence[Any]) -> bool:
+    """Return whether these leaves are known to be equal: one object, or concrete and equal."""
     first = leaves[0]
     return all(
         leaf is first or (is_concrete(leaf, first) and np.array_equal(leaf, first, equal_nan=True))

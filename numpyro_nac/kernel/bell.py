@@ -1,12 +1,19 @@
-"""Carry a child's polynomial across an edge h, by Faa di Bruno's formula.
+"""Carry a child's polynomial beta across an edge h, which is step 6 of docs/algorithm.md.
+
+The result, alpha, is the same differential operator in the parent's variable. By Faa di Bruno's
+formula,
 
     alpha[k] = sum_j beta[j] B(j, k),    B(j, k) = j!/k! [x^j] (h(t) - h(t - x))^k
 
-B is the partial Bell polynomial in |h'|, |h''|, and so on. Each node's z is -d/dt divided by that
-node's rate, which is chosen so that every entry of this map is of moderate size.
+where B is the partial Bell polynomial in |h'|, |h''|, and so on. The matrix of B is the *Bell
+table*. If h' is a power law, the table depends on its exponent alone and comes from a recurrence
+(``cross_power``). For any other edge, the sums are found without forming the table
+(``cross_series``).
 
-The edge's *gain* is the parent's rate times h', over the child's rate. It is at most 1, and
-alpha[k] has it to the power k. It can be tiny, so one power is left for the caller to add in logs.
+Each node's z is -d/dt divided by that node's *rate*, which is chosen so that every entry of this
+map is of moderate size. The edge's *gain* is the parent's rate times h', over the child's rate. It
+is at most 1, and alpha[k] has it to the power k. It can be tiny, so the functions here apply only
+gain^(k - 1), and leave one power for the caller to add in logs.
 """
 
 import math
@@ -37,7 +44,11 @@ from numpyro_nac.numerics.logspace import capped_exp, materialize
 
 
 def child_log_rate(slope: Series | PowerSeries, parent_log_rate: Batched, degree: int) -> Batched:
-    """The child's rate: the parent's, seen through h, and the curvature of h itself."""
+    """Choose the log rate of the node below an edge, given the series of h' and the parent's rate.
+
+    Derivatives in the child's t grow for two reasons: the parent's grow at its rate times h', and h
+    is curved. The result allows for both, up to ``degree`` derivatives. It has no derivative.
+    """
     inherited = parent_log_rate + slope.log_value
     if degree == 1:
         return lax.stop_gradient(inherited)
@@ -45,7 +56,10 @@ def child_log_rate(slope: Series | PowerSeries, parent_log_rate: Batched, degree
 
 
 def log_curvature(slope: Series | PowerSeries, degree: int) -> Batched:
-    """The rate at which an edge's derivatives grow, up to this degree. It is only a scale."""
+    """Return the log of the rate at which an edge's own derivatives grow, up to order ``degree``.
+
+    It is -inf for degree 1, which needs only h'. It is only a scale, so it has no derivative.
+    """
     slope = lax.stop_gradient(slope)
     if degree == 1:
         return jnp.full_like(slope.log_step, -jnp.inf)
@@ -56,34 +70,44 @@ def log_curvature(slope: Series | PowerSeries, degree: int) -> Batched:
 
 
 def root_log_rate(slope: Series | PowerSeries, degree: int) -> Batched:
-    """The same for psi, whose exponent is at least 1 if it is a power."""
+    """Choose the root's log rate, given the series of -psi' and the number of columns.
+
+    It is the rate at which psi's derivatives grow up to order ``degree``, and it has no derivative.
+    If the slope is a power, its exponent must be at least 1.
+    """
     slope, order = lax.stop_gradient(slope), max(degree - 1, 1)
     if isinstance(slope, Series):
         growth = log_growth(slope)
         return jnp.where(jnp.isneginf(growth), 0.0, growth) - slope.log_step
-    # The mean of log(exponent + k) over k < order, as an integral.
+    # This is the mean of log(exponent + k) over k < order, approximated by an integral.
     start = slope.exponent - 0.5
     growth = jnp.log(start + order) - 1 + start / order * jnp.log1p(order / start)
     return growth - slope.log_step
 
 
 def monomial(count: NodeValues, degree: int) -> Polynomials:
-    """The polynomial z^count."""
+    """Return z^count, the factor of ``count`` observed leaves, as a polynomial of this degree."""
     return (degrees(degree + 1, count) == count).astype(count.dtype)
 
 
 def cross_series(
     beta: Polynomials, slope: Series, log_gain: NodeValues, log_rate: NodeValues, sizes: np.ndarray
 ) -> Polynomials:
-    """alpha for any edge. ``sizes`` has each node's own degree, the largest first."""
+    """Take beta to alpha across any edge, given the Taylor series of its slope.
+
+    ``log_rate`` is the child's rate. ``sizes`` has each node's own degree, the largest first, so
+    that small nodes can skip their padding.
+    """
     size, log_scale = len(beta), math.log(factorial_scale(len(beta) - 1))
     k = degrees(size, log_gain)
-    # The formula's j! and k!, each over a power of the scale that keeps it in range.
+    # These are the formula's j! and k!, each divided by a power of the scale that keeps it in
+    # range.
     log_weights = log_factorials(size, log_gain) - k * log_scale
     weights = beta * np.exp(log_weights)
-    # (h(t) - h(t - x)) / (h' x), with x in units of scale / rate.
+    # This is the series of (h(t) - h(t - x)) / (h' x), with x in units of scale / rate.
     increments = restep(slope, log_scale - log_rate) * (1 / k[1:])
-    # The cost is cubic in the degree, so nodes of up to half the size go without their padding.
+    # The cost rises steeply with the degree, so nodes of up to half the largest size are computed
+    # apart, without their padding.
     large = int(np.sum(2 * sizes > sizes[0])) if sizes[0] > 8 else len(sizes)
     parts = [_project_on_powers(weights[:, :large], increments[:, :large])]
     if large < len(sizes):
@@ -98,12 +122,18 @@ def cross_series(
 def cross_power(
     beta: Polynomials, slope: PowerSeries, log_gain: NodeValues, log_rate: NodeValues, shared: bool
 ) -> Polynomials:
-    """alpha for an edge whose slope is a power. With ``shared``, all rows have one Bell table."""
+    """Take beta to alpha across an edge whose slope is a power law.
+
+    ``log_rate`` is the child's rate. ``shared`` promises that all rows have the same exponent, so
+    that one Bell table serves them all.
+    """
     degree = len(beta) - 1
     k = degrees(degree + 1, log_gain)
     gaps, orders = np.indices((degree + 1, degree + 1))
 
     def apply_table(exponent: NodeValues, beta: Polynomials, weights: Polynomials) -> Polynomials:
+        """Multiply beta by the Bell table, one diagonal at a time, each with its own weight."""
+
         def add_diagonal(alpha: Array, step: tuple[Array, Array, Array]) -> tuple[Array, None]:
             gap, diagonal, weight = step
             shifted = lax.dynamic_slice_in_dim(padded, gap, degree + 1)
@@ -114,8 +144,9 @@ def cross_power(
         steps = jnp.arange(degree + 1), diagonals, weights
         return lax.scan(add_diagonal, jnp.zeros_like(beta), steps)[0]
 
-    # B(j, k) has the factor step_ratio^(j - k), which is one number on each diagonal. It is held
-    # constant there. Its derivative goes onto beta[j] and alpha[k], by a perturbation of value 0.
+    # B(j, k) has the factor step_ratio^(j - k), which is one number on each diagonal of the table.
+    # There it is treated as a constant. Its derivative is restored by scaling beta[j] and alpha[k]
+    # with a perturbation whose value is 0.
     log_step_ratio = _log_step_ratio(slope, log_rate, degree)
     fixed = lax.stop_gradient(log_step_ratio)
     perturbation = log_step_ratio - fixed
@@ -132,13 +163,18 @@ def cross_power_monomial(
     log_rate: NodeValues,
     shared: bool,
 ) -> Polynomials:
-    """``cross_power`` for beta = z^count, which needs one row of the table."""
+    """Return the alpha of ``cross_power`` for beta = z^count, as in a node that has only leaves.
+
+    That needs only row ``count`` of the Bell table, so it is a lookup in place of a product.
+    """
 
     def table_row(exponent: NodeValues, count: NodeValues) -> Polynomials:
+        """Look up row ``count`` of the Bell table, for each node and each row of the data."""
         table = _power_table(exponent, degree)
         if table.shape[-1] > 1:
             return jnp.take_along_axis(table, count.astype(np.int32)[None, None], axis=0)[0]
-        # Whole rows of the table are gathered, since single entries would not be vectorised.
+        # Entire rows of the table are gathered, since a gather of single entries would not be
+        # vectorised.
         by_node = jnp.moveaxis(table[..., 0], -1, 0)
         starts = np.arange(len(by_node), dtype=np.int32)[:, None] * (degree + 1)
         lookup = by_node.reshape(-1, degree + 1).at[starts + count.astype(np.int32)]
@@ -153,15 +189,24 @@ def cross_power_monomial(
 
 
 def _log_step_ratio(slope: PowerSeries, log_rate: NodeValues, degree: int) -> NodeValues:
-    """The log of the child's unit of x, scale / rate, over the step of the slope's series."""
+    """Return the log of the factor that converts the slope's series to the child's unit of x.
+
+    The factor is that unit, ``factorial_scale(degree)`` over the child's rate, divided by the step
+    of the slope's series.
+    """
     return math.log(factorial_scale(degree)) - slope.log_step - log_rate
 
 
 def _power_table(exponent: NodeValues, degree: int) -> Annotated[Array, "j k nodes rows"]:
-    """s[j, k] = B(j, k) / scale^(j - k), for h' = (1 - x)^-b and the ``factorial_scale``.
+    """Return the scaled Bell table of an edge with h' = (1 - x)^-b, where b is ``exponent``.
 
-    One more derivative gives s[j + 1, k] = s[j, k - 1] + (j - k + b k) s[j, k] / scale. The table
-    stays out of logs: at parent = child its entries are zero and their derivatives are not.
+    Its entries are s[j, k] = B(j, k) / scale^(j - k), for the ``factorial_scale`` of the degree.
+    Taking one more derivative gives the recurrence
+
+        s[j + 1, k] = s[j, k - 1] + (j - k + b k) s[j, k] / scale.
+
+    The table is not held in logs, because where a child equals its parent, entries are zero and
+    their derivatives are not.
     """
     k = degrees(degree + 1, exponent)
 
@@ -179,9 +224,13 @@ def _tabulate(
     operand: Polynomials | NodeValues,
     *constants: Polynomials,
 ) -> Polynomials:
-    """``function(exponent, operand, *constants)``: one table if shared, yet a derivative a row.
+    """Call ``function(exponent, operand, *constants)``, with one Bell table for all rows if shared.
 
-    Higher derivatives need no such care, since they move a shared exponent in all rows at once.
+    With ``shared``, the function gets only the first row's exponent, so it builds a single table.
+    Autodiff would then give the entire gradient to that row, but ``row_blocks`` needs each row's
+    own. So a custom rule gives every row the derivative in its own exponent. Higher derivatives
+    need no such care, since they move a shared exponent in all rows at once. The constants get no
+    derivative.
     """
 
     @jax.custom_jvp
@@ -192,6 +241,7 @@ def _tabulate(
     def evaluate_jvp(
         primals: tuple[Array, ...], tangents: tuple[Array, ...]
     ) -> tuple[Array, Array]:
+        """Multiply each row's own change in the exponent by the slope from the shared table."""
         (b, x, *fixed), (d_b, d_x, *_) = primals, tangents
         b = b[..., :1] if shared else b
         if isinstance(d_b, SymbolicZero):
@@ -207,16 +257,22 @@ def _tabulate(
     return evaluate(exponent, operand, *constants)
 
 
-# Power projection finds sum_j weights[j] [x^j] H^k for every k, with H = x * increments. It goes by
-# the residues r[k, i] = sum_j weights[i + j] [x^j] H^k, each a correlation of the one before.
+# *Power projection* finds sum_j weights[j] [x^j] H^k for every k, where H = x * increments. It uses
+# the *residues* r[k, i] = sum_j weights[i + j] [x^j] H^k. Each residue is the correlation of H with
+# the one before, and the wanted sums are r[:, 0].
 _Projection = tuple[Array, Callable[[Array], Array], Callable[[Array], Array]]
-"""r[:, 0]; the map from a series s to sum_j s[j] r[:-1, j + 1]; and r[:, 0] for other weights."""
+"""Three results of a power projection: the projections r[:, 0]; a function that takes a series s to
+sum_j s[j] r[:-1, j + 1]; and a function that gives the projections of other weights. The two
+functions serve the derivatives in the increments and in the weights.
+"""
 
 
 def _project_in_loop(weights: Polynomials, increments: Polynomials) -> _Projection:
-    """Find only every m-th residue, and take its products with the first m powers of H.
+    """Find sum_j weights[j] [x^j] H^k for every k, with H = x * increments, for a high degree.
 
-    With m near the root of the degree, that takes 2 m products of series in place of m^2.
+    The method is baby steps and giant steps. Only every m-th residue is found, and each is
+    multiplied by the first m powers of H. With m near the square root of the degree, that takes 2 m
+    products of series in place of m^2. ``_Projection`` describes the results.
     """
     degree, first = len(increments), pad(increments, 1, 0)
     stride = math.ceil(math.sqrt(degree + 1))
@@ -241,7 +297,11 @@ def _project_in_loop(weights: Polynomials, increments: Polynomials) -> _Projecti
 
 
 def _project_unrolled(weights: Polynomials, increments: Polynomials) -> _Projection:
-    """Each residue is a term shorter, which saves two thirds of the work."""
+    """Find sum_j weights[j] [x^j] H^k for every k, with H = x * increments, for a low degree.
+
+    The steps are written out, so each residue can be a term shorter than the last, which saves two
+    thirds of the work. ``_Projection`` describes the results.
+    """
     degree, residues, tails = len(increments), [weights], []
     for size in range(degree, 0, -1):
         tail = materialize(resize(residues[-1][1:], max(2 * size - 1, degree)))
@@ -256,12 +316,17 @@ def _project_unrolled(weights: Polynomials, increments: Polynomials) -> _Project
 
 
 def _project(weights: Polynomials, increments: Polynomials) -> _Projection:
+    """Return the power projection and its derivative's maps, by the best method for the degree."""
     is_short = len(increments) <= MOST_UNROLLED
     return (_project_unrolled if is_short else _project_in_loop)(weights, increments)
 
 
 @jax.custom_jvp
 def _project_on_powers(weights: Polynomials, increments: Polynomials) -> Polynomials:
+    """Return sum_j weights[j] [x^j] H^k for every k, where H is the series x * increments.
+
+    This is the sum in Faa di Bruno's formula, without its factorials.
+    """
     return _project(weights, increments)[0]
 
 
@@ -269,6 +334,7 @@ def _project_on_powers(weights: Polynomials, increments: Polynomials) -> Polynom
 def _project_on_powers_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
+    """Differentiate the power projection by reusing its residues, in place of tracing its loops."""
     (weights, increments), (d_weights, d_increments) = primals, tangents
     projection, against_residues, project = _project(weights, increments)
     tangent = jnp.zeros_like(weights)

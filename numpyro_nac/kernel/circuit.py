@@ -1,6 +1,9 @@
-"""Arithmetic circuits: wires that are sums of products of earlier wires, and their gradients.
+"""Build arithmetic circuits, and evaluate them with their gradients.
 
-The gradient is more gates of the same kind, so one loop gives both it and the value.
+A *wire* holds one number for each row of the data, and is named by an integer. Each wire is an
+input or a *gate*, which is a weighted sum of products of two earlier wires. The gradient is more
+gates of the same kind, so one loop, which ``schedule`` lays out, gives both it and the value.
+``tree_circuit`` says why the likelihood is sometimes computed this way.
 """
 
 import math
@@ -17,9 +20,10 @@ from numpyro_nac.kernel.shapes import RowValues, WireValues
 
 
 class Circuit:
-    """A circuit that is being built. A wire holds a number for each row, and is named by an int.
+    """A circuit that is being built. Each method adds gates, and returns their wires.
 
-    A polynomial is an array of wires. Of the inputs, only the variables get a gradient.
+    A polynomial is an array of wires. The inputs are ``variables``, which get a gradient, and
+    ``constants``, which do not. Nothing is computed until the circuit is made into a ``Function``.
     """
 
     def __init__(self, num_variables: int, num_constants: int) -> None:
@@ -32,7 +36,11 @@ class Circuit:
     def add(
         self, gate: npt.ArrayLike, weight: npt.ArrayLike, left: npt.ArrayLike, right: npt.ArrayLike
     ) -> np.ndarray:
-        """New wires: the k-th sums weight * left * right where ``gate`` is k. All broadcast."""
+        """Add gates: the k-th sums weight * left * right over the entries where ``gate`` is k.
+
+        The four arguments broadcast. A gate whose terms are all known to be zero is not added, and
+        its wire is ``ZERO``.
+        """
         terms = Terms(*(array.ravel() for array in np.broadcast_arrays(gate, weight, left, right)))
         wires = np.full(terms.gate.max() + 1, ZERO)
         terms = terms.take((terms.weight != 0) & (terms.left != ZERO) & (terms.right != ZERO))
@@ -45,34 +53,38 @@ class Circuit:
     def multiply(
         self, left: npt.ArrayLike, right: npt.ArrayLike, weight: npt.ArrayLike = 1.0
     ) -> np.ndarray:
-        """New wires: weight * left * right, element by element."""
+        """Add a gate for weight * left * right at each element, and return their wires."""
         return self.add(np.arange(np.broadcast(left, right).size), weight, left, right)
 
     def convolve(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        """The product of two polynomials."""
+        """Add gates for the product of two polynomials, and return its coefficients' wires."""
         return self.add(np.add.outer(np.arange(len(a)), np.arange(len(b))), 1.0, a[:, None], b)
 
     def correlate(self, a: np.ndarray, c: np.ndarray, weight: npt.ArrayLike) -> np.ndarray:
-        """b[k] = sum_j a[j] c[k + j] weight[k + j], where ``c`` is zero beyond its end."""
+        """Add gates for b[k] = sum_j a[j] c[k + j] weight[k + j], where ``c`` is 0 past its end."""
         k, j = np.nonzero(np.add.outer(np.arange(len(c)), np.arange(len(a))) < len(c))
         return self.add(k, np.broadcast_to(weight, len(c))[k + j], a[j], c[k + j])
 
     def running_product(self, x: int, weights: np.ndarray) -> np.ndarray:
-        """1, weights[0] x, weights[0] weights[1] x^2, ..."""
+        """Add gates for 1, weights[0] x, weights[0] weights[1] x^2, ..., and return their wires."""
         products = [ONE]
         for weight in weights:
             products.append(self.multiply(products[-1], x, weight)[0])
         return np.array(products)
 
     def scale_of(self, wires: np.ndarray) -> int:
-        """One over the absolute sum of these wires, as a constant."""
+        """Add a gate for 1 / |sum of these wires|, which normalises them and has no derivative."""
         (scale,) = self.add(0, 1.0, wires, ONE)
         self.reciprocals.append(scale)
         return scale
 
 
 class Function:
-    """A finished circuit: one wire that is differentiated, and others that are only read."""
+    """A finished circuit, as a differentiable JAX function of its inputs.
+
+    The wire ``result`` is differentiated. The wires in ``readings`` are also returned, but have no
+    derivative.
+    """
 
     def __init__(self, circuit: Circuit, result: int, readings: np.ndarray) -> None:
         self._circuit, self._result = circuit, result
@@ -81,16 +93,18 @@ class Function:
     def __call__(
         self, variables: WireValues, constants: WireValues
     ) -> tuple[RowValues, WireValues]:
-        """log |result|; and, without derivatives, the result followed by the readings."""
+        """Return log |result|, and an array of the result and the readings with no derivative."""
         return _evaluate(self, variables, constants)
 
     @cached_property
     def _value(self) -> Schedule:
+        """The schedule that computes the result and the readings."""
         c = self._circuit
         return schedule(c.layers, c.num_inputs, c.num_wires, c.reciprocals, self._wanted)
 
     @cached_property
     def _value_and_gradient(self) -> Schedule:
+        """The schedule that also computes the result's derivative in each variable, after those."""
         c = self._circuit
         layers = [*c.layers, *_adjoint_layers(c, self._result)]
         wanted = np.append(self._wanted, c.variables + c.num_wires)
@@ -98,9 +112,10 @@ class Function:
 
 
 def _adjoint_layers(circuit: Circuit, result: int) -> list[Terms]:
-    """Reverse mode: d left += weight * d gate * right, and likewise for the right.
+    """Return the further gates that compute the gradient of ``result``, by reverse mode.
 
-    The result's derivative in wire w is the wire w + num_wires.
+    Each term of a gate adds weight * d gate * right to d left, and likewise for the right. The
+    result's derivative in wire w is the wire w + num_wires.
     """
     count, terms = circuit.num_wires, join(circuit.layers)
     layer_of, is_moving = np.full(count, -1), np.zeros(count, bool)
@@ -126,6 +141,7 @@ def _adjoint_layers(circuit: Circuit, result: int) -> list[Terms]:
 def _evaluate(
     function: Function, variables: WireValues, constants: WireValues
 ) -> tuple[RowValues, WireValues]:
+    """Run a circuit without its gradient, and return what ``Function.__call__`` does."""
     wires = function._value.run(jnp.concatenate([variables, constants]))
     return jnp.log(jnp.abs(wires[0])), wires
 
@@ -134,12 +150,17 @@ def _evaluate(
 def _evaluate_jvp(
     function: Function, primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    """Differentiate log |result| by running the circuit together with its gradient's gates.
+
+    A row whose result is 0 gets a derivative of 0.
+    """
     wires = function._value_and_gradient.run(jnp.concatenate(primals))
     wires, slopes = jnp.split(wires, [len(function._wanted)])
     is_zero = wires[0] == 0
     result = jnp.where(is_zero, 1.0, wires[0])
     slopes = jnp.where(is_zero, 0.0, slopes) / result
-    # At a variable of exactly 0 the slope may be beyond the floats. It saturates, as capped_exp.
+    # At a variable of exactly 0 the derivative may be beyond the floats, so it is capped as in
+    # ``capped_exp``.
     cap = math.sqrt(jnp.finfo(slopes.dtype).max)
     slopes = jnp.where(primals[0] == 0, jnp.clip(slopes, -cap, cap), slopes)
     log_size = jnp.where(is_zero, -jnp.inf, jnp.log(jnp.abs(result)))

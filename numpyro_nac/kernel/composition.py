@@ -1,4 +1,8 @@
-"""Compose series, and undo a composition. Each function is given by the series of its slope."""
+"""Compose Taylor series, and undo a composition.
+
+Each function is given by its slope, which is the ``Series`` of the absolute value of its
+derivative. The private functions work on bare coefficients.
+"""
 
 import math
 from functools import reduce
@@ -23,7 +27,11 @@ _MOST_UNROLLED = 6
 
 
 def compose(slopes: Slopes, order: int) -> Series:
-    """The slope of a chain of functions, innermost first, by (f o g)' = (f' o g) g'."""
+    """Return the slope of a composition of functions as one series of this order.
+
+    ``slopes`` has each function's slope, the innermost first. They are combined by the chain rule,
+    (f o g)' = (f' o g) g'.
+    """
     outer = as_series(slopes[-1], order)
     for slope in reversed(slopes[:-1]):
         inner, log_rate = as_series(slope, order), log_growth(outer) - outer.log_step
@@ -35,22 +43,26 @@ def compose(slopes: Slopes, order: int) -> Series:
     return outer
 
 
-def solve_inner(outer: Series, whole: Series) -> Series:
-    """h' from the slopes of f at h(t) and of f o h at t. Unlike the rest, this subtracts."""
-    log_slope = whole.log_value - outer.log_value
-    if len(whole.coefficients) == 1:
-        return whole._replace(log_value=log_slope)
-    outer_terms = series.integral(restep(outer, whole.log_step + log_slope))
-    whole_terms = series.integral(whole.coefficients)
-    if len(whole_terms) <= _MOST_UNROLLED:
-        inner = _revert_short(outer_terms, whole_terms)
+def solve_inner(outer: Series, composite: Series) -> Series:
+    """Return the slope of the inner function h, given those of f at h(t) and of f o h at t.
+
+    This finds the series of an edge that has no closed form. Unlike the rest of the kernel it
+    subtracts, so it can lose digits.
+    """
+    log_slope = composite.log_value - outer.log_value
+    if len(composite.coefficients) == 1:
+        return composite._replace(log_value=log_slope)
+    outer_terms = series.integral(restep(outer, composite.log_step + log_slope))
+    composite_terms = series.integral(composite.coefficients)
+    if len(composite_terms) <= _MOST_UNROLLED:
+        inner = _revert_short(outer_terms, composite_terms)
     else:
-        inner, _ = _revert(outer_terms, whole_terms)
-    return Series(log_slope, whole.log_step, series.derivative(inner))
+        inner, _ = _revert(outer_terms, composite_terms)
+    return Series(log_slope, composite.log_step, series.derivative(inner))
 
 
 def _substitute(outer: Coefficients, inner: Coefficients) -> Coefficients:
-    """outer(inner(x)) by Horner's rule, where inner(0) = 0."""
+    """Return the coefficients of outer(inner(x)), by Horner's rule. inner(0) must be 0."""
 
     def advance(total: Array, term: Array) -> tuple[Array, None]:
         return jnp.concatenate([term[None], convolve(total, inner)[1 : len(outer)]]), None
@@ -58,51 +70,62 @@ def _substitute(outer: Coefficients, inner: Coefficients) -> Coefficients:
     return lax.scan(advance, jnp.zeros_like(outer), outer, reverse=True)[0]
 
 
-def _revert_short(outer: Coefficients, whole: Coefficients) -> Coefficients:
-    """The H of ``_revert``, by the same recurrence without a loop."""
-    outer, whole = materialize((outer, whole))
-    inner = [jnp.zeros_like(whole[0]), whole[1]]
-    powers = {(1, 1): whole[1]}  # [x^m] H^k, by (m, k)
-    for m in range(2, len(whole)):
+def _revert_short(outer: Coefficients, composite: Coefficients) -> Coefficients:
+    """Return the series H with outer(H(x)) = composite(x), for a short series.
+
+    It uses the recurrence of ``_revert``, written out without a loop, which compiles faster.
+    """
+    outer, composite = materialize((outer, composite))
+    inner = [jnp.zeros_like(composite[0]), composite[1]]
+    powers = {(1, 1): composite[1]}  # [x^m] H^k, by (m, k)
+    for m in range(2, len(composite)):
         for k in range(2, m + 1):
             powers[m, k] = reduce(
                 add, (inner[j] * powers[m - j, k - 1] for j in range(1, m - k + 2))
             )
-        powers[m, 1] = whole[m] - reduce(add, (outer[k] * powers[m, k] for k in range(2, m + 1)))
+        powers[m, 1] = composite[m] - reduce(
+            add, (outer[k] * powers[m, k] for k in range(2, m + 1))
+        )
         inner.append(powers[m, 1])
     return materialize(jnp.stack(inner))
 
 
 @jax.custom_jvp
 def _revert(
-    outer: Coefficients, whole: Coefficients
+    outer: Coefficients, composite: Coefficients
 ) -> tuple[Coefficients, Annotated[Array, "m k *batch"]]:
-    """Series reversion: the H with outer(H) = whole, and powers[m, k] = [x^m] H^k.
+    """Return the series H with outer(H(x)) = composite(x), and the table of its powers.
 
-    All three series start as x.
+    This is series reversion. All three series start as 0 + x. The table has
+    powers[m, k] = [x^m] H^k, and the derivative reuses it.
     """
-    size = len(whole)
+    size = len(composite)
 
     def add_order(m: Array, state: _Pair) -> _Pair:
+        """Find the coefficient of x^m in H and in each of its powers."""
         inner, powers = state
         # For k >= 2, [x^m] H^k needs only the terms of H below x^m.
         higher = lax.fori_loop(
-            1, m, lambda j, total: total + inner[j] * powers[m - j, 1:-1], jnp.zeros_like(whole[2:])
+            1,
+            m,
+            lambda j, total: total + inner[j] * powers[m - j, 1:-1],
+            jnp.zeros_like(composite[2:]),
         )
-        term = whole[m] - correlate(outer[2:], higher)
+        term = composite[m] - correlate(outer[2:], higher)
         row = jnp.concatenate([jnp.zeros_like(term), term, higher])
         return (
             lax.dynamic_update_slice_in_dim(inner, term, m, 0),
             lax.dynamic_update_index_in_dim(powers, row, m, 0),
         )
 
-    one = pad(jnp.ones_like(whole[:1]), 0, size - 1)
-    start = jnp.zeros_like(whole), pad(one[None], 0, size - 1)
+    one = pad(jnp.ones_like(composite[:1]), 0, size - 1)
+    start = jnp.zeros_like(composite), pad(one[None], 0, size - 1)
     return lax.fori_loop(1, size, add_order, start)
 
 
 @_revert.defjvp
 def _revert_jvp(primals: _Pair, tangents: _Pair) -> tuple[_Pair, _Pair]:
+    """Differentiate the series reversion implicitly, which avoids differentiating its loops."""
     # outer'(H) dH = d whole - (d outer)(H), and d H^k = k H^(k - 1) dH.
     inner, powers = _revert(*primals)
     size = len(inner)

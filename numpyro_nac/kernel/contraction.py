@@ -1,11 +1,14 @@
-"""Differentiate the nested CDF once in each observed leaf.
+"""Differentiate the nested CDF once in each observed leaf: steps 5 to 7 of docs/algorithm.md.
 
-Each node carries a polynomial in -d/dt: an observed leaf gives the factor z, siblings multiply, an
-edge maps the child's polynomial into its parent's variable, and the root applies the result to psi.
+Each node carries a polynomial in z = -d/dt. An observed leaf gives the factor z, and the factors of
+siblings multiply to the node's beta. The node's edge maps beta to alpha, which is one of its
+parent's factors. The root applies its beta to psi. Nodes are handled a stack at a time;
+``tree_circuit`` does the same mathematics by a circuit.
 
-The root's rate makes its first and last derivatives equal, and by log-convexity the others are then
-at most that and at least about exp(-dim / e) of it. Every other polynomial is scaled to sum to one.
-So whatever underflows is too small to matter, at any distance into the tails.
+Scaling keeps the numbers in range. The root's rate makes its first and last derivatives equal, and
+by log-convexity the others are then at most that, and at least about exp(-dim / e) of it. Every
+other polynomial is scaled to sum to one. So whatever underflows is too small to matter, at any
+distance into the tails.
 """
 
 from collections.abc import Iterator
@@ -45,16 +48,17 @@ _MOST_FACTORS = 12
 
 
 class Node(NamedTuple):
-    """What a block of rows says about one stack."""
+    """The inputs of the contraction for one stack of nodes and one block of rows."""
 
     stack: Stack
     count: Annotated[Any, "nodes rows"]
-    """How many of the node's own leaves are observed; None if it has none."""
+    """How many of each node's own leaves are observed; None if the nodes have no leaves."""
     slopes: Slopes
-    """Of the chain of functions that makes up the edge to the parent, or psi at the root."""
+    """The slopes of the functions that compose the edge to the parent, or psi at the root."""
     children: tuple["Node", ...]
 
     def walk(self) -> Iterator["Node"]:
+        """Yield this stack's inputs and then those of every stack below it."""
         yield self
         for child in self.children:
             yield from child.walk()
@@ -63,12 +67,15 @@ class Node(NamedTuple):
 def log_mixed_derivative(
     root: Node, log_psi: RootValues, shared: bool
 ) -> tuple[RowValues, RowValues]:
-    """log |d^k psi(t) / dt_1 ... dt_k| over the observed leaves, and whether its sign is wrong.
+    """Return each row's log |d^k psi(t) / dt_1 ... dt_k|, over its k observed leaves.
 
-    ``shared`` says that all rows have the same parameters.
+    The second result marks the rows whose derivative has the wrong sign, which means that the model
+    is invalid. A row with no observed leaf gets ``log_psi``. ``shared`` promises that all rows have
+    the same parameters.
     """
     order = root.stack.degree - 1
-    # The counts decide, since a polynomial that has overflowed would pass for an unobserved one.
+    # This is read from the counts, because a polynomial that has overflowed would look like that of
+    # a row with nothing observed.
     is_observed = jnp.concatenate([n.count for n in root.walk() if n.stack.most_leaves]).any(axis=0)
     if root.stack.degree > MOST_DEGREE:
         result = jnp.where(is_observed, _log_wide_derivative(root, shared), log_psi)
@@ -79,7 +86,8 @@ def log_mixed_derivative(
     else:
         alpha, log_scale = _cross(root._replace(slopes=root.slopes[:-1]), log_rate, shared)
         factors = [alpha]
-    # sum_k beta[k] moments[k], one factor of beta at a time, so that their product is never formed.
+    # Find sum_k beta[k] moments[k] one factor of beta at a time, so that the factors' product is
+    # never formed.
     moments = resize(moments, sum(len(factor) - 1 for factor in factors) + 1)
     for factor in sorted(factors, key=len, reverse=True):
         moments = correlate(factor, moments)
@@ -90,9 +98,11 @@ def log_mixed_derivative(
 
 
 def root_moments(slope: Series | PowerSeries, order: int) -> tuple[Coefficients, Batched, Batched]:
-    """|psi^(k)| / (|psi'| rate^(k - 1)) for k from 1, and 0 before; log rate; and log |psi'|.
+    """Return the scaled derivatives of the root's psi, to which the root's polynomial is applied.
 
-    These are the E[V^k exp(-V t)] of the frailty V, scaled.
+    The three results are the array of |psi^(k)| / (|psi'| rate^(k - 1)) for k up to order + 1, with
+    0 at k = 0; the log of the root's rate; and log |psi'|. The derivatives are called moments
+    because |psi^(k)| is E[V^k exp(-V t)] for the frailty V.
     """
     series = as_series(slope, order)
     growth = log_growth(series)
@@ -102,7 +112,12 @@ def root_moments(slope: Series | PowerSeries, order: int) -> tuple[Coefficients,
 
 
 def _log_wide_derivative(root: Node, shared: bool) -> RootValues:
-    """The log derivative, for a root whose -psi' is a power: the transform of a gamma law."""
+    """Return the log mixed derivative for a root with more than ``MOST_DEGREE`` columns.
+
+    Its polynomial would not fit in floats, so the children's polynomials are integrated over the
+    root's frailty instead. That needs -psi' to be a power law, as Clayton's is, which makes it the
+    Laplace transform of a gamma distribution.
+    """
     ((log_slope, log_step, shape),) = root.slopes
     log_unit = jnp.log(lax.stop_gradient(shape) + factorial_scale(root.stack.degree))
     log_rate = log_unit - log_step
@@ -117,7 +132,11 @@ def _log_wide_derivative(root: Node, shared: bool) -> RootValues:
 
 
 def _factors(node: Node, log_rate: NodeValues, shared: bool) -> tuple[list[Polynomials], RowValues]:
-    """The polynomials whose product is the node's, and each row's log of what was taken out."""
+    """Return the polynomials whose product is each node's beta: its leaves' and its children's.
+
+    They are scaled to stay in range, and the second result is each row's log of the scale that was
+    divided out. ``log_rate`` is the nodes' own rate.
+    """
     factors, log_scale = [], jnp.zeros_like(log_rate[0])
     if node.stack.most_leaves:
         factors.append(bell.monomial(node.count, node.stack.most_leaves))
@@ -130,7 +149,12 @@ def _factors(node: Node, log_rate: NodeValues, shared: bool) -> tuple[list[Polyn
 
 
 def _cross(node: Node, parent_log_rate: NodeValues, shared: bool) -> tuple[Polynomials, RowValues]:
-    """The node's alpha, scaled to sum to one, and each row's log of what was taken out."""
+    """Return the alpha that each node of a stack hands to its parent, from everything below it.
+
+    The node's factors are multiplied, and carried across each function of its edge in turn. Alpha
+    is scaled to sum to one, and the second result is each row's log of all the scales that were
+    divided out, here and below.
+    """
     degree, log_rates = node.stack.degree, [parent_log_rate]
     for slope in reversed(node.slopes):
         log_rates.insert(0, bell.child_log_rate(slope, log_rates[0], degree))
@@ -156,7 +180,11 @@ def _cross(node: Node, parent_log_rate: NodeValues, shared: bool) -> tuple[Polyn
 
 
 def _by_parent(alpha: Polynomials, stack: Stack) -> list[Polynomials]:
-    """A few polynomials for each parent, whose product is that of its children in ``stack``."""
+    """Regroup a stack's alphas as a short list of factors, each with one polynomial a parent.
+
+    For each parent, the factors' product is that of its children in ``stack``. A parent with fewer
+    children gets the polynomial 1, and many siblings are first multiplied in pairs.
+    """
     slots = stack.siblings.table()
     siblings, sizes = _pick_or_one(alpha, slots), np.append(stack.sizes, 0)[slots]
     while len(sizes) > _MOST_FACTORS:
@@ -173,7 +201,7 @@ def _by_parent(alpha: Polynomials, stack: Stack) -> list[Polynomials]:
 
 
 def _pick_or_one(polynomials: Coefficients, index: np.ndarray) -> Coefficients:
-    """Pick along the second axis, with the polynomial 1 where the index is -1."""
+    """Select nodes' polynomials by a fixed index, in which -1 selects the constant polynomial 1."""
     if (index < 0).any():
         one = pad(jnp.ones_like(polynomials[:1, :1]), 0, len(polynomials) - 1)
         polynomials = jnp.concatenate([polynomials, one], axis=1)

@@ -1,4 +1,9 @@
-"""Arrange a tree as stacks of like nodes, so that compile time follows its depth, not its width."""
+"""Group a tree's nodes into stacks, so that compile time follows its depth and not its width.
+
+A *stack* is a set of similar nodes that are computed as one array, each padded to the size of the
+largest. ``plan`` chooses the stacks, and ``Segments`` moves values between a stack's nodes and
+their leaves or children. All the indices here are NumPy arrays, fixed when a program is traced.
+"""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -20,7 +25,11 @@ _MOST_PADDING = 5
 
 
 class Segments(NamedTuple):
-    """Leaves or children on an array's first axis, each owned by one of a stack's nodes."""
+    """An assignment of items, such as leaves or children, to the nodes that own them.
+
+    Item i, on an array's first axis, belongs to node ``owners[i]``. The methods reduce items to
+    their nodes, or copy nodes' values to their items.
+    """
 
     owners: np.ndarray
     num_nodes: int
@@ -28,33 +37,41 @@ class Segments(NamedTuple):
     def spread(
         self, values: Annotated[Array, "nodes ..."], axis: int = 0
     ) -> Annotated[Array, "items ..."]:
-        """Give each item its owner's value."""
+        """Copy each node's value to every item that it owns."""
         # Without the barrier, XLA computes a node's value anew for each of its items.
         return pick(materialize(values), self.owners, axis)
 
     def sum(self, items: _Items) -> NodeValues:
+        """Return the sum of each node's items."""
         return materialize(self._reduce(jnp.sum, jax.ops.segment_sum, items))
 
     def max(self, items: _Items) -> NodeValues:
-        """The largest of each node's items, as a constant; -inf if it has none."""
+        """Return each node's largest item, with no derivative; -inf if the node has none."""
         return self._reduce(jnp.max, jax.ops.segment_max, lax.stop_gradient(items))
 
     def log_sum(self, terms: _Items) -> NodeValues:
-        """The log of each node's sum of exp(terms), where any or all may be -inf."""
+        """Return the log of each node's sum of exp(terms). Any or all of the terms may be -inf."""
         if self._has_one_each:
             return terms
         top, _, log_total = self.log_sum_parts(terms)
         return top + log_total
 
     def log_sum_parts(self, terms: _Items) -> tuple[NodeValues, _Items, NodeValues]:
-        """Log-sum-exp in parts: each node's top term, each term less that, and their log sum."""
+        """Return the pieces of each node's log-sum-exp, for callers that must not add them up.
+
+        They are each node's largest term, each term minus its node's largest, and the log-sum-exp
+        of those differences.
+        """
         top = self.max(terms)
         is_empty = top == -jnp.inf
         offsets = terms - self.spread(jnp.where(is_empty, 0.0, top))
         return top, offsets, jnp.log(jnp.where(is_empty, 1.0, self.sum(jnp.exp(offsets))))
 
     def log_shares(self, terms: _Items) -> tuple[NodeValues, _Items]:
-        """``log_sum``, and the log of each term over its node's sum; 0 for a term of -inf."""
+        """Return ``log_sum(terms)``, and the log of each term's fraction of its node's sum.
+
+        A term of -inf gets 0 in the second result, which keeps later arithmetic finite.
+        """
         if self._has_one_each:
             return terms, jnp.zeros_like(terms)
         top, offsets, log_total = self.log_sum_parts(terms)
@@ -62,14 +79,16 @@ class Segments(NamedTuple):
 
     @property
     def _has_one_each(self) -> bool:
+        """Whether node i owns item i and no other, so that a reduction changes nothing."""
         return np.array_equal(self.owners, np.arange(self.num_nodes))
 
     @property
     def sizes(self) -> np.ndarray:
+        """The number of items that each node owns."""
         return np.bincount(self.owners, minlength=self.num_nodes)
 
     def table(self) -> np.ndarray:
-        """(most items, nodes): each node's items, padded with -1."""
+        """Return a matrix whose column n lists the positions of node n's items, padded with -1."""
         table = np.full((self.sizes.max(), self.num_nodes), -1)
         for node in range(self.num_nodes):
             items = np.flatnonzero(self.owners == node)
@@ -77,28 +96,33 @@ class Segments(NamedTuple):
         return table
 
     def _reduce(
-        self, whole: Callable[..., Array], each: Callable[..., Array], items: _Items
+        self, over_all: Callable[..., Array], by_segment: Callable[..., Array], items: _Items
     ) -> NodeValues:
+        """Reduce each node's items by ``by_segment``, or by ``over_all`` if there is one node."""
         if self.num_nodes == 1:
-            return whole(items, axis=0, keepdims=True)
-        return each(items, self.owners.astype(np.int32), self.num_nodes, mode="promise_in_bounds")
+            return over_all(items, axis=0, keepdims=True)
+        return by_segment(
+            items, self.owners.astype(np.int32), self.num_nodes, mode="promise_in_bounds"
+        )
 
 
 class Outline(NamedTuple):
-    """A tree's shape, with its nodes in pre-order."""
+    """The shape of a tree, without its names or its order of columns. Nodes are in pre-order."""
 
     parents: tuple[int, ...]
+    """The position of each node's parent; -1 for the root."""
     leaves: tuple[int, ...]
-    """How many hang directly from each node."""
+    """The number of leaves that hang directly from each node."""
 
     @classmethod
     def of(cls, parents: Sequence[int], column_nodes: Sequence[int]) -> "Outline":
+        """Build the outline from each node's parent and the node of each column."""
         leaves = np.bincount(column_nodes, minlength=len(parents))
         return cls(tuple(parents), tuple(leaves.tolist()))
 
     @property
     def sizes(self) -> np.ndarray:
-        """How many leaves each node has at or below it."""
+        """The number of leaves at or below each node."""
         sizes = np.array(self.leaves)
         for node in range(len(sizes) - 1, 0, -1):
             sizes[self.parents[node]] += sizes[node]
@@ -106,30 +130,36 @@ class Outline(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """Nodes that are computed as one array, the largest first."""
+    """Nodes that are computed as one array, the largest first, and their children's stacks."""
 
     nodes: np.ndarray
-    """The nodes' numbers in the tree."""
+    """The nodes' positions in the tree."""
     sizes: np.ndarray
-    """How many leaves each has at or below it."""
+    """The number of leaves at or below each node."""
     most_leaves: int
-    """The most leaves that hang directly from one of them."""
+    """The largest number of leaves that hang directly from one of the nodes."""
     siblings: Segments
-    """Which node of the parent stack owns each node."""
+    """For each node, the position of its parent in the stack above."""
     children: tuple["Stack", ...]
 
     @property
     def degree(self) -> int:
+        """The size of the largest node, to which the others' polynomials are padded."""
         return int(self.sizes[0])
 
     def walk(self) -> Iterator["Stack"]:
+        """Yield this stack and then every stack below it."""
         yield self
         for child in self.children:
             yield from child.walk()
 
 
 def plan(outline: Outline, kinds: Sequence[Hashable]) -> Stack:
-    """The root's stack. Nodes share a stack if they match in kind and height, and about in size."""
+    """Group the tree's nodes into stacks, and return the root's stack, which holds all the others.
+
+    Nodes go in one stack if their parents are in one stack, their entries in ``kinds`` are equal,
+    they have the same height above the leaves, and their sizes are similar.
+    """
     parents, own, sizes = outline.parents, np.array(outline.leaves), outline.sizes
     children: list[list[int]] = [[] for _ in parents]
     heights = [0] * len(parents)
@@ -139,6 +169,7 @@ def plan(outline: Outline, kinds: Sequence[Hashable]) -> Stack:
         heights[parent] = max(heights[parent], heights[node] + 1)
 
     def build(nodes: list[int], siblings: Segments) -> Stack:
+        """Return the stack of these nodes, with their children sorted into stacks below it."""
         positions = np.full(len(parents), -1)
         positions[nodes] = np.arange(len(nodes))
         buckets: dict[Hashable, list[list[int]]] = {}
@@ -158,7 +189,10 @@ def plan(outline: Outline, kinds: Sequence[Hashable]) -> Stack:
 
 
 def pick(values: Array, index: np.ndarray, axis: int = 0) -> Array:
-    """``values`` at a fixed index along ``axis``, without a gather where a slice will do."""
+    """Return ``values`` at a fixed NumPy index along ``axis``, as ``jnp.take`` would.
+
+    A consecutive or constant index becomes a slice or a broadcast, which is cheaper than a gather.
+    """
     shape = values.shape[:axis] + index.shape + values.shape[axis + 1 :]
     start, flat = int(index.flat[0]), index.ravel()
     if np.array_equal(flat, np.arange(start, start + index.size)):
@@ -172,7 +206,12 @@ def pick(values: Array, index: np.ndarray, axis: int = 0) -> Array:
 
 
 def map_groups(labels: np.ndarray, function: Callable[..., _Result], *arrays: Any) -> _Result:
-    """``function(positions, *arrays[..., positions])`` for each label, put back in order."""
+    """Apply a function to each group of columns that have the same label, and merge the results.
+
+    For each label it calls ``function(positions, *arrays)``, with the arrays cut down to those
+    positions of their last axis. The results, which may be pytrees, are joined on the last axis in
+    the columns' original order.
+    """
     groups = [np.flatnonzero(labels == label) for label in np.unique(labels)]
     if len(groups) == 1:
         return function(groups[0], *arrays)

@@ -1,6 +1,9 @@
-"""Products of polynomials, as two bilinear primitives that are each other's transposes.
+"""Products of polynomials whose coefficients lie on the first axis of an array.
 
-Differentiating the loops instead would store every iteration and run several times slower.
+Convolution and correlation are JAX primitives here. Each is linear in both operands, and their
+transposes are again convolutions and correlations, so a derivative of any order runs the same fast
+loops. Differentiating the loops themselves would store every iteration and run several times
+slower.
 """
 
 from collections.abc import Callable
@@ -18,50 +21,60 @@ from jax.interpreters import ad, batching, mlir
 from numpyro_nac.kernel.shapes import Batched, Coefficients
 from numpyro_nac.numerics.logspace import materialize
 
-# Up to this many terms, a sum is one fused loop; longer ones would be slow to compile.
+# A sum of up to this many terms is written out, and becomes one fused loop. Longer ones would be
+# slow to compile.
 MOST_UNROLLED = 16
-# A longer sum takes this many terms a pass, so that its total is stored less often.
+# A longer sum is a loop that adds this many terms on each pass, so that it stores its total less
+# often.
 _STRIDE = 4
 
 
 def convolve(a: Coefficients, b: Coefficients) -> Coefficients:
-    """The product's coefficients, c[k] = sum_j a[j] b[k - j]."""
+    """Multiply two polynomials: c[k] = sum_j a[j] b[k - j]. The other axes broadcast."""
     return _convolve_p.bind(*_align(a, b))
 
 
 def correlate(a: Coefficients, c: Coefficients) -> Coefficients:
-    """b[k] = sum_j a[j] c[k + j], for each k at which all of ``a`` fits inside ``c``."""
+    """Return b[k] = sum_j a[j] c[k + j], for each k at which all of ``a`` fits inside ``c``.
+
+    This is the transpose of multiplying by ``a``. The other axes broadcast.
+    """
     return _correlate_p.bind(*_align(a, c))
 
 
 def times(scalar: Batched, a: Coefficients | np.ndarray) -> Coefficients:
-    """``scalar * a``. The transpose of a broadcast would be a far slower sum over the degrees."""
+    """Multiply every coefficient of a polynomial by ``scalar``.
+
+    The value is that of ``scalar * a``. The gradient is far faster, because the transpose of that
+    broadcast would be XLA's slow sum over the first axis.
+    """
     return convolve(scalar[None], jnp.asarray(a))
 
 
 def resize(a: Coefficients, size: int) -> Coefficients:
-    """Cut off high coefficients, or append zeros."""
+    """Give a polynomial ``size`` coefficients, by dropping the highest or by appending zeros."""
     return a[:size] if len(a) >= size else pad(a, 0, size - len(a))
 
 
 def pad(a: Coefficients, before: int, after: int, value: float = 0.0) -> Coefficients:
-    """Extend the first axis."""
+    """Extend the first axis with copies of ``value``, before and after the coefficients."""
     widths = [(before, after, 0)] + [(0, 0, 0)] * (a.ndim - 1)
     return lax.pad(a, jnp.asarray(value, a.dtype), widths)
 
 
 def degrees(size: int, like: Batched) -> np.ndarray:
-    """0, 1, ..., size - 1 on a new first axis that broadcasts against ``like``."""
+    """Return 0, 1, ..., size - 1 on a new first axis that broadcasts against ``like``."""
     return np.arange(size, dtype=like.dtype).reshape((size,) + (1,) * like.ndim)
 
 
 def _align(a: Coefficients, b: Coefficients) -> list[Coefficients]:
-    """Broadcast all axes but the terms', and promote to one dtype."""
+    """Give two polynomials the same dtype and batch shape, as the primitives require."""
     shape, dtype = jnp.broadcast_shapes(a.shape[1:], b.shape[1:]), jnp.result_type(a, b)
     return [jnp.broadcast_to(x.astype(dtype), (len(x), *shape)) for x in (a, b)]
 
 
 def _convolve_loop(a: Coefficients, b: Coefficients) -> Coefficients:
+    """Implement ``convolve`` in ordinary JAX operations, for operands of the same batch shape."""
     short, long = sorted((a, b), key=len)
 
     if len(short) == 1:
@@ -77,9 +90,11 @@ def _convolve_loop(a: Coefficients, b: Coefficients) -> Coefficients:
 
 
 def _correlate_loop(a: Coefficients, c: Coefficients) -> Coefficients:
+    """Implement ``correlate`` in ordinary JAX operations, for operands of the same batch shape."""
     size = len(c) - len(a) + 1
 
     def add_up(a: Array, c: Array, start: Array | int, count: int) -> Array:
+        """Return the part of the correlation that comes from ``count`` terms of ``a``."""
         a = lax.dynamic_slice_in_dim(a, start, count)
         c = lax.dynamic_slice_in_dim(c, start, count + size - 1)
         # Written in lax, since jax.numpy's indexing would double the time to lower this.
@@ -90,7 +105,8 @@ def _correlate_loop(a: Coefficients, c: Coefficients) -> Coefficients:
         return reduce(lax.add, terms)
 
     if len(a) <= MOST_UNROLLED:
-        # Without the barriers, XLA repeats whatever it fuses in for each term or for each use.
+        # Without the barriers, XLA would recompute the operands for each term, and the result for
+        # each of its uses.
         if size > 1:
             a, c = materialize((a, c))
         return materialize(add_up(a, c, 0, len(a)))
@@ -110,7 +126,12 @@ def _bilinear(
     transpose_first: Callable[[Array, Array], Array],
     transpose_second: Callable[[Array, Array], Array],
 ) -> Primitive:
-    """A primitive that is linear in each operand. ``size`` gives its result's number of terms."""
+    """Define a JAX primitive of two polynomials that is linear in each, with all of its rules.
+
+    ``loop`` computes it, and ``size`` gives the result's number of terms from the operands'.
+    ``transpose_first(cotangent, second)`` returns the cotangent of the first operand, and
+    ``transpose_second(cotangent, first)`` that of the second.
+    """
     primitive = Primitive(name)
 
     def result_type(x: ShapedArray, y: ShapedArray) -> ShapedArray:
@@ -123,6 +144,7 @@ def _bilinear(
         return None, transpose_second(cotangent, x)
 
     def batch(args: tuple[Array, Array], axes: tuple[int | None, ...]) -> tuple[Array, int]:
+        """Apply the primitive under ``vmap``, with the mapped axis placed after the terms."""
         moved = [
             x[:, None] if axis is None else jnp.moveaxis(x, axis, 1)
             for x, axis in zip(args, axes, strict=True)

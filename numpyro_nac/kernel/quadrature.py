@@ -1,8 +1,9 @@
-"""The root of a very wide Clayton tree, as an integral over its gamma frailty V.
+"""Evaluate the root of a very wide Clayton tree as an integral over its gamma frailty V.
 
 Beyond about 1,000 leaves, the product of the children's polynomials outgrows the floats, but each
-factor can still be evaluated. In sqrt(V), every term V^k e^-V is close to a Gaussian of standard
-deviation 1/2. So the trapezoid rule in sqrt(V) converges geometrically, on O(sqrt(degree)) points.
+factor can still be evaluated at a given V. As a function of sqrt(V), every term V^k e^-V is close
+to a Gaussian of standard deviation 1/2. So the trapezoid rule in sqrt(V) converges geometrically,
+and needs only O(sqrt(degree)) points.
 """
 
 import math
@@ -30,7 +31,12 @@ def log_gamma_mean(
     log_unit: RootValues,
     degree: int,
 ) -> RootValues:
-    """log E[z^(count - 1) prod p(z)], for z = V / unit and V ~ Gamma(shape >= 1)."""
+    """Return each row's log mean of a product of polynomials in a gamma variable V.
+
+    The result is log E[z^(count - 1) prod p(z)], where z = V / unit and V has the given shape,
+    which must be at least 1. The product runs over every node of every array in ``polynomials``.
+    ``degree`` bounds its degree, and sets the length of the grid.
+    """
     fixed = lax.stop_gradient(shape)
     offsets = np.arange(-_DEPTH - _MARGIN, math.sqrt(degree) + _MARGIN + 1, _SPACING)
     x = jnp.sqrt(fixed) - 1 + offsets[:, None]

@@ -1,7 +1,11 @@
-"""Evaluate an arithmetic circuit by one short loop, a few gates a step.
+"""Evaluate an arithmetic circuit by one short loop, which computes a few gates in each step.
 
-XLA's compile time follows the number of distinct array operations. Here the operations are data,
+XLA's compile time follows the number of distinct array operations. Here the operations are data, in
 tables that NumPy fills in, so the program is the same for every circuit.
+
+As in ``circuit``, a *wire* is a value named by an integer, and a *gate* is a wire that sums some
+*terms*, each a weighted product of two wires. A *layer* is a set of terms that read only the inputs
+and earlier layers. While the loop runs, each wire lives in a *slot*, which is a row of one buffer.
 """
 
 from typing import Annotated, NamedTuple
@@ -13,14 +17,14 @@ from jax import Array, lax
 from numpyro_nac.kernel.shapes import WireValues
 from numpyro_nac.numerics.logspace import materialize
 
-# The first two wires hold these numbers. The inputs follow, and then the gates.
+# The first two wires hold the numbers 0 and 1. The inputs follow, and then the gates.
 ZERO, ONE = 0, 1
 # A step of the loop computes this many gates, and each adds up this many products.
 _GATES, _TERMS = 8, 4
 
 
 class Terms(NamedTuple):
-    """wire[gate] += weight * wire[left] * wire[right], at each position of these arrays."""
+    """A table of terms. Each position means wire[gate] += weight * wire[left] * wire[right]."""
 
     gate: np.ndarray
     weight: np.ndarray
@@ -28,33 +32,36 @@ class Terms(NamedTuple):
     right: np.ndarray
 
     def take(self, index: np.ndarray) -> "Terms":
+        """Return the terms that an index or a mask selects."""
         return Terms(*(field[index] for field in self))
 
 
 def join(layers: list[Terms]) -> Terms:
+    """Concatenate several tables of terms into one."""
     return Terms(*map(np.concatenate, zip(*layers, strict=True)))
 
 
 class Schedule(NamedTuple):
-    """A circuit's gates in steps. Its wires have become the slots of one buffer."""
+    """A circuit's gates, packed into the steps of a loop that reads and writes one buffer."""
 
     weights: np.ndarray
-    """(steps, terms, gates)"""
+    """The weight of each term, as (steps, terms, gates)."""
     sources: np.ndarray
-    """(steps, 2, terms, gates): the slots of both factors."""
+    """The slots of each term's two factors, as (steps, 2, terms, gates)."""
     is_reciprocal: np.ndarray
-    """(steps, gates): whether the gate gives one over its absolute sum, as a constant."""
+    """Whether a gate gives 1 / |its sum|, with no derivative, as (steps, gates)."""
     starts: np.ndarray
-    """The first of the slots that each step writes."""
+    """The first of the consecutive slots that each step writes."""
     num_slots: int
     results: np.ndarray
     """The slots of the wanted wires."""
 
     def run(self, inputs: WireValues) -> WireValues:
-        """The wanted wires, given the inputs."""
+        """Run the loop on the circuit's inputs, and return the values of the wanted wires."""
         largest = jnp.finfo(inputs.dtype).max
 
         def advance(buffer: Array, step: tuple) -> tuple[Array, None]:
+            """Compute one step's gates, and write them to their slots."""
             weights, (lefts, rights), is_reciprocal, start = step
             first, *others = (
                 weights[j][:, None] * (_read(buffer, lefts[j]) * _read(buffer, rights[j]))
@@ -62,11 +69,13 @@ class Schedule(NamedTuple):
             )
             total = sum(others, first)
             total = jnp.where(is_reciprocal[:, None], 1 / abs(lax.stop_gradient(total)), total)
-            # Saturated, so that a number beyond the floats gives 0 when it is multiplied by 0.
+            # Clamping keeps an overflow finite, so that it gives 0 and not NaN when it is
+            # multiplied by 0.
             total = materialize(lax.clamp(-largest, total, largest))
             return lax.dynamic_update_slice(buffer, total, (start, np.int32(0))), None
 
-        # Every slot but the first starts as 1, and all but the next are overwritten before use.
+        # The slot ZERO starts as 0 and all the others as 1. Those after ONE are overwritten before
+        # they are read.
         first = (np.arange(self.num_slots) > ZERO).astype(inputs.dtype)
         buffer = materialize(jnp.broadcast_to(first[:, None], (self.num_slots, inputs.shape[1])))
         buffer = lax.dynamic_update_slice_in_dim(buffer, inputs, ONE + 1, 0)
@@ -75,15 +84,18 @@ class Schedule(NamedTuple):
 
 
 def _read(buffer: Annotated[Array, "slots rows"], slots: Array | np.ndarray) -> Array:
+    """Gather rows of the buffer, without JAX's checks for negative or out-of-range indices."""
     return buffer.at[slots].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def schedule(
     layers: list[Terms], num_inputs: int, num_wires: int, reciprocals: list[int], wanted: np.ndarray
 ) -> Schedule:
-    """Pack the gates that the wanted wires need into steps, and give each wire a slot.
+    """Turn a circuit's layers into the ``Schedule`` that computes the ``wanted`` wires.
 
-    Each layer reads only the inputs and earlier layers. A wire that no term feeds is 0.
+    Gates that those wires do not need are dropped. The others are packed into steps, and each is
+    given a slot. A wire that no term feeds is 0. ``reciprocals`` lists the gates that give 1 /
+    |their sum|.
     """
     short: list[Terms] = []
     for layer in _prune(layers, wanted, num_wires):
@@ -111,7 +123,7 @@ def schedule(
 
 
 def _prune(layers: list[Terms], wanted: np.ndarray, num_wires: int) -> list[Terms]:
-    """Drop the gates on which no wanted wire depends."""
+    """Return the layers without the gates on which no wanted wire depends."""
     is_needed, kept = np.zeros(num_wires, bool), []
     is_needed[wanted] = True
     for layer in reversed(layers):
@@ -122,14 +134,21 @@ def _prune(layers: list[Terms], wanted: np.ndarray, num_wires: int) -> list[Term
 
 
 def _rank_in_gate(gates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each term's position among its gate's, and their number. A gate's terms must be adjacent."""
+    """Return each term's position within its gate, and the number of terms that its gate has.
+
+    ``gates`` has the gate of each term, and the terms of a gate must be adjacent.
+    """
     starts = np.flatnonzero(np.diff(gates, prepend=-1))
     counts = np.diff(starts, append=len(gates))
     return np.arange(len(gates)) - starts.repeat(counts), counts.repeat(counts)
 
 
 def _shorten(layer: Terms, num_wires: int) -> tuple[list[Terms], int]:
-    """Split long sums into trees of partial sums, which take new wires."""
+    """Split a layer's long sums into partial sums, so that no gate has more than ``_TERMS`` terms.
+
+    It returns the layers that replace this one, and the new number of wires, since each partial sum
+    takes a wire of its own.
+    """
     layers: list[Terms] = []
     while True:
         layer = layer.take(np.argsort(layer.gate, kind="stable"))
@@ -148,7 +167,11 @@ def _shorten(layer: Terms, num_wires: int) -> tuple[list[Terms], int]:
 
 
 def _assign_steps(layers: list[Terms], num_wires: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each gate's step, the first that follows its sources and has room, and its place there."""
+    """Return, for each wire, the step of the loop that computes it and its position in that step.
+
+    A gate takes the first step that follows all of its sources and still has room. A wire that is
+    not computed, such as an input, gets the step -1.
+    """
     step_of, place_of = np.full(num_wires, -1), np.zeros(num_wires, int)
     filled: list[int] = []
     skip_to: list[int] = []  # from a full step, a later one with only full steps in between
@@ -173,7 +196,11 @@ def _assign_steps(layers: list[Terms], num_wires: int) -> tuple[np.ndarray, np.n
 
 
 def _allocate(last_read: np.ndarray, num_slots: int) -> tuple[np.ndarray, int]:
-    """Each step's first slot. Slots that nothing will read again are reused, to stay in cache."""
+    """Choose where in the buffer each step writes, and return those slots and the buffer's size.
+
+    ``last_read`` has the last step that reads each step's results, and ``num_slots`` counts the
+    inputs. Slots that nothing will read again are reused, so that the buffer stays in the cache.
+    """
     starts: list[int] = []
     free: list[int] = []
     released: dict[int, list[int]] = {}

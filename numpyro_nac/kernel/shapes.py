@@ -1,8 +1,10 @@
-"""Names for the shapes of arrays. Each is a plain ``Array`` to Python and to mypy.
+"""Type aliases that name the axes of an array. Each is a plain ``Array`` to Python and to mypy.
 
-``terms`` runs over a polynomial's coefficients, from the constant up. ``nodes`` runs over the nodes
-that are computed together, and ``rows`` over one block of the data. ``*batch`` stands for any axes,
-which broadcast; in the likelihood they are ``nodes rows``.
+- ``terms`` runs over a polynomial's or a series' coefficients, from the constant up.
+- ``nodes`` runs over the nodes that are computed together, and ``leaves`` over columns.
+- ``rows`` runs over one block of the data's rows.
+- ``wires`` runs over the values in an arithmetic circuit; see ``circuit``.
+- ``*batch`` stands for any axes, which broadcast. In the likelihood they are ``nodes rows``.
 """
 
 from typing import Annotated

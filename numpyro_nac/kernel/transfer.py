@@ -1,8 +1,11 @@
-"""Functions of a frailty V that cross an edge exactly: sums of polynomial(V) exp(-V t).
+"""Carry functions of a frailty V across an edge, for rows with many two-sided cells.
 
-V^j exp(-V t) is the j-th derivative of exp(-V t) in -t, so such a term crosses an edge by Faa di
-Bruno's formula, as an observed row does. Arrays have the shape (rows, terms), and a polynomial's
-coefficients come on an axis before those.
+A node's message is written as a sum of *terms*, each of the form polynomial(V) exp(-V t). Since
+V^j exp(-V t) is the j-th derivative of exp(-V t) in -t, the mean of a term given the parent's
+frailty follows exactly from Faa di Bruno's formula, as for an observed row. It is again a term, in
+the parent's frailty and at h(t).
+
+Arrays have the shape (rows, terms), and a polynomial's coefficients come on an axis before those.
 """
 
 import math
@@ -32,16 +35,17 @@ TermValues = Annotated[Array, "rows terms"]
 
 
 class Terms(NamedTuple):
-    """The polynomial parts of some terms: exp(log_size) * polynomial(V / unit)."""
+    """The polynomial factors of some terms, each held as exp(log_size) * polynomial(V / unit)."""
 
     log_size: TermValues
     log_unit: TermValues
     polynomial: Coefficients
 
     def in_unit(self, log_unit: Array) -> tuple[Coefficients, TermValues]:
-        """Return the coefficients for this unit of V, over the largest; and the log of that.
+        """Rewrite the polynomials for another unit of V, and scale each so that it stays in range.
 
-        Only the coefficients have a derivative.
+        It returns the new coefficients, divided by about the largest of them, and the log of the
+        size that now multiplies each polynomial. Only the coefficients have a derivative.
         """
         exponents = degrees(len(self.polynomial), self.log_size) * (log_unit - self.log_unit)
         log_size, fixed = lax.stop_gradient((self.log_size, exponents))
@@ -56,15 +60,15 @@ class Terms(NamedTuple):
 
 
 def log_range(like: Array) -> float:
-    """Return the log of the largest float."""
+    """Return the log of the largest float of this array's dtype."""
     return math.log(jnp.finfo(like.dtype).max)
 
 
 def cross(terms: Terms, slopes: Slopes) -> Terms:
-    """Return the terms' polynomials in the parent's frailty, given the slopes of the edge.
+    """Carry terms across an edge, given its slopes, and return their new polynomial factors.
 
-    The degree over e and over the unit must be a step at which the slopes' series converge, or
-    nearly so. Then no coefficient grows or shrinks beyond the range of floats.
+    The degree, divided by e and by the unit, must be a step at which the slopes' series converge,
+    or nearly so. Then no coefficient grows or shrinks beyond the range of floats.
     """
     log_size, log_unit, polynomial = terms
     no_gain, sizes = jnp.zeros_like(log_unit), np.full(len(log_unit), len(polynomial) - 1)
@@ -78,7 +82,10 @@ def cross(terms: Terms, slopes: Slopes) -> Terms:
 
 
 def at_root(terms: Terms, log_psi: TermValues, slopes: Slopes) -> Scaled:
-    """Return the mean of the terms' sum over the root's frailty, given psi and its slopes."""
+    """Return each row's mean of the sum of its terms over the root's frailty.
+
+    ``log_psi`` and ``slopes`` are the root's generator and its slopes, at each term's t.
+    """
     log_size, log_unit, polynomial = cross(terms, slopes[:-1])
     outer = as_series(slopes[-1], len(polynomial) - 2)
     # E[V^n exp(-V t)] is |psi^(n)|, which is the slope's coefficient times (n - 1)! / step^(n - 1).
@@ -98,9 +105,10 @@ def at_root(terms: Terms, log_psi: TermValues, slopes: Slopes) -> Scaled:
 def on_grid(
     polynomial: Coefficients, log_size: TermValues, rates: TermValues, table: Array
 ) -> Scaled:
-    """Return the sum of exp(log_size - rate z) polynomial(z) on a grid, with one scale a row.
+    """Evaluate each row's sum of terms, exp(log_size - rate z) polynomial(z), on a grid of z.
 
-    Row n of ``table`` holds z^n at each point, in rising order, up to one more than the degree.
+    Row n of ``table`` holds z^n at the grid's points, which rise, for n up to one more than the
+    degree. The result has values of shape (rows, points), and one scale for each row.
     """
     # A term has vanished long before this limit, and larger exponents would lose all their digits.
     is_gone = rates * table[1, 0] > 50 * len(polynomial) + 700
@@ -113,37 +121,49 @@ def on_grid(
 def _on_grid(
     polynomial: Coefficients, log_size: TermValues, rates: TermValues, table: Array
 ) -> Array:
+    """Compute the sums of ``on_grid`` as (rows, points), from sizes that are already in range.
+
+    Only the polynomials and the rates get a derivative.
+    """
     return _total(_values(polynomial, table[:-1]) * _decay(log_size, rates, table))
 
 
 @_on_grid.defjvp
 def _on_grid_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    """A term's derivative is a term of one more degree, so a gradient needs only the decays."""
+    """Differentiate ``_on_grid``, using that a term's derivative is a term of one more degree.
+
+    So reverse mode needs to store only the exponential factors.
+    """
     (polynomial, log_size, rates, table), (d_polynomial, _, d_rates, _) = primals, tangents
     moved = pad(d_polynomial, 0, 1) - d_rates * pad(polynomial, 1, 0)
     return _on_grid(*primals), _total(_values(moved, table) * _decay(log_size, rates, table))
 
 
 def _values(polynomial: Coefficients, table: Array) -> Array:
-    """Return the polynomials' values as (terms, rows, points), by one product of matrices."""
+    """Evaluate the polynomials on the grid by one matrix product, as (terms, rows, points)."""
     return materialize(jnp.matmul(materialize(polynomial.T), table, precision="highest"))
 
 
 def _total(x: Array) -> Array:
-    """Sum over the first axis. XLA's CPU library is far slower if it fuses a sum with its input."""
+    """Sum over the first axis, between barriers that stop XLA from fusing the sum with its input.
+
+    XLA's CPU library is far slower on the fused form.
+    """
     return materialize(materialize(x).sum(axis=0))
 
 
 def _decay(log_size: TermValues, rates: TermValues, table: Array) -> Array:
+    """Return the factors exp(log_size - rate z) on the grid, as (terms, rows, points)."""
     return jnp.exp(log_size.T[..., None] - rates.T[..., None] * table[1])
 
 
 def taylor_series(
     polynomial: Coefficients, log_size: TermValues, rates: TermValues, size: int
 ) -> Scaled:
-    """Return the Taylor series in z of the sum of exp(log_size + rate z) polynomial(z).
+    """Return the first ``size`` Taylor coefficients in z of each row's sum of terms.
 
-    The rates must not be negative, except by rounding, so that nothing cancels.
+    The terms here are exp(log_size + rate z) polynomial(z). The rates must not be negative, except
+    by rounding, so that nothing cancels.
     """
     largest = log_size.max(axis=1)
     weighted = polynomial * materialize(jnp.exp(log_size - largest[:, None]))
@@ -152,6 +172,7 @@ def taylor_series(
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _times_exponentials(size: int, polynomial: Coefficients, rates: TermValues) -> Coefficients:
+    """Return ``size`` Taylor coefficients of polynomial(z) exp(rate z), summed over the terms."""
     return _sum_products(polynomial, exponential_series(rates, size))
 
 
@@ -159,6 +180,7 @@ def _times_exponentials(size: int, polynomial: Coefficients, rates: TermValues) 
 def _times_exponentials_jvp(
     size: int, primals: tuple[Coefficients, TermValues], tangents: tuple[Coefficients, TermValues]
 ) -> tuple[Coefficients, Coefficients]:
+    """Differentiate ``_times_exponentials``: a change in a rate multiplies its polynomial by z."""
     (polynomial, rates), (d_polynomial, d_rates) = primals, tangents
     moved = pad(d_polynomial, 0, 1) + d_rates * pad(polynomial, 1, 0)
     change = _sum_products(moved, exponential_series(rates, size))
@@ -166,20 +188,27 @@ def _times_exponentials_jvp(
 
 
 def _sum_products(polynomial: Coefficients, series: Coefficients) -> Coefficients:
-    """Return each term's product of the two, to the series' order, summed over the terms."""
+    """Multiply each term's polynomial and series, to the series' order, and sum over the terms."""
     return correlate(polynomial[::-1], pad(series, len(polynomial) - 1, 0)).sum(axis=-1)
 
 
 def exponential_weights(size: int, like: Batched) -> np.ndarray:
-    """Return scale^n / n! for the ``factorial_scale``, on a new first axis."""
+    """Return scale^n / n! for n below ``size``, where the scale is ``factorial_scale(size)``.
+
+    They lie on a new first axis that broadcasts against ``like``.
+    """
     log_powers = degrees(size, like) * math.log(factorial_scale(size))
     return np.exp(log_powers - log_factorials(size, like))
 
 
 def exponential_series(x: Array, size: int) -> Coefficients:
-    """Return x^n / n!, for x from 0 to about the ``factorial_scale`` of ``size``."""
+    """Return x^n / n! for n below ``size``, on a new first axis.
+
+    Nothing overflows for x from 0 to about ``factorial_scale(size)``.
+    """
     return powers(x / factorial_scale(size), size) * exponential_weights(size, x)
 
 
 def _log_abs(x: Array) -> Array:
+    """Return log |x| with no derivative, and the finite ``ABSENT`` in place of -inf."""
     return jnp.maximum(jnp.log(jnp.abs(lax.stop_gradient(x))), ABSENT)

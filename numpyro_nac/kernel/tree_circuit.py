@@ -1,8 +1,19 @@
-"""The contraction of a whole tree as one circuit, so that its program is the same for any tree.
+"""Do steps 5 to 7 of docs/algorithm.md by one arithmetic circuit, which compiles quickly.
 
-The mathematics is that of ``contraction`` and ``bell``. Here a *link* is any one function in the
-chain that makes up an edge, and psi is the root's last link. Each link hands the circuit its own
-numbers (an exponent, or a series), its gain, and its step ratio, which here is 1 / (step * rate).
+The mathematics is that of ``contraction`` and ``bell``. Those modules give each stack of nodes its
+own array operations, which XLA must compile. Here all the products are entries in tables that one
+loop works through, so the program is the same for any tree, but costs more for each row of a large
+table. ``likelihood/design.py`` chooses between the two.
+
+That is worth a second implementation because of deep and ragged trees. For 70 columns in 35 Clayton
+nodes, value and gradient compile in 7 CPU seconds (180 fused loops) with the circuit, and in 50
+(2,324 loops) with stacks, while a row takes 66 µs against 48. For 100 rows of 8 Frank columns the
+circuit both compiles faster, 8 s against 11, and runs twice as fast (JAX 0.12.2).
+
+In this module a *link* is any one function in the chain that makes up an edge, and psi is the
+root's last link. Each link hands the circuit its own numbers (an exponent, or the coefficients of a
+series), its gain, and its *step ratio*, which is 1 / (step * rate). A *wire* is one value in the
+circuit, named by an integer, and a polynomial is an array of wires.
 """
 
 import functools
@@ -29,11 +40,11 @@ from numpyro_nac.numerics.logspace import capped_exp, materialize
 
 
 class Batch(NamedTuple):
-    """Nodes whose slopes were expanded together; arrays are (nodes, rows)."""
+    """Nodes whose slopes were expanded together, in arrays of shape (nodes, rows)."""
 
     nodes: np.ndarray
     degree: int
-    """The most leaves that one of them has at or below it."""
+    """The largest number of leaves that one of the nodes has at or below it."""
     slopes: Slopes
 
 
@@ -42,19 +53,26 @@ _LinkValues = Annotated[Array, "links rows"]
 _Layout = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
 
 
-class _Wiring(NamedTuple):
+class _TreeCircuit(NamedTuple):
+    """A tree's finished circuit, with the index tables that say how its links are connected."""
+
     function: Function
-    """Its readings are each link's scale, and then its beta[0]: 0 just if a leaf is observed."""
+    """Its readings are each link's scale, and then each link's beta[0], which is 0 exactly when a
+    leaf below the link is observed.
+    """
     above: np.ndarray
     """For each link, the next one towards psi, which is link 0."""
     descent: np.ndarray
-    """The other links, each after the one above it."""
+    """The links other than psi, in an order in which each follows the one above it."""
     entry: np.ndarray
     """For each node, the first link that its sum of t goes through."""
 
 
 def count_terms(outline: Outline, are_powers: bool) -> int:
-    """About how many products the circuit takes for the value."""
+    """Estimate how many products the circuit needs for one row's value, without building it.
+
+    ``are_powers`` says that every edge's slopes are power laws, which are cheaper to cross.
+    """
     # Siblings take degree^2 / 2 in all. An edge takes 4 for each entry of a triangular Bell table,
     # or else a triangular correlation for each order.
     sizes = outline.sizes[1:].astype(float)
@@ -64,20 +82,24 @@ def count_terms(outline: Outline, are_powers: bool) -> int:
 def log_mixed_derivative(
     outline: Outline, batches: Sequence[Batch], counts: NodeValues, log_psi: RootValues
 ) -> tuple[RowValues, RowValues]:
-    """As in ``contraction``, given each node's observed leaves. The root's batch comes first."""
+    """Return each row's log |d^k psi(t) / dt_1 ... dt_k|, and whether its sign is wrong.
+
+    The results are those of ``contraction.log_mixed_derivative``. ``counts`` has each node's number
+    of observed leaves, and the root's batch must come first in ``batches``.
+    """
     layout = tuple(
         (tuple(b.nodes.tolist()), tuple(_length(s) for s in b.slopes[::-1])) for b in batches
     )
-    wiring, shape = _wire(outline, layout), counts.shape[1:]
+    built, shape = _build(outline, layout), counts.shape[1:]
     (psi, _), *edges = links = [(s, b.degree) for b in batches for s in b.slopes[::-1]]
     slopes = [slope for slope, _ in links]
 
     log_values = jnp.concatenate([slope.log_value for slope in slopes])
     log_steps = jnp.concatenate([slope.log_step for slope in slopes])
     own_rates = [bell.root_log_rate(psi, links[0][1]), *(bell.log_curvature(*e) for e in edges)]
-    log_rates = _descend(wiring, *lax.stop_gradient((log_values, jnp.concatenate(own_rates))))
+    log_rates = _descend(built, *lax.stop_gradient((log_values, jnp.concatenate(own_rates))))
     is_edge = (np.arange(len(log_rates)) > 0)[:, None]
-    log_gains = jnp.where(is_edge, pick(log_rates, wiring.above), 0.0) + log_values - log_rates
+    log_gains = jnp.where(is_edge, pick(log_rates, built.above), 0.0) + log_values - log_rates
 
     numbers = [s.exponent if isinstance(s, PowerSeries) else s.coefficients[1:] for s in slopes]
     variables = [capped_exp(jnp.concatenate([log_gains, -log_steps - log_rates]))]
@@ -86,37 +108,49 @@ def log_mixed_derivative(
         [(n, k) for n, m in enumerate(outline.leaves) if m for k in range(m + 1)]
     ).T
     monomials = (pick(counts, owners) == powers[:, None]).astype(counts.dtype)
-    log_sum, wires = wiring.function(jnp.concatenate(variables), monomials)
+    log_sum, wires = built.function(jnp.concatenate(variables), monomials)
 
     result, scales, constant_terms = jnp.split(lax.stop_gradient(wires), [1, len(log_rates) + 1])
     log_scale = jnp.where(constant_terms == 0, log_gains, 0.0) - jnp.log(scales)
-    log_scale = jnp.concatenate([log_scale, counts * pick(log_rates, wiring.entry)]).sum(axis=0)
+    log_scale = jnp.concatenate([log_scale, counts * pick(log_rates, built.entry)]).sum(axis=0)
     is_observed = counts.any(axis=0)
     return jnp.where(is_observed, log_sum + log_scale, log_psi[0]), is_observed & (result[0] < 0)
 
 
 def _length(slope: Series | PowerSeries) -> int:
+    """Return the number of coefficients in a slope's series, or 0 to mark a power law."""
     return len(slope.coefficients) if isinstance(slope, Series) else 0
 
 
-def _descend(wiring: _Wiring, log_values: _LinkValues, log_curvatures: _LinkValues) -> _LinkValues:
-    """Each link's rate: that of the link above, seen through this one, and its own curvature."""
+def _descend(
+    built: _TreeCircuit, log_values: _LinkValues, log_curvatures: _LinkValues
+) -> _LinkValues:
+    """Choose each link's log rate, working from the root down.
+
+    A link's rate combines that of the link above, times this link's slope, with its own curvature,
+    as in ``bell.child_log_rate``. The first entry of ``log_curvatures`` is the root's rate.
+    """
 
     def advance(rates: Array, step: Array) -> tuple[Array, None]:
         link, above = step
         rate = log_combined_rate(rates[above] + log_values[link], rates[link])
         return lax.dynamic_update_index_in_dim(rates, materialize(rate), link, 0), None
 
-    if not wiring.above.any():
+    if not built.above.any():
         others = log_combined_rate(log_curvatures[:1] + log_values[1:], log_curvatures[1:])
         return jnp.concatenate([log_curvatures[:1], others])
-    steps = np.stack([wiring.descent, wiring.above[wiring.descent]], axis=1).astype(np.uint32)
+    steps = np.stack([built.descent, built.above[built.descent]], axis=1).astype(np.uint32)
     return lax.scan(advance, log_curvatures, jnp.asarray(steps))[0]
 
 
 @functools.lru_cache(maxsize=16)  # a fit traces its likelihood several times
-def _wire(outline: Outline, layout: _Layout) -> _Wiring:
-    """Links and their variables are numbered batch by batch, from each chain's outer end."""
+def _build(outline: Outline, layout: _Layout) -> _TreeCircuit:
+    """Build the circuit for a tree's shape and the lengths of its slopes' series. It runs in NumPy.
+
+    The links are numbered batch by batch, from the outer end of each chain. The circuit's variables
+    are all the gains, then all the step ratios, then each link's own numbers. Its constants are the
+    coefficients of z^count for each node that has leaves.
+    """
     num_links = sum(len(nodes) * len(lengths) for nodes, lengths in layout)
     chains: list[list[tuple[int, np.ndarray, bool]]] = [[] for _ in outline.parents]
     link, num_variables = 0, 2 * num_links
@@ -158,11 +192,15 @@ def _wire(outline: Outline, layout: _Layout) -> _Wiring:
             beta = circuit.multiply(alpha, scales[link])
         factors[outline.parents[node]].append(beta)
     function = Function(circuit, result, np.append(scales, constant_terms))
-    return _Wiring(function, above, np.array(descent[1:], int), entry)
+    return _TreeCircuit(function, above, np.array(descent[1:], int), entry)
 
 
 def _product(circuit: Circuit, factors: list[np.ndarray]) -> np.ndarray:
-    """Short factors first, so that many gates can share a step."""
+    """Add gates that multiply several polynomials, and return the wires of their product.
+
+    The shortest are multiplied first, so that many gates are independent and fit in one step of the
+    loop.
+    """
     while len(factors) > 1:
         first, second, *others = sorted(factors, key=len)
         factors = [*others, circuit.convolve(first, second)]
@@ -172,7 +210,11 @@ def _product(circuit: Circuit, factors: list[np.ndarray]) -> np.ndarray:
 def _moments(
     circuit: Circuit, own: np.ndarray, is_power: bool, step_ratio: int, count: int
 ) -> np.ndarray:
-    """The first ``count`` derivatives of psi, over the first of them and powers of its rate."""
+    """Add gates for psi's first ``count`` derivatives, and return their wires.
+
+    Derivative k is divided by |psi'| rate^(k - 1). ``own`` has the wire of the slope's exponent if
+    ``is_power``, and otherwise those of its coefficients after the first.
+    """
     if not is_power:
         return circuit.multiply(
             np.append(ONE, own)[:count], circuit.running_product(step_ratio, np.arange(1, count))
@@ -186,9 +228,12 @@ def _moments(
 def _cross_power(
     circuit: Circuit, beta: np.ndarray, exponent: np.ndarray, gain: int, step_ratio: int
 ) -> np.ndarray:
-    """alpha[1:], by the recurrence of the Bell table in ``bell``, with the scales taken in.
+    """Add gates that take beta across a link whose slope is a power, and return alpha[1:].
 
-    s[j + 1, k] = gain s[j, k - 1] + (j - k + exponent k) step_ratio s[j, k]
+    They follow the recurrence of the Bell table in ``bell``, with the gain and the step ratio
+    included:
+
+        s[j + 1, k] = gain s[j, k - 1] + (j - k + exponent k) step_ratio s[j, k]
     """
     degree = len(beta) - 1
     table, factors = (
@@ -206,7 +251,11 @@ def _cross_power(
 def _cross_series(
     circuit: Circuit, beta: np.ndarray, coefficients: np.ndarray, gain: int, step_ratio: int
 ) -> np.ndarray:
-    """alpha[1:], by the power projection of ``bell``: each is a residue's constant term."""
+    """Add gates that take beta across a link whose slope is any series, and return alpha[1:].
+
+    They follow the power projection in ``bell``: each residue is a correlation of the one before,
+    and alpha[k] is the constant term of residue k.
+    """
     degree = len(beta) - 1
     unit, k = factorial_scale(degree), np.arange(1, degree + 1)
     powers = circuit.running_product(step_ratio, np.full(degree - 1, unit))

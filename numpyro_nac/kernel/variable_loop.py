@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-# The log of a number that is not there. It is finite, so that differences of it are finite too.
+# A stand-in for log 0. It is finite, so that differences of it are finite too.
 ABSENT = -1e30
 
 _Step = Callable[..., list[Array]]
@@ -58,16 +58,23 @@ def sum_of_steps(function: Callable[[Array], Sequence[Scaled]], count: Array) ->
 
 
 def _in_pairs(arrays: Sequence[Array]) -> list[Scaled]:
+    """Regroup a flat list of value, log scale, value, log scale, ... as ``Scaled`` numbers."""
     return list(map(Scaled, arrays[::2], arrays[1::2]))
 
 
 def _derivative_of_sum(
     function: _Step, count: Array, arrays: Sequence[Array], tangents: dict[int, Array]
 ) -> list[Array]:
-    """Return the change in a sum over steps, given the changes in its arrays by their position."""
+    """Return the tangent of the sum of ``function(step, *arrays)`` over ``count`` steps.
+
+    ``tangents`` maps the position of each array that varies to its tangent. The result is itself a
+    sum over steps, bound with its transpose so that reverse mode works.
+    """
     positions, number = list(tangents), len(arrays)
 
     def of_moving(step: Array, inputs: Sequence[Array]) -> tuple[_Step, list[Array]]:
+        """Return one step as a function of the arrays that vary, and those arrays' values."""
+
         def run(*moved: Array) -> list[Array]:
             replaced = dict(zip(positions, moved, strict=True))
             return function(step, *(replaced.get(i, x) for i, x in enumerate(inputs[:number])))
@@ -95,6 +102,11 @@ _sum.multiple_results = True
 def _run(
     count: Array, *arrays: Array, forward: _Step, backward: _Step | None, num_fixed: int
 ) -> list[Array]:
+    """Implement the primitive: loop over the steps, and add up the results of ``forward``.
+
+    The results are added as ``Scaled`` numbers if ``backward`` is None, and as plain arrays if not.
+    """
+
     def add_step(step: Array, totals: list[Array]) -> list[Array]:
         terms = forward(step, *arrays)
         if backward:
@@ -109,12 +121,18 @@ def _run(
 
 
 def _result_types(*types: Any, forward: _Step, **_: Any) -> list[Any]:
+    """Return the shapes and dtypes of the primitive's results, which are those of one step's."""
     return list(jax.make_jaxpr(forward)(*types).out_avals)
 
 
 def _differentiate(
     primals: Sequence[Array], tangents: Sequence[Any], **rules: Any
 ) -> tuple[list[Array], list[Array]]:
+    """Return the sums and their tangents; this is the primitive's rule for forward mode.
+
+    For ``Scaled`` sums, each step's tangent is put on the scale of the finished sum, so that the
+    tangents add as plain numbers.
+    """
     (count, *arrays), forward = primals, rules["forward"]
     totals = _sum.bind(*primals, **rules)
     moving = {i: x for i, x in enumerate(tangents[1:]) if not isinstance(x, ad.Zero)}
@@ -133,6 +151,7 @@ def _differentiate(
 def _transpose(
     cotangents: Sequence[Any], *operands: Any, forward: _Step, backward: _Step, num_fixed: int
 ) -> list[Array | None]:
+    """Transpose a derivative's sum over steps, by swapping ``forward`` and ``backward``."""
     fixed, linear = operands[: 1 + num_fixed], operands[1 + num_fixed :]
     rules = {"forward": backward, "backward": forward, "num_fixed": num_fixed}
     found = _sum.bind(*fixed, *map(ad.instantiate_zeros, cotangents), **rules)
@@ -149,6 +168,7 @@ def _batch(
     backward: _Step | None,
     num_fixed: int,
 ) -> tuple[list[Array], list[int | None]]:
+    """Apply the primitive under ``vmap``, as one loop that runs to the largest count."""
     if all(place is None for place in axes):
         rules = {"forward": forward, "backward": backward, "num_fixed": num_fixed}
         results = _sum.bind(*operands, **rules)

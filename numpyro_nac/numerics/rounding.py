@@ -1,26 +1,29 @@
-"""Estimate rounding error by computing twice: once as usual, and once with added noise.
+"""Estimate rounding error by computing a result twice: as usual, and with added noise.
 
-The second run is *roughened*: each step gets a small relative error, as in stochastic arithmetic.
-The *drift* is the difference between the two results.
+In the *noisy* run each operation gets a small relative error, as in stochastic arithmetic. The
+*drift* is the difference between the two results.
 
-A bound that is carried step by step would grow exponentially along a series' recurrence, whether or
-not the error does. Noise goes through the same recurrence as the rounding itself.
+An error bound that is carried from step to step would grow exponentially along a series'
+recurrence, whether or not the error does. Noise goes through the same recurrence as the rounding
+errors themselves, so it grows only as they do.
 """
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-# The noise is up to this many times eps, so the two results differ by far more than the true error.
+# The noise is up to this many times eps, so that the drift is far larger than the true error.
 NOISE_IN_EPS = 64
 # Knuth's multiplicative hash: 2^32 over the golden ratio.
 _SCRAMBLE = np.uint32(2654435761)
 
 
 def add_noise(x: Array, keep_short: bool = False) -> Array:
-    """``x``, with a relative error that is set by its own last bits, as rounding is.
+    """Return ``x`` with a relative error of between a half and all of ``NOISE_IN_EPS`` * eps.
 
-    ``keep_short`` spares numbers such as 1 and 0.5, whose last bits are all zero.
+    The error is a hash of the number's own last bits, so like rounding it is reproducible and needs
+    no random key. ``keep_short`` leaves alone numbers such as 1 and 0.5, whose last bits are all
+    zero.
     """
     info = jnp.finfo(x.dtype)
     bits = lax.bitcast_convert_type(lax.stop_gradient(x), f"uint{info.bits}").astype(np.uint32)
@@ -33,14 +36,14 @@ def add_noise(x: Array, keep_short: bool = False) -> Array:
 
 
 def most_drift(like: Array) -> float:
-    """How far roughening may move a log that is still to be trusted: 5e-7 in float64.
+    """Return the largest drift at which a result in logs is still trusted: 5e-7 in float64.
 
-    The true error is about ``NOISE_IN_EPS`` times smaller: half the digits. The exponent
-    is a choice of tolerance, and is not derived.
+    ``like`` gives the dtype. The true error is about ``NOISE_IN_EPS`` times smaller, so such a
+    result keeps half of its digits. The exponent is a choice of tolerance, and is not derived.
     """
     return float(jnp.finfo(like.dtype).eps) ** 0.4
 
 
 def error_from_drift(drift: Array) -> Array:
-    """A result's error, from its drift: that over ``NOISE_IN_EPS``, times a safety factor of 8."""
+    """Estimate a result's rounding error from its drift, with a safety factor of 8."""
     return lax.stop_gradient(jnp.abs(drift)) * (8 / NOISE_IN_EPS)

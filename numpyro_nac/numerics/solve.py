@@ -1,6 +1,8 @@
-"""Invert an increasing function element by element, by safeguarded Newton or Halley steps.
+"""Find the zero of an increasing function, for each element of an array at the same time.
 
-Here *curvature* means f'' / f'.
+The searches take Newton's or Halley's steps, and fall back on bisection. ``find_zero`` is the
+general one, and ``solve_increasing`` adds derivatives to it. ``Search`` exposes its single step to
+callers that run a loop of their own. Here *curvature* means f'' / f'.
 """
 
 from collections.abc import Callable
@@ -16,20 +18,24 @@ from numpyro_nac.numerics.logspace import materialize
 
 # A bound for searches that fail. Bisection alone takes about 53 steps to use up float64's digits.
 _MOST_STEPS = 200
-# After this many of Halley's steps in a bracket, every other step is a bisection.
+# After this many steps of ``find_smooth_zero``, every other step is a bisection.
 _FREE_STEPS = 8
 
 
 class Search(NamedTuple):
-    """For the zero of an increasing function, one step at a time; see ``find_zero``."""
+    """The state of a search for the zero of an increasing function, for each element of an array.
+
+    Make one with ``begin``. Then evaluate the function at ``x`` and call ``advance``, until that
+    reports that it is done. ``low`` and ``high`` bracket the zero, and may be infinite.
+    """
 
     x: Array
-    """Where to evaluate next; or, once done, the zero, which is NaN if it was not found."""
+    """Where to evaluate next. When the search is done it is the zero, or NaN if none was found."""
     start: Array
     low: Array
     high: Array
     is_low_nan: Array
-    """Whether that end of the bracket is only a point at which the function was NaN."""
+    """Whether ``low`` is only a point at which the function was NaN, rather than negative."""
     is_high_nan: Array
     last_good: Array
     """The last x at which the function was not NaN. A NaN is taken to lie beyond the zero."""
@@ -39,6 +45,7 @@ class Search(NamedTuple):
 
     @classmethod
     def begin(cls, start: Array, low: ArrayLike = -jnp.inf, high: ArrayLike = jnp.inf) -> "Search":
+        """Return a search that first evaluates at ``start``, for a zero between these bounds."""
         low, high, far, zero = (jnp.full_like(start, x) for x in (low, high, jnp.inf, 0))
         unset = jnp.zeros(start.shape, bool)
         return cls(start, start, low, high, unset, unset, zero, far, zero)
@@ -46,9 +53,12 @@ class Search(NamedTuple):
     def advance(
         self, value: Array, slope: Array, noise: ArrayLike, last_newton: Array, unit: float = 1.0
     ) -> tuple["Search", Array]:
-        """The search after seeing the function at ``x``, and whether it is done.
+        """Take one step, given the function's value and slope at ``x``.
 
-        A Newton step of at most ``last_newton`` ends it, since the next would be about its square.
+        It returns the new state and a mask of the elements that are done. An element is done if its
+        value is within ``noise`` of 0, or if its Newton step is at most ``last_newton``, since the
+        next would be about its square. It is also done if the step is at the precision of
+        max(|x|, unit), or if the search has failed.
         """
         x, eps, is_nan = self.x, float(jnp.finfo(self.x.dtype).eps), jnp.isnan(value)
         is_above = jnp.where(is_nan, x > self.last_good, value > 0)
@@ -93,7 +103,11 @@ def solve_increasing(
     high: ArrayLike = jnp.inf,
     unit: float = 1.0,
 ) -> Array:
-    """The zero of ``residual``, as by ``find_zero``, with implicit derivatives."""
+    """Return the zero of the increasing function ``residual``, as a differentiable value.
+
+    ``find_zero`` does the search, with slopes from autodiff. Derivatives in whatever ``residual``
+    closes over come from the implicit function theorem.
+    """
     start, low, high = lax.stop_gradient(tuple(jnp.broadcast_arrays(start, low, high)))
 
     def search(function: Callable[[Array], Array], start: Array) -> Array:
@@ -104,12 +118,15 @@ def solve_increasing(
 
 
 def divide_by_slope(linear: Callable[[Array], Array], y: Array) -> Array:
-    """The linear solve of ``lax.custom_root``, for a function that acts element by element."""
+    """Solve linear(x) = y for an elementwise linear map, as ``lax.custom_root`` requires."""
     return y / linear(jnp.ones_like(y))
 
 
 def halley_slope(value: Array, slope: Array, curvature: Array) -> Array:
-    """The slope that makes Newton's step Halley's, kept within a factor of 2 of the true one."""
+    """Return the slope to use in Newton's formula so that the step becomes Halley's.
+
+    It is kept within a factor of 2 of the true slope, so a poor curvature does little harm.
+    """
     return jnp.clip(slope - value * curvature / 2, slope / 2, 2 * slope)
 
 
@@ -121,18 +138,20 @@ def find_zero(
     unit: float = 1.0,
     noise: ArrayLike = 0.0,
 ) -> Array:
-    """The zero of an increasing function, to full precision relative to max(|x|, unit).
+    """Return the zero of an increasing function, to full precision relative to max(|x|, unit).
 
-    It takes Newton steps while they stay in the bracket and shrink. Otherwise it bisects, or
-    doubles its stride if the bracket is still open. A value within ``noise`` counts as zero. The
-    loop is bounded, and an element that does not converge is NaN.
+    ``value_and_slope(x)`` gives the function and its derivative. The search takes Newton steps
+    while they stay in the bracket and shrink. Otherwise it bisects, or lengthens its stride if the
+    bracket is still open. A value within ``noise`` counts as zero. The loop is bounded, and an
+    element that does not converge is NaN. For a result with derivatives, use ``solve_increasing``.
 
-    If the function also gives its curvature, f'' / f', the steps are Halley's. Their error is cubed
-    and not squared, so the search ends sooner.
+    If the function also returns its curvature, the steps are Halley's. Each then cubes the error in
+    place of squaring it, so the search ends sooner.
     """
     eps = float(jnp.finfo(start.dtype).eps)
 
     def improve(state: tuple[Search, Array]) -> tuple[Search, Array]:
+        """Take one step for each element that is not yet done."""
         search, was_done = state
         value, slope, *curvature = materialize(value_and_slope(search.x))
         # Newton's method squares the error, so a step under sqrt(eps) leaves only rounding.
@@ -154,13 +173,15 @@ def find_smooth_zero(
     high: Array,
     noise: ArrayLike = 0.0,
 ) -> Array:
-    """``find_zero`` by Halley's method, for a function that is smooth all over a finite bracket.
+    """Return the zero of an increasing function that is smooth throughout a finite bracket.
 
-    It keeps less than half the state, and so is quicker to run and to compile.
+    It takes Halley's steps, with bisection as a safeguard, and gives NaN if it does not converge.
+    It keeps less than half the state of ``find_zero``, and so is quicker to run and to compile.
     """
     eps = float(jnp.finfo(start.dtype).eps)
 
     def improve(state: tuple) -> tuple:
+        """Narrow the bracket, and take Halley's step if it stays inside, or else bisect."""
         x, low, high, _, steps = state
         value, slope, curvature = materialize(value_slope_and_curvature(x))
         step = materialize(value / halley_slope(value, slope, curvature))
@@ -179,8 +200,9 @@ def find_smooth_zero(
 
 
 def _last_halley(curvature: Array) -> Array:
-    """A step that ends the search. It leaves an error of about curvature^2 step^3 / 12.
+    """Return the length of a Halley step that is short enough to be a search's last.
 
-    That is at most eps^0.84 / 12, or some 30 eps in float64.
+    A step leaves an error of about curvature^2 step^3 / 12. For this length that is at most
+    eps^0.84 / 12, or some 30 eps in float64.
     """
     return float(jnp.finfo(curvature.dtype).eps) ** 0.28 / jnp.maximum(jnp.abs(curvature), 1.0)

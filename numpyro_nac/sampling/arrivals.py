@@ -1,13 +1,17 @@
-"""Exact draws from the frailty construction, in loops of fixed length.
+"""Draw exactly from the frailty construction, without drawing the frailties.
 
 Given its node's frailty V, a leaf has t = E / V for a standard exponential E: a waiting time in a
-Poisson process of rate V. The frailties themselves need rejection or unbounded sums, so they are
-integrated out, and each edge maps its parent's arrivals to its own.
+Poisson process of rate V. Drawing V itself would need rejection or unbounded sums. So the frailties
+are integrated out, and each edge maps its parent's *stream* of waiting times to the child's, in a
+loop of fixed length. ``descent`` passes the streams down a tree.
 
 Each arrival of the parent founds a cluster of the child's arrivals. So the child's next arrival is
-the earlier of a new cluster's and an old one's. For a link that raises its base to the power a,
-let there be N arrivals so far in K clusters. The chance that the old clusters have no arrival while
-the base grows by the factor y is y^-(N - K a).
+the earlier of a new cluster's and an old one's. For a link that raises its base to the power a, let
+there be N arrivals so far in K clusters. The chance that the old clusters have no arrival while the
+base grows by the factor y is y^-(N - K a).
+
+Frank, Joe and AMH have integer frailties, which count *individuals* that each arrive at rate 1.
+Their streams hold the times at which distinct individuals first arrive.
 """
 
 from collections.abc import Iterator
@@ -29,13 +33,17 @@ from numpyro_nac.sampling import neural_arrivals as mixtures
 from numpyro_nac.tree import Tree
 
 Stream = Annotated[Array, "arrivals nodes rows"]
-"""Waiting times, in logs."""
+"""The logs of each node's waiting times. A node has one for each column at or below it."""
 Restarts = Annotated[Array | np.ndarray, "arrivals nodes"]
-"""Where a leaf's or a child's run of arrivals starts."""
+"""A mask of the positions in a stream at which the run of a leaf or of a child starts."""
 
 
 def can_draw(tree: Tree, generators: NodeGenerators) -> bool:
-    """Whether the tree has one of the two constructions below."""
+    """Return whether this module can sample the tree.
+
+    It can if the generators are neural, if the root's hazard and every edge are chains of links, or
+    if all nodes are of one family among Frank, Joe and AMH.
+    """
     root = generators.groups[generators.group_of[0]]
     if tree.dim <= 2 and getattr(root, "pair_range", None):
         return False  # negative dependence has no frailty
@@ -51,9 +59,10 @@ def can_draw(tree: Tree, generators: NodeGenerators) -> bool:
 def through_edge(
     keys: Iterator[Array], parent: Any, child: Any, source: Stream, restarts: Restarts
 ) -> Stream:
-    """Nodes' arrivals from their parents'. The generators are of a kind that ``can_draw`` accepts.
+    """Return the stream of the ``child`` nodes, given ``source``, their part of their parents'.
 
-    The root's parent is None, and its source is a stream of standard exponentials.
+    The generators must be of a kind that ``can_draw`` accepts. For the root, ``parent`` is None and
+    ``source`` holds the logs of standard exponentials. Only integer frailties use ``restarts``.
     """
 
     def noise() -> Stream:
@@ -80,23 +89,27 @@ def through_edge(
 
 
 def log_exponentials(key: Array, shape: tuple[int, ...]) -> Array:
-    """Logs of standard exponential draws, which are never 0."""
+    """Return the logs of standard exponential draws. They are never -inf."""
     draws = jax.random.exponential(key, shape)
     return jnp.log(jnp.maximum(draws, jnp.finfo(draws.dtype).eps / 2))
 
 
 def _waiting_times(parent_gaps: Stream, link: Link, noise: Stream) -> Stream:
-    """Waiting times at the child's frailty, from those at the parent's.
+    """Map a stream of waiting times through one link, from the outer frailty to the inner one.
 
-    Those are memoryless, so one that loses to an old cluster is dropped.
+    Each wait is a race between a new cluster, which comes after the parent's next gap, and the old
+    clusters, whose wait comes from ``noise``. The parent's gaps are memoryless, so one that loses
+    the race is dropped. All times are in logs.
     """
     first, _ = link.invert(parent_gaps[0])
     log_slope, log_base, b = link.expand(first)[1]
     a = 0.0 if link.a is None else link.a
 
     def advance(state: tuple[Array, ...], step: tuple[Array, ...]) -> tuple[tuple, Array]:
+        """Draw one more waiting time, and update the link's base and the number of clusters."""
         (log_base, log_size, clusters), (arrivals, parent_gap, log_e) = state, step
-        # These are logs of the growth in log y, by a new cluster and by an old one.
+        # ``by_new`` and ``by_old`` are the logs of the growth in log y until the next arrival of a
+        # new cluster, and of an old one.
         by_new = parent_gap - log_size
         if link.a is not None:
             by_new = log_softplus(by_new + jnp.log(a)) - jnp.log(a)
@@ -114,9 +127,11 @@ def _waiting_times(parent_gaps: Stream, link: Link, noise: Stream) -> Stream:
 def _first_arrivals(
     parent_times: Stream, parent: GeometricFamily | None, child: GeometricFamily, noise: Stream
 ) -> Stream:
-    """When each of a whole-number frailty's individuals first arrives; inf after the last.
+    """Return the log times at which the individuals of a child's integer frailty first arrive.
 
-    Each of the parent's individuals has a cluster of offspring, and arrives with the first of them.
+    ``parent_times`` has the same for the parent. Each of its individuals has a cluster of
+    offspring, and arrives with the first of them. Once all the individuals have arrived, the times
+    are inf.
     """
     is_finite = parent_times < jnp.inf
     loglog_u = jnp.where(is_finite, parent_times, 0.0)
@@ -126,6 +141,7 @@ def _first_arrivals(
     log_z, log_complement, b = child.offspring_law(parent)
 
     def advance(state: tuple[Array, Array], step: tuple[Array, Array]) -> tuple[tuple, Array]:
+        """Find the next first arrival, which is the earlier of a new cluster's and an old one's."""
         (time, clusters), (arrivals, log_e) = state, step
         decayed = Level.from_loglog(time)
         log_base = log_add(log_complement, log_z + decayed.log_complement)
@@ -143,9 +159,15 @@ def _first_arrivals(
 
 
 def _restart(times: Stream, restarts: Restarts, noise: Stream) -> Stream:
-    """First arrivals of the same individuals in independent runs, each timed from its own start."""
+    """Give each leaf and child of a node its own independent run of first arrivals.
+
+    All the runs have the same individuals, since they have the same frailty. ``times`` has the
+    first arrivals in a single run, which say when an individual that no run has met comes next. A
+    new run begins wherever ``restarts`` is true, and its log times count from that start.
+    """
 
     def advance(state: tuple[Array, ...], step: tuple[Array, Array]) -> tuple[tuple, Array]:
+        """Draw a run's next arrival: a new individual, or one that only earlier runs have met."""
         (clock, elapsed, met, awaited), (is_start, log_e) = state, step
         elapsed, awaited = jnp.where(is_start, -jnp.inf, elapsed), jnp.where(is_start, met, awaited)
         upcoming = _at(times, met)
@@ -163,4 +185,5 @@ def _restart(times: Stream, restarts: Restarts, noise: Stream) -> Stream:
 
 
 def _at(stream: Stream, position: NodeValues) -> NodeValues:
+    """Return one entry of a stream for each node and row, at that node's and row's ``position``."""
     return jnp.take_along_axis(stream, position[None], axis=0, mode="clip")[0]

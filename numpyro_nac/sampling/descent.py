@@ -1,4 +1,9 @@
-"""Deal streams of ``arrivals`` down a tree: one arrival to each leaf, and a run to each child."""
+"""Sample a tree by passing the streams of ``arrivals`` from the root down to the leaves.
+
+A node's *stream* has one waiting time for each column at or below it. Each of its own leaves takes
+one of them as its t. Each child takes a *run* of as many as it has columns, and maps that across
+its edge to get its own stream.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -24,7 +29,10 @@ _MOST_PADDING = 4
 
 @partial(jax.jit, static_argnums=3)
 def draw(key: Array, tree: Tree, generators: NodeGenerators, num_rows: int) -> Array:
-    """log t, as (rows, columns). ``generators`` has one batch axis."""
+    """Draw log t for every cell, as (rows, columns), for a tree that ``arrivals.can_draw``.
+
+    ``generators`` has one batch axis, of length 1 or ``num_rows``.
+    """
 
     def block(rows: Array, own: NodeGenerators) -> Array:
         return _Descent(tree, own.by_node(), jax.random.fold_in(key, rows[0])).draw(len(rows)).T
@@ -34,7 +42,7 @@ def draw(key: Array, tree: Tree, generators: NodeGenerators, num_rows: int) -> A
 
 
 class _Descent:
-    """The draws for one block of rows."""
+    """The sampler for one block of rows, with each leaf's and child's offset in its stream."""
 
     def __init__(self, tree: Tree, generators: NodeGenerators, key: Array) -> None:
         self.tree, self.generators, self.keys = tree, generators, _keys(key)
@@ -48,10 +56,12 @@ class _Descent:
         self.node_offsets = np.append(0, self.offsets[tree.dim :])
 
     def draw(self, num_rows: int) -> LeafValues:
+        """Draw the root's stream, pass it down the tree, and return log t as (columns, rows)."""
         root = plan(Outline.of(self.tree.parents, self.tree.column_nodes), self.generators.group_of)
         source = log_exponentials(next(self.keys), (root.degree, 1, num_rows))
         stream = self._enter(root, None, source)
-        # Each stack is compiled apart, and a ragged or deep tree has one for every few nodes.
+        # Each stack is compiled separately, and a ragged or deep tree has one for every few nodes.
+        # One loop over the nodes then compiles faster.
         num_stacks = len(list(root.walk()))
         if self.generators.have_one_formula and num_stacks > max(4, self.tree.num_nodes / 8):
             return self._node_by_node(stream[:, 0])
@@ -61,7 +71,7 @@ class _Descent:
     def _stack_by_stack(
         self, stack: Stack, stream: Stream
     ) -> Iterator[tuple[np.ndarray, LeafValues]]:
-        """The columns at or below a stack, and their log t, given its arrivals."""
+        """Yield (columns, their log t) for a stack and each one below it, given its stream."""
         columns, owners = np.nonzero(np.equal.outer(self.tree.column_nodes, stack.nodes))
         yield columns, stream[self.offsets[columns], owners]
         for child in stack.children:
@@ -72,11 +82,16 @@ class _Descent:
             yield from self._stack_by_stack(child, self._enter(child, parent, source))
 
     def _enter(self, stack: Stack, parent: Generator | None, source: Stream) -> Stream:
+        """Return the stream of a stack's nodes, given ``source``, their runs of their parents'."""
         restarts = self._restarts(stack.nodes, stack.degree)
         return through_edge(self.keys, parent, self.generators.pick(stack.nodes), source, restarts)
 
     def _node_by_node(self, stream: Annotated[Array, "arrivals rows"]) -> LeafValues:
-        """One loop, in which each node replaces its run of the root's stream with its own."""
+        """Return every column's log t, given the root's stream, by one loop over the other nodes.
+
+        Each node in turn replaces its run of the stream with its own waiting times. The nodes must
+        all be of one kind, and each is padded to one of a few lengths.
+        """
         tree, generators = self.tree, self.generators.as_one_group()
         nodes, starts = np.arange(1, tree.num_nodes), self.node_offsets.copy()
         for node in nodes:
@@ -87,6 +102,7 @@ class _Descent:
                 lengths.insert(0, int(size))
 
         def replace_run(length: int, stream: Array, step: tuple) -> Array:
+            """Map one node's run, padded to ``length``, across its edge, and write it back."""
             key, start, size, restarts, ends = step
             parent, child = jax.tree.map(lambda x: x[None], ends)
             run = jnp.arange(length)
@@ -111,8 +127,10 @@ class _Descent:
         return stream[(starts[self.owners] + self.offsets)[: tree.dim]]
 
     def _restarts(self, nodes: np.ndarray, length: int) -> Restarts:
+        """Mark the positions in these nodes' streams at which a leaf's or a child's run starts."""
         return np.array([np.isin(range(length), self.offsets[self.owners == n]) for n in nodes]).T
 
 
 def _keys(key: Array) -> Iterator[Array]:
+    """Return an endless iterator of independent random keys that are derived from ``key``."""
     return (jax.random.fold_in(key, i) for i in count())

@@ -1,4 +1,9 @@
-"""The inverse of the Rosenblatt transform: one search for each column, on the residual itself."""
+"""Invert the Rosenblatt transform: turn rows of uniform numbers into rows of data.
+
+The transform gives each cell a *residual*, its conditional CDF given the cells before it. So the
+inverse finds the columns in order, each by a search that evaluates that same residual. A cell's
+``floor`` is its entry time, and ``most`` bounds a row's number of two-sided cells.
+"""
 
 from typing import NamedTuple
 
@@ -20,16 +25,22 @@ from numpyro_nac.numerics.solve import Search, divide_by_slope
 
 
 def inverse_rosenblatt(censored: CensoredJoint, u: Array) -> Array:
-    """The complete rows whose residuals are ``u``, given the entry; NaN where there are none."""
+    """Return the rows whose residuals are ``u``, given the entry times; NaN if there are none."""
     joint, shape = censored.joint, censored.row_shape(u)
     most = censored.most_in_rosenblatt(counts.most_two_sided(joint, np.False_) or None)
-    return _in_turn(joint, u, censored.floor, shape, most, can_flatten=joint.margins.can_flatten)
+    return _solve_columns(
+        joint, u, censored.floor, shape, most, can_flatten=joint.margins.can_flatten
+    )
 
 
 @eager_jit(3, 4)
-def _in_turn(
+def _solve_columns(
     joint: Joint, u: Array, floor: ArrayLike, shape: tuple[int, ...], most: int | None
 ) -> Array:
+    """Return the rows whose residuals are ``u``, by one loop that solves for each column in order.
+
+    A row with any u outside [0, 1] is NaN.
+    """
     dim = joint.tree.dim
     u, floor = (jnp.broadcast_to(jnp.asarray(x, float), (*shape, dim)) for x in (u, floor))
     is_sound = ((u >= 0) & (u <= 1)).all(axis=-1, keepdims=True)
@@ -44,16 +55,18 @@ def _in_turn(
 
 
 class _Progress(NamedTuple):
+    """The state of the search for one column's value, for each row."""
+
     search: Search
-    """Over a discrete column's own values, or over another's marginal log odds."""
+    """It runs over a discrete column's own values, or over a continuous one's marginal log odds."""
     last: Array
     last_miss: Array
-    """The point before, and the function there, for a secant."""
+    """The function's value at ``last``, the point before, from which a secant is drawn."""
     is_done: Array
 
 
 class _Column(NamedTuple):
-    """One column's distribution, given the row's values before it."""
+    """The distribution of the column at ``position``, given the values before it in ``row``."""
 
     joint: Joint
     row: Array
@@ -63,20 +76,28 @@ class _Column(NamedTuple):
 
     @property
     def is_discrete(self) -> Array:
+        """Whether this column's margin is discrete."""
         return jnp.broadcast_to(self.joint.margins.are_discrete, self.row.shape[-1])[self.position]
 
     def log_tail(self, x: Array) -> tuple[Array, Array]:
-        """``log_natural_tail`` at x."""
+        """Return the column's conditional log tail at x, and the log mass of what is given.
+
+        The tail is P(X > x) for a ``survival`` column, and P(X <= x) for any other.
+        """
         at = jnp.where(x == jnp.inf, largest_time(), x)[..., None]
         known = Cells(self.row, self.row, np.True_), at, self.floor
         return log_natural_tail(self.joint, known, x.shape, self.most, self.position)
 
     def marginal_quantile(self, log_odds: Array) -> Array:
+        """Return the value at which this column's marginal CDF has these log odds."""
         levels = jnp.broadcast_to(log_softplus(log_odds)[..., None], self.row.shape)
         return self.joint.margins.quantile(levels, True)[..., self.position]
 
     def solve(self, u: Array) -> Array:
-        """The least x at which the conditional CDF reaches u, with its implicit derivative."""
+        """Return the least x at which the conditional CDF reaches u.
+
+        Its derivative comes from the implicit function theorem, and is 0 at a point mass.
+        """
         # 0 and 1 have no quantile inside a continuous support, so they take the nearest level that
         # both ends can hold.
         half = jnp.finfo(u.dtype).eps / 2
@@ -96,10 +117,17 @@ class _Column(NamedTuple):
         return jnp.where(is_atom, found, x)
 
     def _search(self, u: Array, inner: Array, target: Array) -> Array:
+        """Find the least x at which the conditional CDF reaches u, with no derivative.
+
+        ``inner`` is u moved off 0 and 1, and ``target`` is the ``log_tail`` that it stands for. A
+        continuous column takes secant steps in log odds. A discrete one is bisected until one value
+        is left.
+        """
         eps, is_discrete = float(jnp.finfo(u.dtype).eps), self.is_discrete
         turned, log_odds = is_survival_column(self.joint, self.position), logit(inner)
 
         def advance(progress: _Progress) -> _Progress:
+            """Evaluate the residual at each row's current point, and take one step."""
             search, last, last_miss, was_done = progress
             z = search.x
             x = jnp.where(is_discrete, jnp.floor(z), lax.stop_gradient(self.marginal_quantile(z)))
@@ -122,12 +150,12 @@ class _Column(NamedTuple):
             last_step = jnp.where(jnp.abs(miss) < eps**0.5, eps ** (2 / 3), -1.0)
             moved, is_done = search.advance(miss, slope, 0.0, last_step)
 
-            is_cornered = is_discrete & (jnp.floor(moved.high) - jnp.floor(moved.low) <= 1)
+            is_isolated = is_discrete & (jnp.floor(moved.high) - jnp.floor(moved.low) <= 1)
             is_cured = (x == jnp.inf) & (miss <= 0)
-            is_lost = ~jnp.isfinite(given) | is_cornered & (moved.is_low_nan | moved.is_high_nan)
-            cases = [was_done | is_cured, is_lost, is_cornered]
+            is_lost = ~jnp.isfinite(given) | is_isolated & (moved.is_low_nan | moved.is_high_nan)
+            cases = [was_done | is_cured, is_lost, is_isolated]
             moved = moved._replace(x=jnp.select(cases, [z, jnp.nan, moved.high], moved.x))
-            return _Progress(moved, z, miss, is_done | was_done | is_cured | is_lost | is_cornered)
+            return _Progress(moved, z, miss, is_done | was_done | is_cured | is_lost | is_isolated)
 
         start = log_odds
         if self.joint.margins.are_discrete.any():

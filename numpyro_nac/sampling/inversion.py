@@ -1,4 +1,9 @@
-"""Draws by inverting one conditional distribution after another, for any generator and any row."""
+"""Draw a row one cell at a time, by inverting each cell's distribution given those before it.
+
+This works for any generator and any censoring, so all conditional draws use it. A cell is *pending*
+until it is observed or drawn. A *one-sided* cell is known only to have a t beyond some bound, which
+is 0 if nothing is known. ``two_sided`` draws the cells that have two bounds.
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -23,40 +28,49 @@ def draw(
     tree: Tree,
     generators: NodeGenerators,
     boxes: Boxes,
-    most: int,
+    most_two_sided: int,
 ) -> CellValues:
-    """log t for every cell, given boxes that have at most ``most`` two-sided cells a row."""
+    """Return log t for every cell, with each one that is not observed drawn within its bounds.
+
+    No row of ``boxes`` may have more than ``most_two_sided`` two-sided cells.
+    """
     noise = log_exponentials(key, boxes.log_t.shape)
-    if most:  # these go first, so that the others need no corners
-        boxes = draw_two_sided(tree, generators, boxes, noise, most)
+    if most_two_sided:  # these go first, so that the others need no corners
+        boxes = draw_two_sided(tree, generators, boxes, noise, most_two_sided)
     return _draw_one_sided(tree, generators, boxes, noise)
 
 
 class _Progress(NamedTuple):
-    """Of each row through its one-sided cells."""
+    """The state of the loop that draws one-sided cells, for each row."""
 
     log_t: Array
     observed: Array
     is_new: Array
     """Whether the row has just come to its first pending cell."""
-    whole: Array
-    """The row's log mass with that cell at its bound."""
+    log_mass: Array
+    """The row's log mass with the pending cell at its bound."""
     log_rate: Array
-    """The log of the cell's hazard rate there; not finite if it has none."""
+    """The log of that cell's hazard rate at its bound; not finite if it has none."""
     search: Search
-    """For the cell's log distance from its bound."""
+    """The search for the log of that cell's distance from its bound."""
 
 
 @jax.jit
 def _draw_one_sided(
     tree: Tree, generators: NodeGenerators, boxes: Boxes, noise: CellValues
 ) -> CellValues:
-    """Each row goes at its own pace, so that one long search does not hold up the others."""
+    """Return log t for every cell, drawing the pending ones in rows that have no two-sided cell.
+
+    Each is placed where its conditional cumulative hazard equals exp(noise). Every row moves on to
+    its next cell as soon as its own search ends, so that one long search does not hold up the
+    others.
+    """
     eps, nodes = float(jnp.finfo(noise.dtype).eps), jnp.array(tree.column_nodes)
     marginal_draws, _ = leaf_arguments(tree, generators, noise)
 
     def advance(progress: _Progress) -> _Progress:
-        log_t, observed, is_new, whole, log_rate, search = progress
+        """Evaluate the likelihood, and use it to begin, continue or finish each row's search."""
+        log_t, observed, is_new, log_mass, log_rate, search = progress
         cell = first_pending(~observed)
         log_e, bound = of_cell(noise, cell), of_cell(log_t, cell)
 
@@ -69,14 +83,14 @@ def _draw_one_sided(
         )
         is_sibling = nodes == of_cell(nodes, cell)[:, None]
         is_empty = ~(is_sibling & (log_t > -jnp.inf)).any(axis=-1)  # its rate may be infinite
-        whole = jnp.where(is_new, beyond, whole)
+        log_mass = jnp.where(is_new, beyond, log_mass)
         log_rate = jnp.where(is_new, jnp.where(is_empty, jnp.nan, density - beyond), log_rate)
 
         # The log of the conditional hazard up to that distance must be log E.
-        log_hazard = jnp.log(jnp.maximum(whole - beyond, 0.0))
+        log_hazard = jnp.log(jnp.maximum(log_mass - beyond, 0.0))
         # The hazard is a difference of two log masses, so it has their rounding, with a margin.
-        rounding = 32 * eps * (1 + jnp.abs(whole))
-        is_close = jnp.abs(whole - beyond - jnp.exp(log_e)) < rounding
+        rounding = 32 * eps * (1 + jnp.abs(log_mass))
+        is_close = jnp.abs(log_mass - beyond - jnp.exp(log_e)) < rounding
         value = jnp.where(is_close, 0.0, log_hazard - log_e)
         slope = jnp.exp(distance + density - beyond - log_hazard)
         # Between logs this large the slope is noise, and a steep one would pass for convergence.
@@ -99,7 +113,7 @@ def _draw_one_sided(
         found = moved_by(jnp.where(is_lost, jnp.nan, search.x))
         is_drawn = cell & is_done[:, None]
         log_t = jnp.where(is_drawn, found, log_t)
-        return _Progress(log_t, observed | is_drawn, is_done, whole, log_rate, search)
+        return _Progress(log_t, observed | is_drawn, is_done, log_mass, log_rate, search)
 
     zeros = jnp.zeros_like(noise[:, 0])
     first = _Progress(boxes.log_t, boxes.observed, zeros == 0, zeros, zeros, Search.begin(zeros))
@@ -107,10 +121,12 @@ def _draw_one_sided(
 
 
 def _halley_gamma_slope(value: Array, slope: Array, log_decay: Array) -> Array:
-    """The slope that makes Newton's step Halley's, were the cell's frailty a gamma variable.
+    """Adjust a Newton slope so that the step is Halley's, as if the cell's frailty were gamma.
 
-    Then the hazard is k log(1 + y), its rate has decayed by 1 / (1 + y), and its log has the second
-    derivative slope * (decay - slope) in the log distance. A rate that has grown has no frailty.
+    That gives a curvature without another derivative of the likelihood. Under a gamma frailty the
+    cumulative hazard is k log(1 + y), its rate has decayed by 1 / (1 + y), and its log has the
+    second derivative slope * (decay - slope) in the log distance. No frailty gives a rate that has
+    grown, so then the slope is left as it is.
     """
     corrected = halley_slope(value, slope, jnp.exp(log_decay) - slope)
     return jnp.where(log_decay <= 0, corrected, slope)

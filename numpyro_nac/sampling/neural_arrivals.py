@@ -1,7 +1,8 @@
-"""Arrivals under the neural networks, which are sums of the links that ``arrivals`` carries.
+"""The steps of ``arrivals`` for neural generators, whose networks are sums of simple units.
 
-The root's frailty is a mixture of gammas, so each row picks one. An edge is a sum of Bernstein
-functions, so its child's frailty is a sum of independent ones, whose arrivals are superposed.
+The root's frailty is a mixture of gammas, so each row picks one of them. An edge is a sum of
+Bernstein functions, so its child's frailty is a sum of independent ones, whose arrivals are
+superposed. As in docs/algorithm.md, a network acts on w = t^alpha.
 """
 
 from typing import Annotated
@@ -16,7 +17,10 @@ from numpyro_nac.numerics.logspace import log_add, log_exprel, materialize, soft
 
 
 def pick_component(key: Array, root: Network, shape: tuple[int, ...]) -> Shifted:
-    """The hazard in w of one of the root's units, for each element of ``shape``."""
+    """Draw one unit of the root's mixture for each element of ``shape``, and return it as a link.
+
+    The link is that unit's hazard in w, which is the hazard of a gamma frailty.
+    """
     unit = _choose(root.mix, jax.random.uniform(key, shape))
     is_chosen = _one_hot(unit, len(root.mix))
     shapes, log_scale = (jnp.where(is_chosen, x, 0.0).sum(0) for x in (-root.a, root.log_scales))
@@ -29,16 +33,17 @@ def waiting_times(
     edge: Network,
     noise: Annotated[Array, "arrivals units nodes rows"],
 ) -> Annotated[Array, "arrivals nodes rows"]:
-    """Waiting times in w at the child's frailty, from those at the parent's; all in logs.
+    """Map the parent's waiting times across a neural edge to the child's, in w. All are in logs.
 
-    Each step is a race from the time T. A new cluster comes when h(T + wait) - h(T) is the parent's
-    gap, and belongs to a unit in proportion to the units' slopes there. A unit's old clusters stay
-    silent with probability (1 + wait / (scale + T))^-rate, where rate = N - K a counts its N
-    arrivals in K clusters. ``noise`` holds the logs of standard exponentials.
+    Each step is a race from the current time T. A new cluster comes when h(T + wait) - h(T) is the
+    parent's gap, and belongs to a unit in proportion to the units' slopes there. A unit's old
+    clusters stay silent with probability (1 + wait / (scale + T))^-rate, where rate = N - K a
+    counts its N arrivals in K clusters. ``noise`` holds the logs of standard exponentials.
     """
     width = noise.shape[1]
 
     def advance(state: tuple[Array, Array], step: tuple[Array, ...]) -> tuple[tuple, Array]:
+        """Run one race, and credit the arrival to the unit that wins it."""
         (log_time, rates), (parent_gap, log_e, uniform) = state, step
         # Waits are in units of 1 + T, which keeps the scales in range however large T is.
         ahead, log_slope = _seen_from(edge, log_time)
@@ -59,7 +64,11 @@ def waiting_times(
 
 
 def _seen_from(edge: Network, log_time: Array) -> tuple[Network, Array]:
-    """x -> h(T + x (1 + T)) - h(T), as an edge of slope 1 at 0; and the log of its true slope."""
+    """Shift an edge's origin to the time T, so that the next waiting time can be solved for.
+
+    It returns the network of x -> h(T + x (1 + T)) - h(T), divided by its slope at x = 0, and the
+    log of that slope.
+    """
     x = log_time - edge.log_scales
     # log((scale + T) / (1 + T)), in which a large log T cancels before it can round anything.
     log_scales = materialize(
@@ -78,10 +87,11 @@ def _seen_from(edge: Network, log_time: Array) -> tuple[Network, Array]:
 
 
 def _choose(weights: Array, uniform: Array) -> Array:
-    """An index into the first axis, in proportion to the weights."""
+    """Turn uniform draws into indices of the first axis, in proportion to ``weights``."""
     totals = jnp.cumsum(weights, axis=0)
     return jnp.sum(totals[:-1] <= uniform * totals[-1], axis=0)
 
 
 def _one_hot(unit: Array, width: int) -> Array:
+    """Return a mask, on a new first axis of length ``width``, that is true at the chosen unit."""
     return nn.one_hot(unit, width, dtype=bool, axis=0)

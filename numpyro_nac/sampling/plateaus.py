@@ -1,7 +1,8 @@
-"""Draws in cells that span several values, but are too narrow in u to tell them apart.
+"""Redraw cells whose bounds span several values, but are too close in u to tell them apart.
 
-Such is an interval far out on a cure's plateau, or among the small counts of a zero-inflated
-margin with a large mean. The copula is constant across it, so the margin alone places the draw.
+An example is an interval far out on the plateau of a cure model, or among the small counts of a
+zero-inflated margin with a large mean. The copula's density is constant across such a cell, so the
+margin alone can place the draw.
 """
 
 import jax.numpy as jnp
@@ -18,7 +19,11 @@ from numpyro_nac.sampling.arrivals import log_exponentials
 def redraw(
     margins: Margins, key: Array, boxes: Boxes, ends: tuple[Array, Array], draws: Array
 ) -> Array:
-    """``draws``, with those in such cells made again, by bisection on the margin's own mass."""
+    """Return ``draws``, with each cell that is too narrow in t drawn again from its margin alone.
+
+    ``ends`` has the cells' lower and upper bounds on the data's scale. The new draw comes from
+    bisection on the margin's own mass between them.
+    """
     info, (lower, upper) = jnp.finfo(draws.dtype), ends
     # At this relative width, the error of ignoring the copula meets that of rounding in t.
     is_flat = boxes.two_sided & (boxes.log_width - boxes.log_t < jnp.log(info.eps) / 2)
@@ -30,6 +35,7 @@ def redraw(
     target = log_mass - jnp.exp(log_exponentials(key, draws.shape))
 
     def halve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        """Keep the half of each bracket in which the margin's mass reaches the target."""
         low, high, steps = state
         middle = low / 2 + high / 2
         found, error = margins.log_mass(start, middle, True)

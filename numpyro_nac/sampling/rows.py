@@ -1,4 +1,9 @@
-"""Draw whole rows by the first method that applies, and put them on the data's scale."""
+"""Draw complete rows by the fastest sampler that applies, and put them on the data's scale.
+
+The samplers return log t for each cell. The functions here attach its derivative, and then map it
+through psi and the margins' quantile functions. In each, ``shape`` is the result's shape without
+its last axis of columns.
+"""
 
 import math
 
@@ -27,7 +32,7 @@ _invert = EagerJit(inversion.draw, static=(4,))
 
 
 def sample_seen(key: Array, censored: CensoredJoint, shape: tuple[int, ...]) -> Array:
-    """Complete rows, above their entry if there is one."""
+    """Draw complete rows as they would enter a study: above their entry times, if there are any."""
     if censored.censoring.entry is None:
         return sample(key, censored.joint, shape)
     cells = censored.orthant(censored.floor, np.inf)
@@ -37,14 +42,21 @@ def sample_seen(key: Array, censored: CensoredJoint, shape: tuple[int, ...]) -> 
 def sample_given(
     key: Array, censored: CensoredJoint, value: Array, shape: tuple[int, ...]
 ) -> Array:
-    """Rows that agree with ``value`` and its masks."""
+    """Draw complete rows conditional on ``value`` and its censoring masks.
+
+    Observed cells keep their values, and censored or missing ones are drawn. A faulty row is NaN.
+    """
     cells, is_bad = censored.cells(value)
     draws = sample_within(key, censored.joint, cells, shape, censored.most_two_sided or 0)
     return unless(is_bad[..., None], jnp.nan, draws)
 
 
 def sample(key: Array, joint: Joint, shape: tuple[int, ...]) -> Array:
-    """Complete rows."""
+    """Draw complete rows from the joint distribution, with no condition.
+
+    It uses arrivals if the generators allow, then radii if the tree's size does, and otherwise
+    inversion. A row whose parameters are invalid is NaN.
+    """
     tree, num_rows = joint.tree, math.prod(shape)
     has_arrivals = arrivals.can_draw(tree, joint.generators)
     if not (num_rows and (has_arrivals or radii.can_draw(tree))):
@@ -64,7 +76,11 @@ def sample(key: Array, joint: Joint, shape: tuple[int, ...]) -> Array:
 def sample_within(
     key: Array, joint: Joint, cells: Cells, shape: tuple[int, ...], most_two_sided: int
 ) -> Array:
-    """Rows given what is known of their cells. A row that cannot be drawn is NaN."""
+    """Draw complete rows conditional on the observed values and the bounds in ``cells``.
+
+    ``most_two_sided`` bounds a row's number of two-sided cells if they are traced, and cannot be
+    counted. A row that cannot be drawn is NaN.
+    """
     tree = joint.tree
     if not math.prod(shape):
         return jnp.zeros((*shape, tree.dim))
@@ -101,7 +117,10 @@ def sample_within(
 
 
 def refuse_failed(draws: Array, sample_axes: int) -> Array:
-    """``draws``, unless they are concrete and one is NaN. The rows follow the sample's axes."""
+    """Return ``draws``, but raise a FloatingPointError if they are concrete and any is NaN.
+
+    The message names the row, which is the index after the first ``sample_axes`` axes.
+    """
     if is_concrete(draws) and (index := first_index(np.isnan(draws))) is not None:
         row = ", ".join(map(str, index[sample_axes:-1])) or 0
         raise FloatingPointError(
@@ -113,20 +132,24 @@ def refuse_failed(draws: Array, sample_axes: int) -> Array:
 
 
 def _to_data(joint: Joint, log_t: Array, shape: tuple[int, ...]) -> Array:
+    """Convert draws of log t to the data's scale, with NaN where the parameters are invalid."""
     loglog_u = _levels(joint.tree, joint.generators, log_t.reshape(*shape, joint.tree.dim))
     draws = _quantiles(
         joint.margins, loglog_u, joint.survival, can_flatten=joint.margins.can_flatten
     )
     draws = jnp.where(joint.is_valid()[..., None], draws, jnp.nan)
-    # With point masses there is no rsample, and NumPyro's score term must stand alone.
+    # With point masses the draws are not reparameterised. NumPyro then uses a score-function term,
+    # to which a pathwise derivative must not be added.
     return lax.stop_gradient(draws) if joint.margins.have_atoms else draws
 
 
 @eager_jit(2)
 def _quantiles(margins: Margins, loglog_u: Array, survival: Survival) -> Array:
+    """Return the margins' values at the levels log(-log u), as one compiled program."""
     return margins.quantile(loglog_u, survival)
 
 
 @jax.jit
 def _levels(tree: Tree, generators: NodeGenerators, log_t: CellValues) -> CellValues:
+    """Convert each cell's log t to its level log(-log u), by the generator of its own node."""
     return generators.map_columns(tree, lambda g, x: g.loglog_psi(x), log_t)

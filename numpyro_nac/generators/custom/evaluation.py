@@ -60,7 +60,7 @@ def _expand(
 ) -> _Terms:
     """Apply one of the expansions of ``kernel.taylor`` to psi, for each element of the batch."""
     shape, flat, (t, step) = _flatten(generator, jnp.exp(log_t), jnp.exp(log_step))
-    terms = expand(_vectorise("psi"), t, -step, order, flat, is_rough=generator.is_noisy)
+    terms = expand(_vectorise("psi"), t, -step, order, flat, is_noisy=generator.is_noisy)
     return jax.tree.map(lambda x: x.reshape(*x.shape[:-1], *shape), terms)
 
 

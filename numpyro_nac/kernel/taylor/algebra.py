@@ -1,4 +1,8 @@
-"""Elementary functions of truncated Taylor series whose coefficients are arrays."""
+"""Arithmetic and elementary functions on truncated Taylor series whose coefficients are arrays.
+
+``interpreter`` calls these in place of the operations in a user's formula. Here x names the
+variable of a series in formulas, and an argument that is a series in signatures.
+"""
 
 from __future__ import annotations
 
@@ -18,48 +22,62 @@ from numpyro_nac.kernel.taylor.numbers import Number
 
 @dataclass(frozen=True)
 class Taylor:
-    """exp(rate * x) * sum_k terms[k] x^k, up to x^order.
+    """A function of x held as exp(rate * x) * sum_k terms[k] x^k, exact up to x^order.
 
-    Terms that are known to be zero are left off. The exponential is kept apart because dividing by
-    its alternating series, as in 1 / (e^t - a), would cancel a bit with every order.
+    High terms that are known to be zero are left off. The exponential is kept apart because
+    dividing by its alternating series, as in 1 / (e^t - a), would lose a bit with every order. The
+    optional fields remember how the function was built, so that later operations can avoid
+    cancellation.
     """
 
     terms: Coefficients
     order: int
     rate: Batched | None = None
     antilog: Taylor | None = None
-    """For a logarithm, exp(self - value). Rebuilding it, as in exp(logsumexp), would cancel."""
+    """If this is a logarithm, the series of exp(self - value), which would cancel if it were
+    rebuilt, as in exp(logsumexp(...)).
+    """
     logarithm: Callable[[], Taylor] | None = None
-    """For a product of powers and exponentials, log |self|. Finding it from the terms cancels."""
+    """If this is a product of powers and exponentials, a function that gives the series of its log
+    absolute value, which would cancel if it were found from the terms.
+    """
     source: Taylor | None = None
-    """The y, if there is one, such that this depends on the variable through exp(y) alone."""
+    """The series y, if any, such that this depends on the variable through exp(y) alone."""
     number: Number | None = None
-    """The value, to more digits."""
+    """The value at x = 0, to more digits than ``terms[0]`` has."""
 
     @property
     def value(self) -> Batched:
+        """The function's value at x = 0."""
         return self.terms[0]
 
     @property
     def is_constant(self) -> bool:
+        """Whether the function is known not to depend on x."""
         return len(self.terms) == 1 and self.rate is None
 
     def coefficients(self) -> Coefficients:
-        """The plain series, which may be shorter than ``order + 1``."""
+        """Return the ordinary Taylor coefficients, with the exponential factor multiplied in.
+
+        There may be fewer than ``order + 1``, if the others are zero.
+        """
         return self.terms if self.rate is None else self._with_rate(0.0)
 
     def with_value(self, value: Batched) -> Taylor:
-        """The same function, given its value to more digits."""
+        """Return the series with its constant term replaced, usually by a more accurate one."""
         value = jnp.broadcast_to(value, self.value.shape)
         return replace(self, terms=jnp.concatenate([value[None], self.terms[1:]]), number=None)
 
     def with_number(self, number: Number) -> Taylor:
+        """Return the series with its constant term taken from ``number``, which it also keeps."""
         return replace(self.with_value(number.value), number=number)
 
     def as_number(self) -> Number:
+        """Return the value at x = 0 as a ``Number``, with all the digits that are known."""
         return self.number or Number(self.value)
 
     def __add__(self, other: Operand) -> Taylor:
+        """Add two series. The sum keeps apart the smaller of their exponential rates."""
         x, y = self.align(other)
         if x.rate is None and y.rate is None:
             a, b, rate = x.terms, y.terms, None
@@ -78,6 +96,7 @@ class Taylor:
         return self + -other
 
     def __mul__(self, other: Operand) -> Taylor:
+        """Multiply two series, adding their exponential rates and any remembered logarithms."""
         x, y = self.align(other)
         rate = None if x.rate is None and y.rate is None else x._rate + y._rate
         logarithm = (lambda: log_abs(x) + log_abs(y)) if x.logarithm or y.logarithm else None
@@ -85,6 +104,7 @@ class Taylor:
         return Taylor(terms, self.order, rate, logarithm=logarithm)
 
     def __truediv__(self, other: Operand) -> Taylor:
+        """Divide two series, by way of the divisor's logarithm where its terms would cancel."""
         x, y = self.align(other)
         if y.logarithm and y.rate is None:  # the terms of a growing power alternate
             return x * (exp(-y.logarithm()) * jnp.where(y.value < 0, -1.0, 1.0))
@@ -96,7 +116,7 @@ class Taylor:
         return Taylor(terms, self.order, rate, logarithm=logarithm)
 
     def constant(self, value: Operand) -> Taylor:
-        """``value`` as a series of the same order; a series stays as it is."""
+        """Return ``value`` as a constant series of this order. A series stays as it is."""
         if isinstance(value, Taylor):
             return value
         number = value if isinstance(value, Number) else Number(value)
@@ -104,15 +124,17 @@ class Taylor:
 
     @property
     def _rate(self) -> Any:
+        """The rate of the exponential factor, which is 0 if there is none."""
         return 0.0 if self.rate is None else self.rate
 
     def _with_rate(self, rate: Array | float) -> Coefficients:
-        """The terms of the same function, if exp(rate * x) were the factor kept apart."""
+        """Return the terms of the same function, with exp(rate * x) as the factor kept apart."""
         excess = jnp.broadcast_to(self._rate - rate, self.value.shape)
         growth = series.running_product(excess / (degrees(self.order, excess) + 1))
         return convolve(self.terms, growth)[: self.order + 1]
 
     def align(self, other: Operand) -> list[Taylor]:
+        """Return this series and ``other`` as two series whose terms have the same batch shape."""
         pair = self, self.constant(other)
         shape = jnp.broadcast_shapes(*(x.value.shape for x in pair))
 
@@ -127,6 +149,7 @@ Operand = Taylor | Number | Array | float
 
 
 def exp(x: Taylor) -> Taylor:
+    """Return the series of e^x. If x is linear, the exponential is kept apart as a rate."""
     terms, value = x.coefficients(), jnp.exp(x.value)
     if x.antilog is not None:
         result = x.antilog * value
@@ -139,10 +162,12 @@ def exp(x: Taylor) -> Taylor:
 
 
 def expm1(x: Taylor) -> Taylor:
+    """Return the series of e^x - 1, with a value that is accurate near 0."""
     return (exp(x) - 1.0).with_value(jnp.expm1(x.value))
 
 
 def log_abs(x: Taylor) -> Taylor:
+    """Return the series of log |x|, from the logarithm that x remembers if it has one."""
     if x.logarithm is not None:
         return x.logarithm()
     value = x.as_number().log_abs()
@@ -155,16 +180,18 @@ def log_abs(x: Taylor) -> Taylor:
 
 
 def log(x: Taylor) -> Taylor:
+    """Return the series of log x. Its value is NaN where x is negative."""
     result = log_abs(x).with_value(numbers.log(x.as_number()).value)
     return result if x.is_constant or x.logarithm else replace(result, antilog=x / x.value)
 
 
 def log1p(x: Taylor) -> Taylor:
+    """Return the series of log(1 + x), with a value that is accurate near 0."""
     return log((x + 1.0).with_number(numbers.RULES["add"](x.as_number(), Number(1.0))))
 
 
 def power(x: Taylor, exponent: Operand) -> Taylor:
-    """x^exponent, for an exponent that is constant in the series' variable."""
+    """Return the series of x^exponent, for an exponent that does not depend on the variable."""
     x, y = x.align(exponent)
     base, a = x.value, y.value
     value = numbers.power(x.as_number(), Number(a)).value
@@ -179,7 +206,7 @@ def power(x: Taylor, exponent: Operand) -> Taylor:
 
 
 def integer_power(x: Taylor, exponent: int) -> Taylor:
-    """By squaring, which is safe at x = 0."""
+    """Return the series of x^exponent by repeated squaring, which is safe at x = 0."""
     if exponent < 0:
         return x.constant(1.0) / integer_power(x, -exponent)
     if exponent < 2:
@@ -189,6 +216,7 @@ def integer_power(x: Taylor, exponent: int) -> Taylor:
 
 
 def logistic(x: Taylor) -> Taylor:
+    """Return the series of 1 / (1 + e^-x), accurately in both tails."""
     # sigmoid(x) = 1 - sigmoid(-x), so take the side on which the exponential is small.
     sign = jnp.where(x.value < 0, -1.0, 1.0)
     larger = x.constant(1.0) / (exp(x * -sign) + 1.0)
@@ -198,7 +226,11 @@ def logistic(x: Taylor) -> Taylor:
 def from_slope(
     function: Callable[[Array], Array], slope: Callable[[Taylor], Taylor]
 ) -> Callable[[Taylor], Taylor]:
-    """The rule for a function whose derivative is elementary."""
+    """Return the Taylor rule of a function, such as arctan or erf, whose derivative is elementary.
+
+    ``function`` gives its value on arrays, and ``slope`` its derivative on series. The rule applies
+    the chain rule and integrates.
+    """
 
     def rule(x: Taylor) -> Taylor:
         inner = series.derivative(resize(x.coefficients(), x.order + 1))
@@ -209,7 +241,7 @@ def from_slope(
 
 
 def _log_slope(x: Taylor) -> Coefficients:
-    """The series of terms' / terms."""
+    """Return the coefficients of p' / p, where p is x's series without its exponential factor."""
     if len(x.terms) == 1:
         return jnp.zeros_like(x.terms)
     terms = times(1 / x.value, x.terms)

@@ -1,4 +1,9 @@
-"""The Taylor coefficients of a formula, and of its logarithm."""
+"""Find the Taylor coefficients of a user's formula, and of its logarithm.
+
+Each entry point expands x -> function(t + step * x, *args) about x = 0, up to x^order. With
+``is_noisy``, every operation is disturbed so that rounding error can be estimated; see
+``numerics.rounding``.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -25,32 +30,39 @@ _MOST_UNFACTORED = 40
 
 
 def expand(
-    function: _Formula, t: Batched, step: Batched, order: int, *args: Any, is_rough: bool = False
+    function: _Formula, t: Batched, step: Batched, order: int, *args: Any, is_noisy: bool = False
 ) -> Coefficients:
-    """The coefficients of x -> function(t + step * x, *args), on a new first axis."""
-    return _terms(run(function, _variable(t, step, order), Mode(is_rough), *args), order)
+    """Return the Taylor coefficients of x -> function(t + step * x, *args), on a new first axis."""
+    return _terms(run(function, _variable(t, step, order), Mode(is_noisy), *args), order)
 
 
 def differentiate_log(
-    function: _Formula, t: Batched, step: Batched, order: int, *args: Any, is_rough: bool = False
+    function: _Formula, t: Batched, step: Batched, order: int, *args: Any, is_noisy: bool = False
 ) -> list[Batched]:
-    """``expand_log`` by JAX's own derivatives, which for two or three terms is far smaller."""
+    """Return the Taylor coefficients of log function(t + step * x, *args), as a list.
+
+    They are those of ``expand_log``, but come from nesting JAX's own derivatives. For two or three
+    terms that makes a far smaller program.
+    """
     if order == 0:
-        return [numbers.log(run(function, Number(t, moves=True), Mode(is_rough), *args)).value]
-    lower = partial(differentiate_log, function, is_rough=is_rough)
+        return [
+            numbers.log(run(function, Number(t, depends_on_t=True), Mode(is_noisy), *args)).value
+        ]
+    lower = partial(differentiate_log, function, is_noisy=is_noisy)
     terms, slopes = jax.jvp(lambda t: lower(t, step, order - 1, *args), (t,), (step,))
     return [*terms, slopes[-1] / order]
 
 
 def expand_log(
-    function: _Formula, t: Batched, step: Batched, order: int, *args: Any, is_rough: bool = False
+    function: _Formula, t: Batched, step: Batched, order: int, *args: Any, is_noisy: bool = False
 ) -> Coefficients:
-    """``expand`` for the log of a function that falls to 0.
+    """Return the Taylor coefficients of log function(t + step * x, *args), on a new first axis.
 
-    Where that function is nearly exponential, its log is nearly linear, and taking the log of its
-    series would leave only noise in the higher terms. So the exponential is taken out first.
+    It is meant for a function that falls to 0, as psi does. Where that function is nearly
+    exponential, its log is nearly linear, and taking the log of its series would leave only noise
+    in the higher terms. So at high orders the exponential is divided out first.
     """
-    variable, mode = _variable(t, step, order), Mode(is_rough)
+    variable, mode = _variable(t, step, order), Mode(is_noisy)
     result = run(function, variable, mode, *args)
     source, is_factored = result.source, order > _MOST_UNFACTORED and not result.logarithm
     if not is_factored or source is None or source.value.shape != t.shape:
@@ -74,10 +86,13 @@ def expand_log(
 def _over_exponential(
     value: Batched, exponent: Coefficients, slope: Coefficients
 ) -> tuple[Batched, Coefficients]:
-    """Where G(w) is nearly linear in w = e^y, and there the series of G(w) / w.
+    """Divide the exponential w = e^y out of a function G(w) that is nearly linear in w.
 
-    It takes G's value, and the series of y and of G'(w). The gap D = G / w - G' is of the order
-    of w, and obeys D' = -y' D - (G')', in which nothing is larger than that.
+    It takes G's value, the series of y as ``exponent``, and the series of G'(w) as ``slope``. It
+    returns a mask of where G is nearly linear, and the series of G(w) / w, which holds only there.
+
+    Dividing the series would cancel. But the gap D = G / w - G' is of the order of w, and obeys
+    D' = -y' D - (G')', in which no term is larger than that.
     """
     ratio = value * jnp.exp(-exponent[0])
     # Nearly linear means that G / w is within a quarter of G'; the fraction is empirical.
@@ -86,7 +101,7 @@ def _over_exponential(
     rates = jnp.where(is_linear, rates, 1.0)
     # The difference keeps only an absolute precision, and -w G'' / 2 is its limit as w falls.
     gap, limit = jnp.where(is_linear, ratio, 1.0) - slope[0], -slope[1] / (2 * rates[0])
-    # Well above the noise of a roughened run, so that both runs take the same branch.
+    # This is well above the added noise, so that the runs with and without it take the same branch.
     noise = 16 * NOISE_IN_EPS * jnp.finfo(value.dtype).eps * jnp.abs(slope[0])
     gap = jnp.where(jnp.abs(gap - limit) < noise, limit, gap)
     sources = jnp.concatenate([gap[None], -series.derivative(slope)])
@@ -95,8 +110,10 @@ def _over_exponential(
 
 
 def _variable(t: Batched, step: Batched, order: int) -> Taylor:
+    """Return the series t + step * x, which is the formula's input."""
     return Taylor(jnp.stack([t, step]), max(order, 1))
 
 
 def _terms(x: Taylor, order: int) -> Coefficients:
+    """Return exactly order + 1 ordinary Taylor coefficients of a series, padded with zeros."""
     return resize(x.coefficients(), order + 1)

@@ -1,6 +1,8 @@
-"""Run a jaxpr on Taylor series.
+"""Run a user's formula on Taylor series, by interpreting its jaxpr one equation at a time.
 
-A variable holds a ``Taylor`` series, a ``Number`` or a plain array, and *moves* if it depends on t.
+Each variable of the jaxpr holds a ``Taylor`` series, a ``Number`` (a value with extra digits) or a
+plain array. The formula's own variable is called t. The tables at the end say which of JAX's
+primitives have a rule, and of what kind.
 """
 
 import math
@@ -29,26 +31,34 @@ _Value = TypeVar("_Value", Taylor, Number)
 
 
 class UnsupportedOperationError(NotImplementedError):
-    """The argument is the name of an operation that has no Taylor rule."""
+    """A formula uses an operation that has no Taylor rule. The argument is the operation's name."""
 
 
 class Mode(NamedTuple):
-    """How a formula is run."""
+    """The disturbances to apply while a formula is run. By default there are none."""
 
-    is_rough: bool = False
-    """Add noise to each operation, as ``rounding`` describes."""
+    is_noisy: bool = False
+    """Whether to add noise to each operation, to estimate rounding error; see
+    ``numerics.rounding``.
+    """
     shift: Array | None = None
-    """Add this to each exponential that has no other inside it."""
+    """A number to add to each exponential that has no other inside it. ``expand_log``
+    differentiates in it.
+    """
 
 
 def run(function: Callable[..., Array], t: _Value, mode: Mode, *args: Any) -> _Value:
-    """``function(t, *args)``, as a series or as a number."""
+    """Evaluate ``function(t, *args)`` on a series or a ``Number`` t, and return the same kind.
+
+    The other arguments are pytrees of plain arrays.
+    """
     closed = jax.make_jaxpr(function)(t.value, *args)
     (result,) = _run(closed, [t, *jax.tree.leaves(args)], mode)
     return t.constant(result) if isinstance(t, Taylor) else _number(result)
 
 
 def _run(closed: Any, inputs: Sequence[Any], mode: Mode) -> list[Any]:
+    """Interpret a jaxpr, closed or not, on series, numbers or arrays, and return its outputs."""
     jaxpr = getattr(closed, "jaxpr", closed)
     known = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
     known.update(zip(jaxpr.invars, inputs, strict=True))
@@ -63,11 +73,18 @@ def _run(closed: Any, inputs: Sequence[Any], mode: Mode) -> list[Any]:
 
 
 def _apply(jaxpr: Jaxpr, equation: Any, inputs: list[Any], mode: Mode) -> list[Any]:
-    """One equation's outputs, by the rules for series if any input is one."""
+    """Evaluate one equation of a jaxpr, and return its outputs.
+
+    A nested call is interpreted in turn. Any other equation goes to the rules for series if one of
+    its inputs is a series, and otherwise to those for numbers.
+    """
     name, params = equation.primitive.name, equation.params
     moving = [x for x in inputs if isinstance(x, Taylor)]
-    # A custom_jvp's rule is kept for numbers, since its body may have a kink that it does not.
-    if name in _CALLS and (moving or (name != "custom_jvp_call" and any(map(_moves, inputs)))):
+    # On numbers, a custom_jvp is called as it is, because its body may have a kink that its rule
+    # does not.
+    if name in _CALLS and (
+        moving or (name != "custom_jvp_call" and any(map(_depends_on_t, inputs)))
+    ):
         return _run(params.get("call_jaxpr", params.get("jaxpr")), inputs, mode)
     if name == "convert_element_type" and params["new_dtype"] == equation.invars[0].aval.dtype:
         return inputs
@@ -78,41 +95,53 @@ def _apply(jaxpr: Jaxpr, equation: Any, inputs: list[Any], mode: Mode) -> list[A
 
 
 def _apply_to_numbers(jaxpr: Jaxpr, equation: Any, inputs: list[Any], mode: Mode) -> list[Any]:
-    """An equation that has no series among its inputs, and so needs no Taylor rule."""
-    name, moves = equation.primitive.name, any(map(_moves, inputs))
+    """Evaluate an equation that has no series among its inputs, and return its outputs.
+
+    It uses the accurate arithmetic of ``numbers`` where that has a rule, and JAX's own operation
+    elsewhere. Noise is added if the mode asks for it.
+    """
+    name, depends_on_t = equation.primitive.name, any(map(_depends_on_t, inputs))
     is_real = [jnp.issubdtype(v.aval.dtype, jnp.floating) for v in equation.outvars]
     has_split = name in ("exp", "expm1") or any(isinstance(x, Number) for x in inputs)
     # A power's rule has no derivative at 0, where a parameter may well be.
-    has_rule = name in numbers.RULES and (moves or name not in ("pow", "sqrt", "rsqrt"))
+    has_rule = name in numbers.RULES and (depends_on_t or name not in ("pow", "sqrt", "rsqrt"))
     if has_rule and has_split and all(is_real):
         outputs = [numbers.RULES[name](*map(_number, inputs))]
     else:
         outputs = _evaluate(jaxpr, equation, *map(_value, inputs))
 
     def finish(x: Number | Array) -> Number | Array:
-        number = replace(_number(x), moves=moves)
-        number = number.roughened() if mode.is_rough and name not in _EXACT else number
-        return number if moves or isinstance(x, Number) else number.value
+        number = replace(_number(x), depends_on_t=depends_on_t)
+        number = number.with_noise() if mode.is_noisy and name not in _EXACT else number
+        return number if depends_on_t or isinstance(x, Number) else number.value
 
     return [finish(x) if real else x for x, real in zip(outputs, is_real, strict=True)]
 
 
 def _finish(name: str, result: Taylor, inputs: list[Any], mode: Mode) -> Taylor:
-    """Give a series its value to more digits and its source, and disturb it as the mode asks."""
+    """Complete the series that the operation ``name`` has just returned.
+
+    Its constant term is recomputed by the more accurate arithmetic of ``numbers``, and its
+    ``source`` is recorded. Then the mode's shift and noise are applied.
+    """
     first, *others = (x for x in inputs if isinstance(x, Taylor))
     source = first.source if all(x.source is first.source for x in others) else None
     number = numbers.RULES[name](*map(_number, inputs)) if name in numbers.RULES else None
     if number is not None and name in ("exp", "expm1") and source is None:
         source = first
         if mode.shift is not None:
-            result, number = result + mode.shift, Number(number.rest + mode.shift, number.whole)
-    if mode.is_rough and name not in _EXACT:
+            result, number = result + mode.shift, Number(number.rest + mode.shift, number.integer)
+    if mode.is_noisy and name not in _EXACT:
         result = replace(result, terms=add_noise(result.terms), number=None)
-        number = number and replace(number, moves=True).roughened()
+        number = number and replace(number, depends_on_t=True).with_noise()
     return replace(result.with_number(number) if number else result, source=source)
 
 
 def _apply_to_series(jaxpr: Jaxpr, equation: Any, inputs: list[Any], mode: Mode) -> list[Any]:
+    """Evaluate an equation that has a series among its inputs, by its primitive's Taylor rule.
+
+    It returns the equation's outputs, or raises ``UnsupportedOperationError`` if there is no rule.
+    """
     name, params = equation.primitive.name, equation.params
     evaluate = partial(_evaluate, jaxpr, equation)
     if name in _PIECEWISE_CONSTANT or not any(
@@ -142,7 +171,7 @@ def _apply_to_series(jaxpr: Jaxpr, equation: Any, inputs: list[Any], mode: Mode)
 
 
 def _evaluate(jaxpr: Jaxpr, equation: JaxprEqn, *inputs: Any) -> list[Any]:
-    """One equation on plain arrays, with any custom derivative intact."""
+    """Evaluate one equation on plain arrays as JAX would, keeping any custom derivative."""
     given = {
         v: x for v, x in zip(equation.invars, inputs, strict=True) if not isinstance(v, Literal)
     }
@@ -161,20 +190,26 @@ def _evaluate(jaxpr: Jaxpr, equation: JaxprEqn, *inputs: Any) -> list[Any]:
 
 
 def _unroll(equation: Any, inputs: list[Any], mode: Mode) -> list[Any]:
-    """A short ``scan``, step by step."""
+    """Interpret a ``scan`` equation one step at a time, and return its carry and stacked outputs.
+
+    A scan that is empty or too long to unroll raises ``UnsupportedOperationError``.
+    """
     body, length = equation.params["jaxpr"], equation.params["length"]
     if not 0 < length <= _MOST_SCAN_STEPS:
         raise UnsupportedOperationError(f"scan of {length} steps")
     # JAX versions count the operands differently, but what is scanned always has one more axis.
     inner = getattr(body, "jaxpr", body)
-    num_whole, num_carried = (
+    num_unscanned, num_carried = (
         sum(a.aval.ndim == b.aval.ndim for a, b in zip(*pair, strict=True))
         for pair in ((equation.invars, inner.invars), (equation.outvars, inner.outvars))
     )
-    fixed, carried = inputs[: num_whole - num_carried], inputs[num_whole - num_carried : num_whole]
+    fixed, carried = (
+        inputs[: num_unscanned - num_carried],
+        inputs[num_unscanned - num_carried : num_unscanned],
+    )
     results: list[Any] = [None] * length
     for step in range(length)[:: -1 if equation.params["reverse"] else 1]:
-        items = [_rearrange(itemgetter(step), x) for x in inputs[num_whole:]]
+        items = [_rearrange(itemgetter(step), x) for x in inputs[num_unscanned:]]
         outputs = _run(body, [*fixed, *carried, *items], mode)
         carried, results[step] = outputs[:num_carried], outputs[num_carried:]
     stacked = (_rearrange(lambda *xs: jnp.stack(xs), *xs) for xs in zip(*results, strict=True))
@@ -182,21 +217,28 @@ def _unroll(equation: Any, inputs: list[Any], mode: Mode) -> list[Any]:
 
 
 def _value(x: Any) -> Any:
+    """Return the plain array that is the value of a series, a ``Number`` or an array."""
     return x.value if isinstance(x, Taylor | Number) else x
 
 
-def _moves(x: object) -> bool:
-    return isinstance(x, Number) and x.moves
+def _depends_on_t(x: object) -> bool:
+    """Return whether ``x`` is a ``Number`` that depends on the formula's variable."""
+    return isinstance(x, Number) and x.depends_on_t
 
 
 def _number(x: Taylor | Number | ArrayLike) -> Number:
+    """Return the value of a series, a ``Number`` or an array as a ``Number``."""
     if isinstance(x, Taylor):
         return x.as_number()
     return x if isinstance(x, Number) else Number(jnp.asarray(x))
 
 
 def _linear(function: Callable[..., list[Any]], inputs: Sequence[Any]) -> list[Any]:
-    """Near a point, every higher coefficient goes through the function's linearisation."""
+    """Apply a linear or piecewise linear function of arrays to inputs of which some are series.
+
+    The constant terms go through the function itself, and each higher coefficient through its
+    linearisation there. It returns the list of outputs, in which floats are series.
+    """
     moving = {i: x for i, x in enumerate(inputs) if isinstance(x, Taylor)}
     order = next(iter(moving.values())).order
     terms = [x.coefficients() for x in moving.values()]
@@ -218,7 +260,7 @@ def _linear(function: Callable[..., list[Any]], inputs: Sequence[Any]) -> list[A
 
 
 def _bilinear(function: Callable[..., list[Any]], x: Taylor, y: Taylor) -> Taylor:
-    """The Cauchy product of two series under a bilinear function, such as a matrix product."""
+    """Apply a bilinear function, such as a matrix product, to two series, by Cauchy's product."""
     size, right = x.order + 1, resize(y.coefficients(), x.order + 1)
 
     def horner(total: Array, left: Array) -> tuple[Array, None]:
@@ -229,13 +271,17 @@ def _bilinear(function: Callable[..., list[Any]], x: Taylor, y: Taylor) -> Taylo
 
 
 def _product(x: Taylor, axes: Sequence[int]) -> Taylor:
+    """Return the series of the product of an array's elements along ``axes``."""
     terms = jnp.moveaxis(x.coefficients(), [axis + 1 for axis in axes], range(len(axes)))
     factors = terms.reshape(-1, *terms.shape[len(axes) :])
     return reduce(Taylor.__mul__, (Taylor(factor, x.order) for factor in factors))
 
 
 def _rearrange(function: Callable[..., Array], *inputs: Any) -> Any:
-    """A linear function with one result, of series or of plain arrays."""
+    """Apply a function that only selects or stacks elements to series, numbers or arrays.
+
+    Its one result is a series if any input is, and otherwise a plain array.
+    """
     inputs = tuple(x.value if isinstance(x, Number) else x for x in inputs)
     if any(isinstance(x, Taylor) for x in inputs):
         return _linear(lambda *values: [function(*values)], inputs)[0]
@@ -243,25 +289,33 @@ def _rearrange(function: Callable[..., Array], *inputs: Any) -> Any:
 
 
 def _select(index: Array, *choices: Any) -> Any:
+    """Choose among series or arrays by ``index``, element by element, as ``lax.select_n`` does."""
     return _rearrange(partial(lax.select_n, index), *choices)
 
 
 def _sign(x: Taylor) -> Array:
-    """The sign just beside the point, so that max and abs agree at a tie, as logaddexp needs."""
+    """Return the sign, 1 or -1, that a series has just beside its point of expansion.
+
+    Where the value is 0 the slope decides, so that max and abs take the same side of a tie, as
+    logaddexp needs.
+    """
     value, slope = resize(x.coefficients(), 2)
     return jnp.where(jnp.where(value == 0, slope, value) < 0, -1.0, 1.0)
 
 
 def _larger(x: Taylor, y: Taylor, sign: float = 1.0) -> Taylor:
+    """Return the series of the maximum of x and y, or of their minimum if ``sign`` is -1."""
     x, y = x.align(y)
     return _select(sign * _sign(x - y) > 0, y, x)
 
 
 def _cube_root(x: Taylor) -> Taylor:
+    """Return the series of the real cube root of x, which may be negative."""
     return power(x * _sign(x), 1 / 3) * _sign(x)
 
 
 def _gaussian(x: Taylor) -> Taylor:
+    """Return the series of 2 exp(-x^2) / sqrt(pi), which is the derivative of erf."""
     return exp(-(x * x)) * (2 / math.sqrt(math.pi))
 
 
@@ -308,7 +362,7 @@ _CALLS = {
     "checkpoint",
 }
 _PIECEWISE_CONSTANT = {"sign", "stop_gradient"}
-# These only select or rearrange elements.
+# These primitives only select or rearrange elements.
 _COPIES = {
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "pad", "tile", "copy"),
     *("concatenate", "stack", "unstack", "split", "slice", "dynamic_slice", "gather", "sort"),
@@ -316,5 +370,5 @@ _COPIES = {
     *("reduce_max", "reduce_min", "select_n", "clamp"),
 }
 _PIECEWISE_LINEAR = {*_COPIES, "scatter-add", "scatter_add", "reduce_sum", "cumsum", "dot_general"}
-# These round nothing themselves.
+# These primitives make no rounding error of their own, so they get no noise.
 _EXACT = {*_COPIES, *_PIECEWISE_CONSTANT, "neg", "abs", "max", "min", "cond", "scan"}
