@@ -1,6 +1,5 @@
 """Our fits, and all that reads them, compute in float64 in a program that has not enabled it."""
 
-import functools
 import pickle
 
 import jax
@@ -31,7 +30,7 @@ def model(time, prior, shape):
 def fit():
     with jax.enable_x64(False):
         prior, shape = nac.nesting_prior(TREE, nac.Clayton), jnp.array([1.5, 1.25])
-        found = nac.fit_mle(functools.partial(model, shape=shape), jnp.asarray(TIME), prior)
+        found = nac.fit_mle(model, jnp.asarray(TIME), prior, shape)
         assert jnp.zeros(1).dtype == np.float32
     return found
 

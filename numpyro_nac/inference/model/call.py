@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
+import jax
 import numpy as np
 from numpyro.primitives import Messenger
 
@@ -81,7 +82,13 @@ class Call:
 
     def __getstate__(self) -> dict[str, Any]:
         settings = {name: x for name, x in self.settings.items() if _can_be_pickled(x)}
-        return vars(self) | {"settings": settings, "data": {}}
+        return vars(self) | {"settings": pickle.dumps(settings), "data": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The settings are pickled apart so that they can be loaded in float64. In a float32
+        # program, JAX would round their arrays while loading them.
+        with jax.enable_x64(True):
+            vars(self).update(state, settings=pickle.loads(state["settings"]))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Call:
         return self  # It never changes, and a copy made through __getstate__ would lose the data.
