@@ -33,6 +33,7 @@ from numpyro_nac.generators.nesting import check_nesting
 from numpyro_nac.generators.neural.neural_family import NeuralFamily
 from numpyro_nac.inference.mle import fit_mle
 from numpyro_nac.inference.posterior import Posterior
+from numpyro_nac.inference.saving.fit_files import load
 from numpyro_nac.inference.sharding import shard_rows
 from numpyro_nac.margins.times import Cure, PiecewiseExponential, ProportionalHazards, SplineHazard
 from numpyro_nac.migration import provide_old_paths
@@ -73,6 +74,7 @@ __all__ = [
     "empirical_tau",
     "fit_mle",
     "from_frame",
+    "load",
     "nesting_prior",
     "plots",
     "posterior_joint",

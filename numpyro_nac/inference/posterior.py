@@ -13,13 +13,14 @@ import numpy as np
 from numpyro_nac.inference.diagnostics import diagnose
 from numpyro_nac.inference.model.call import Call
 from numpyro_nac.inference.model.replay import Arrays
+from numpyro_nac.inference.saving.storable import StorableFit
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Posterior:
+class Posterior(StorableFit):
     """Draws from a model's posterior, as ``fit_nuts`` and ``fit_svi`` return them.
 
     Print it for a summary. ``to_arviz``, ``posterior_joint`` and the plots all take it, and need

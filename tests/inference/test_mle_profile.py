@@ -111,7 +111,7 @@ def test_a_pickle_gives_the_same_tables_and_draws_without_the_data():
     drawn = normal_draws(copy, (y, prior), {}, 20_000, KEY)["x"]
     assert np.mean(drawn < 1e-6) == pytest.approx(stats.norm.cdf(-0.5), abs=0.01)
     assert np.quantile(drawn, 0.975) == pytest.approx(0.1 + 0.2 * Z, abs=0.01)
-    with pytest.raises(ValueError, match="a pickled fit holds none"):
+    with pytest.raises(ValueError, match="pickled fit holds none"):
         copy.profile("x")
 
 

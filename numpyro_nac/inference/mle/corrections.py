@@ -110,8 +110,9 @@ class Profiles:
         """Return the two profile-likelihood limits of any line of the table, at any score."""
         if not self._profilers:
             raise ValueError(
-                "A profile needs the data, and a pickled fit holds none. Its table() still works. "
-                "For a profile, fit again: fit_mle(fit.model, *args, init_values=fit.params)."
+                "A profile needs the data, and a saved or pickled fit holds none. Its table() "
+                "still works. For a profile, fit again, as in "
+                "fit_mle(model, *args, init_values=fit.params)."
             )
         scores = [*(step for step in _SCORES if step < score), score]
         profiler = self._profilers[variance]

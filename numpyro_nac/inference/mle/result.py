@@ -20,6 +20,7 @@ from numpyro_nac.inference.model.line_labels import shown_sites
 from numpyro_nac.inference.model.precision import in_float64
 from numpyro_nac.inference.model.replay import Arrays, Program
 from numpyro_nac.inference.model.weights import WeightKind
+from numpyro_nac.inference.saving.storable import StorableFit
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,7 +40,7 @@ _WEIGHTS_NOTES = {
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class MLEFit:
+class MLEFit(StorableFit):
     """What ``fit_mle`` found. Print it for a summary, or ask for its ``table()``.
 
     Attributes:

@@ -7,6 +7,7 @@ root in those directions: the identity, or that of M.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -57,6 +58,12 @@ class DrawnQuantiles:
     def at(self, score: float, variance: int) -> np.ndarray:
         """Each entry's quantile at the probability of this normal score."""
         return np.array([np.interp(score, _GRID, entry) for entry in self._computed()[variance].T])
+
+    def without(self, entries: np.ndarray) -> DrawnQuantiles:
+        """Return a copy in which the quantiles of the masked entries are NaN."""
+        blanked = copy.copy(self)
+        blanked._quantiles = [np.where(entries, np.nan, each) for each in self._computed()]
+        return blanked
 
     def _computed(self) -> list[np.ndarray]:
         if values_at := self._traced:

@@ -6,6 +6,7 @@ few knots. Settings are carried over to new rows and survive pickling. Data do n
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -22,7 +23,7 @@ from numpyro.primitives import Messenger
 
 from numpyro_nac.inference.model.argument_arrays import gather_shards
 from numpyro_nac.inference.model.replay import Program, Site, components_at
-from numpyro_nac.inference.model.sites import is_term, row_shape
+from numpyro_nac.inference.model.sites import is_derived, is_term, row_shape
 from numpyro_nac.inference.model.weights import with_readable_weights
 from numpyro_nac.tree import Tree
 
@@ -46,12 +47,27 @@ class Call:
         num_positional: How many were passed by position.
         settings: The values of the arguments that apply to any rows.
         data: The values of the other arguments. A pickle leaves these out.
+        fewest_rows: The length from which an array, a table or a list counts as data.
+        tree_sizes: Lengths that do not count, because they are those of the columns or the nodes.
+        long_sites: The deterministic sites that are as long as data, and so may copy them.
     """
 
     names: tuple[Name, ...]
     num_positional: int
     settings: Mapping[Name, Any]
     data: Mapping[Name, Any]
+    fewest_rows: int = _FEWEST_ENTRIES_OF_DATA
+    tree_sizes: tuple[int, ...] = ()
+    long_sites: tuple[str, ...] = ()
+
+    def holds_rows(self, value: object) -> bool:
+        """Whether a pickle of this value would hold anything as long as the data."""
+        finder = _RowFinder(self.fewest_rows, self.tree_sizes)
+        try:
+            finder.dump(value)
+        except Exception:  # An object that cannot be looked into may hold anything.
+            return True
+        return finder.has_rows
 
     def complete(
         self, model: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]
@@ -108,17 +124,20 @@ def remember_call(
     given = gather_shards(arguments_by_name(model, args, kwargs))
     settings: dict[Name, Any] = {}
     data: dict[Name, Any] = {}
+    rule = Call((), 0, {}, {}, min(rows, _FEWEST_ENTRIES_OF_DATA), tuple(map(int, tree_sizes)))
     for name, value in given.items():
-        finder = _RowFinder(min(rows, _FEWEST_ENTRIES_OF_DATA), tree_sizes)
-        try:
-            finder.dump(value)
-            # The copy protects the fit from an array that is later changed in place.
-            if finder.has_rows or not isinstance(value, Hashable):
+        is_data = rule.holds_rows(value)
+        # The copy protects the fit from an array that is later changed in place.
+        if is_data or not isinstance(value, Hashable):
+            with contextlib.suppress(Exception):  # such as a generator, which cannot be copied
                 value = copy.deepcopy(value)
-        except Exception:  # An object that cannot be looked into may hold anything.
-            finder.has_rows = True
-        (data if finder.has_rows else settings)[name] = value
-    return Call(tuple(given), len(args), settings, data)
+        (data if is_data else settings)[name] = value
+    long_sites = [
+        n for n, site in sites.items() if is_derived(site) and rule.holds_rows(site["value"])
+    ]
+    return Call(
+        tuple(given), len(args), settings, data, rule.fewest_rows, rule.tree_sizes, (*long_sites,)
+    )
 
 
 def bind_model(

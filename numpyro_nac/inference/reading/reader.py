@@ -37,6 +37,7 @@ from numpyro_nac.inference.posterior import Posterior, remembered_call
 from numpyro_nac.inference.reading.sample_stats import sample_stats
 from numpyro_nac.inference.reading.stored import is_arviz, read_stored, stored_call, variable_names
 from numpyro_nac.inference.reading.unreadable import refuse_unreadable
+from numpyro_nac.inference.saving.storable import require_model
 
 Fit: TypeAlias = (
     Posterior | MCMC | tuple[SVI, SVIRunResult] | MLEFit | tuple[Model, Mapping[str, Any]]
@@ -154,6 +155,7 @@ def read_fit(
         num_samples, key: For the draws from an SVI guide. Other fits keep all of their own.
         caller: What messages call the function that the user called.
     """
+    require_model(fit)
     if not isinstance(num_samples, Integral) or num_samples < 1:
         raise ValueError(f"num_samples is {num_samples!r}. Pass a positive integer.")
 
