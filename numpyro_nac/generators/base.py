@@ -407,6 +407,7 @@ def _search_for_tau(family: type[Generator], tau: Array) -> Array:
     (constraint,) = family.arg_constraints.values()
 
     def tau_at(x: Array) -> Array:
+        """Return Kendall's tau at this unconstrained value of the parameter."""
         return family(biject_to(constraint)(x), validate_args=False).kendall_tau()
 
     first, second = tau_at(jnp.array([0.5, 1.0]))

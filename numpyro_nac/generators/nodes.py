@@ -105,6 +105,7 @@ class NodeGenerators:
             ) from None
 
         def stack(*parameters: Array) -> Array:
+            """Stack one parameter of a group's nodes, on a new last batch axis."""
             return array_module(parameters).stack(parameters, axis=len(shape))
 
         groups = [

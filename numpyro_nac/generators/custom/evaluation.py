@@ -79,6 +79,7 @@ def _flatten(
     shape = jnp.broadcast_shapes(generator.batch_shape, *map(jnp.shape, arrays))
 
     def flatten(x: Array, event_dim: int = 0) -> Array:
+        """Broadcast one array to the batch shape and flatten that, keeping any event axes."""
         event = jnp.shape(x)[jnp.ndim(x) - event_dim :]
         return jnp.broadcast_to(x, shape + event).reshape(math.prod(shape), *event)
 

@@ -73,10 +73,12 @@ class Poisson(Law):
     rate: Array
 
     def inner_tails(self, k: Array) -> Pair:
+        """Return log P(X <= k) and log P(X > k), from the two tails of a gamma distribution."""
         log_tail, is_upper = special.gamma_log_tail(k + 1, 1.0, positive_or_one(self.rate))
         return _where_pair(self.rate == 0, (0.0, -jnp.inf), _with_complement(log_tail, is_upper))
 
     def log_pmf(self, k: Array) -> Array:
+        """Return log P(X = k), as a gamma density, which keeps its digits for a large k."""
         rate = positive_or_one(self.rate)
         log_pmf = special.gamma_log_kernel(k + 1, 1.0, rate) - jnp.log(rate)
         return jnp.where(self.rate == 0, safe_log(k == 0), log_pmf)
@@ -94,9 +96,11 @@ class Binomial(Law):
         return 0.0, self.count
 
     def inner_tails(self, k: Array) -> Pair:
+        """Return log P(X <= k) and log P(X > k), from the two tails of a beta distribution."""
         return _beta_tails(k + 1, positive_or_one(self.count - k), self.chance)[::-1]
 
     def log_pmf(self, k: Array) -> Array:
+        """Return log P(X = k), as a beta density. The chance may be exactly 0 or 1."""
         rest, (log_p, log_q) = jnp.maximum(self.count - k, 0.0), self.chance
         log_pmf = _beta_log_density(k + 1, rest + 1, self.chance) - jnp.log(k + rest + 1)
         is_certain = jnp.minimum(log_p, log_q) == -jnp.inf
@@ -111,9 +115,11 @@ class NegativeBinomial(Law):
     chance: Pair
 
     def inner_tails(self, k: Array) -> Pair:
+        """Return log P(X <= k) and log P(X > k), from the two tails of a beta distribution."""
         return _beta_tails(k + 1, self.failures, self.chance)[::-1]
 
     def log_pmf(self, k: Array) -> Array:
+        """Return log P(X = k), as a multiple of a beta density. The chance may be exactly 0."""
         (log_p, log_q), r = self.chance, self.failures
         log_pmf = _beta_log_density(k + 1, r, self.chance) + log_q - jnp.log(k + r)
         return jnp.where(log_p == -jnp.inf, safe_log(k == 0), log_pmf)
@@ -126,11 +132,13 @@ class Geometric(Law):
     chance: Pair
 
     def inner_tails(self, k: Array) -> Pair:
+        """Return log P(X <= k) and log P(X > k), through the log of the cumulative hazard."""
         hazard = loglog_of(self.chance[::-1])
         above = Level.from_loglog(jnp.log(k + 1) + jnp.where(jnp.isinf(hazard), 0.0, hazard))
         return _where_pair(jnp.isinf(hazard), self.chance, (above.log_complement, above.log))
 
     def log_pmf(self, k: Array) -> Array:
+        """Return log P(X = k) = log p + k log(1 - p). The chance may be exactly 1."""
         log_p, log_q = self.chance
         fails = k * jnp.where(log_q == -jnp.inf, 0.0, log_q)
         return log_p + jnp.where(log_q == -jnp.inf, safe_log(k == 0), fails)
@@ -148,10 +156,12 @@ class Uniform(Law):
         return self.least, self.most
 
     def inner_tails(self, k: Array) -> Pair:
+        """Return log P(X <= k) and log P(X > k), by counting the values on each side."""
         each = self.log_pmf(k)
         return safe_log(k + 1 - self.least) + each, safe_log(self.most - k) + each
 
     def log_pmf(self, k: Array) -> Array:
+        """Return log P(X = k), which is the same for every k in the support."""
         return jnp.zeros_like(k) - jnp.log(positive_or_one(self.most + 1 - self.least))
 
 
@@ -166,13 +176,16 @@ class Categories(Law):
         """Return log P(start < X <= stop), for start < stop."""
 
     def inner_tails(self, k: Array) -> Pair:
+        """Return log P(X <= k) and log P(X > k), each as the mass of a range of categories."""
         least, most = self.ends
         return self.log_between(jnp.asarray(least) - 1, k), self.log_between(k, jnp.asarray(most))
 
     def log_pmf(self, k: Array) -> Array:
+        """Return log P(X = k), as the mass of the range (k - 1, k]."""
         return self.log_between(k - 1, k)
 
     def log_mass(self, start: Array, stop: Array) -> Pair:
+        """Return log P(start < X <= stop), with an error of 0 since nothing is subtracted."""
         log_mass = self.log_between(start, stop)
         return log_mass, jnp.zeros_like(log_mass)
 
@@ -189,6 +202,7 @@ class Table(Categories):
         return 0.0, self.log_probs.shape[-1] - 1.0
 
     def log_between(self, start: Array, stop: Array) -> Array:
+        """Return log P(start < X <= stop), by summing the categories in that range."""
         k = jnp.arange(self.log_probs.shape[-1])
         is_in = (k > start[..., None]) & (k <= stop[..., None])
         return safe_logsumexp(jnp.where(is_in, self.log_probs, -jnp.inf))
@@ -209,6 +223,7 @@ class OrderedLogistic(Categories):
         return 0.0, float(self.cutpoints.shape[-1])
 
     def log_between(self, start: Array, stop: Array) -> Array:
+        """Return log P(start < X <= stop), as a product that needs no difference of CDFs."""
         k = jnp.arange(self.cutpoints.shape[-1])
         a, b = (jnp.where(k == x[..., None], self.cutpoints, 0.0).sum(-1) for x in (start, stop))
         is_empty = (a == jnp.inf) | (b == -jnp.inf)
@@ -238,6 +253,7 @@ class WithZeros(Law):
         return 0.0, self.base.ends[1]
 
     def inner_tails(self, k: Array) -> Pair:
+        """Return log P(X <= k), which includes the extra zeros, and log P(X > k)."""
         below, above = self.base.tails(k)
         if self.is_hurdle:
             below = self.base.log_mass(jnp.zeros_like(k), jnp.maximum(k, 1.0))[0]
@@ -245,12 +261,14 @@ class WithZeros(Law):
         return self._mixed(True, below), self._mixed(False, above)
 
     def log_pmf(self, k: Array) -> Array:
+        """Return log P(X = k), from the base's mass and, at k = 0, the gate's."""
         least = self.base.ends[0]
         is_out = (k < least) | (self.is_hurdle & (k == 0))
         log_pmf = self.base.log_pmf(jnp.maximum(k, least))
         return self._mixed(k == 0, jnp.where(is_out, -jnp.inf, log_pmf))
 
     def log_mass(self, start: Array, stop: Array) -> Pair:
+        """Return a range's log probability and its error, which is inf if the range includes 0."""
         log_mass, error = self.base.log_mass(start, stop)
         return self._mixed(False, log_mass), jnp.where(start < 0, jnp.inf, error)
 
@@ -280,10 +298,12 @@ class Custom(Law):
         return self.least, self.most
 
     def inner_tails(self, k: Array) -> Pair:
+        """Return log P(X <= k) and log P(X > k), from the user's tail methods."""
         above = tail_level(self.margin, k, survival=True)
         return above.log_complement, above.log
 
     def log_pmf(self, k: Array) -> Array:
+        """Return log P(X = k) from the user's ``log_prob``, which is given integers."""
         return self.margin.log_prob(k.astype(int))
 
 
