@@ -30,7 +30,12 @@ def names_in(value):
     """The (module, name) of each of the package's classes and functions in a value's pickle."""
     # Unlike later protocols, protocol 3 has the module and the name inside one opcode.
     opcodes = pickletools.genops(pickle.dumps(value, protocol=3))
-    found = {tuple(argument.split()) for opcode, argument, _ in opcodes if opcode.name == "GLOBAL"}
+    found = set()
+    for opcode, argument, _ in opcodes:
+        if opcode.name == "GLOBAL":
+            found.add(tuple(argument.split()))
+        elif isinstance(argument, bytes) and b"numpyro_nac" in argument:  # a pickle in the pickle
+            found |= names_in(pickle.loads(argument))
     return {(module, name) for module, name in found if module.startswith("numpyro_nac")}
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import inspect
 import os
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -44,9 +43,7 @@ def save_fit(fit: StorableFit, path: str | os.PathLike[str]) -> None:
     """Write a fit to a file. This is the body of ``fit.save``."""
     kind = next(key for key, cls in _FITS.items() if isinstance(fit, cls))
     attributes = without_copied_rows(vars(fit))
-    call = attributes.get("_call")
-    _, bound = split_partial(attributes.pop("model"), call or NO_CALL)
-    attributes["_call"] = call and _with_plain_settings(call)
+    _, bound = split_partial(attributes.pop("model"), attributes.get("_call") or NO_CALL)
     leading = ("chain", "draw") if kind == "posterior" else ()
     for field, group in _GROUPS[kind].items():
         labels = {} if field == "sample_stats" else attributes["_labels"]
@@ -55,7 +52,7 @@ def save_fit(fit: StorableFit, path: str | os.PathLike[str]) -> None:
             for name, x in attributes[field].items()
         }
     variables: list[Variable] = []
-    content = {"kind": kind, "attributes": attributes, "bound": _with_plain_settings(bound)}
+    content = {"kind": kind, "attributes": attributes, "bound": bound}
     write_file(path, describe(content, variables), variables)
 
 
@@ -104,17 +101,9 @@ def load(path: str | os.PathLike[str], model: Model | None = None) -> MLEFit | P
             f"{os.fspath(path)!r} holds something that this release of numpyro_nac does not know "
             f"({error!r}). If a newer release saved it, upgrade numpyro_nac."
         ) from error
-    if model is not None and attributes["_call"]:
+    if model is not None and attributes.get("_call"):
         attributes["_call"] = join_calls(_still_to_bind(bound, model), attributes["_call"])
     return with_attributes(cls, attributes | {"model": model})
-
-
-def _with_plain_settings(call: Call) -> Call:
-    """Return a call without the values of the settings that a file cannot store.
-
-    Their names remain, so the user is asked for them and the model's defaults are never used.
-    """
-    return replace(call, settings={k: x for k, x in call.settings.items() if is_plain_data(x)})
 
 
 def _as_variable(

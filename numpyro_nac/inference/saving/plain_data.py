@@ -78,8 +78,7 @@ def describe(value: Any, variables: list[Variable]) -> Any:
     if isinstance(value, type) and value in _KEYS:
         return {"class": _KEYS[value]}
     if kind in _REBUILDABLE.values():
-        state = value._asdict() if isinstance(value, tuple) else value.__getstate__()
-        return {"object": [_KEYS[kind], describe(state or {}, variables)]}
+        return {"object": [_KEYS[kind], describe(_attributes_of(value), variables)]}
     if isinstance(value, jax.Array) and jnp.isdtype(value.dtype, ("numeric", "bool")):
         return {"jax": describe(np.asarray(value), variables)}
     if isinstance(value, np.generic):
@@ -90,6 +89,15 @@ def describe(value: Any, variables: list[Variable]) -> Any:
         entries = describe(value.ravel().tolist(), variables)
         return {"array": [value.dtype.str, list(value.shape), entries]}
     raise NotPlainDataError(f"{value!r:.80} is a {kind.__name__}, which a file cannot store.")
+
+
+def _attributes_of(value: Any) -> dict[str, Any]:
+    """Return the attributes by which an object is stored, which include no data and no program."""
+    if isinstance(value, Call):  # whose pickled form holds a pickle
+        settings = {name: x for name, x in value.settings.items() if is_plain_data(x)}
+        # The names of the other arguments remain, so the user will be asked for their values.
+        return vars(value) | {"settings": settings, "data": {}}
+    return value._asdict() if isinstance(value, tuple) else value.__getstate__() or {}
 
 
 def is_plain_data(value: Any) -> bool:
