@@ -126,7 +126,7 @@ def _revert(
 @_revert.defjvp
 def _revert_jvp(primals: _Pair, tangents: _Pair) -> tuple[_Pair, _Pair]:
     """Differentiate the series reversion implicitly, which avoids differentiating its loops."""
-    # outer'(H) dH = d whole - (d outer)(H), and d H^k = k H^(k - 1) dH.
+    # outer'(H) dH = d composite - (d outer)(H), and d H^k = k H^(k - 1) dH.
     inner, powers = _revert(*primals)
     size = len(inner)
 
