@@ -15,7 +15,7 @@ import pickle
 from collections.abc import Callable, Collection, Hashable, Mapping, Sized
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, ParamSpec, SupportsIndex, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -98,11 +98,16 @@ class Call:
 
     def __getstate__(self) -> dict[str, Any]:
         settings = {name: x for name, x in self.settings.items() if _can_be_pickled(x)}
-        return vars(self) | {"settings": pickle.dumps(settings), "data": {}}
+        return vars(self) | {"settings": settings, "data": {}}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         # The settings are pickled apart so that they can be loaded in float64. In a float32
         # program, JAX would round their arrays while loading them.
+        recipe: Any = super().__reduce_ex__(protocol)
+        create, args, state, *_ = recipe
+        return create, args, state | {"settings": pickle.dumps(state["settings"])}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
         with jax.enable_x64(True):
             vars(self).update(state, settings=pickle.loads(state["settings"]))
 
