@@ -16,7 +16,7 @@ from numpyro.distributions.batch_util import promote_batch_shape
 from scipy import stats
 
 import numpyro_nac as nac
-from numpyro_nac.distributions import mixture_weights as shares
+from numpyro_nac.distributions import mixture_weights as sums
 
 KEY, INF, PAIR = jax.random.key(0), np.inf, nac.Tree([0, 1])
 WEIBULL = np.array([1.0, 1.5, 0.8]), np.array([1.2, 0.9, 1.6])
@@ -191,9 +191,9 @@ def test_a_component_with_no_mass_has_no_share_and_no_slope():
     weights, logs = np.array([0.2, 0.5, 0.3]), np.array([-900.0, -INF, -900.0 + np.log(2)])
 
     def mean(weights, logs):
-        return shares.average(shares.shares(weights, logs), np.array([1.0, np.nan, 0.0]))
+        return sums.average(sums.posterior_weights(weights, logs), np.array([1.0, np.nan, 0.0]))
 
-    both = jax.jit(lambda *x: [jax.value_and_grad(f, (0, 1))(*x) for f in (shares.log_total, mean)])
+    both = jax.jit(lambda *x: [jax.value_and_grad(f, (0, 1))(*x) for f in (sums.log_total, mean)])
     (total, slopes), (first, (_, by_log)) = both(weights, logs)
     assert_allclose([total, first], [np.log(0.8) - 900, 0.25])
     assert_allclose(slopes, [[1.25, 0, 2.5], [0.25, 0, 0.75]])

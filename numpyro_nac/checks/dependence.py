@@ -14,7 +14,8 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_nac.distributions import stacked as copies
-from numpyro_nac.distributions.any_joint import AnyJoint, components_of
+from numpyro_nac.distributions.base import JointDistribution
+from numpyro_nac.distributions.mixture import components_of
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.inference.draw_intervals import Interval, central_interval
 from numpyro_nac.inference.reading.joints import FittedJoint, generators_by_row, refuse_nan
@@ -36,7 +37,7 @@ def node_taus(fitted: FittedJoint) -> NodeTaus:
     """Summarise each node's Kendall's tau over the draws, and over the rows by their weights."""
     fitted = _with_weights(fitted)
 
-    def taus(joint: AnyJoint, *_: Array) -> Array:
+    def taus(joint: JointDistribution, *_: Array) -> Array:
         """Return one draw's taus as (rows, nodes), with a single row if they do not vary."""
         tau = _measure_nodes(joint, lambda generator: generator.kendall_tau())
         return tau[None] if tau.ndim == 1 else fitted.node_rows(tau)
@@ -62,7 +63,7 @@ def node_lambdas(fitted: FittedJoint, levels: np.ndarray) -> tuple[np.ndarray, I
     """
     fitted = _with_weights(fitted)
 
-    def lambdas(joint: AnyJoint, *_: Array) -> Array:
+    def lambdas(joint: JointDistribution, *_: Array) -> Array:
         """Return one draw's lambda functions, averaged over the rows, as (levels, nodes)."""
 
         def at(u: Array) -> Array:
@@ -78,7 +79,7 @@ def mean_weights(fitted: FittedJoint) -> np.ndarray:
     """Return the weight of each of a mixture's components, averaged over the draws and the rows."""
     fitted = _with_weights(fitted)
 
-    def weights(joint: AnyJoint, *_: Array) -> Array:
+    def weights(joint: JointDistribution, *_: Array) -> Array:
         return fitted.mean_over_rows(copies.by_row(joint, jnp.asarray(joint.weights)))
 
     return np.mean(list(fitted.each(weights, passes=0)), axis=0)
@@ -93,7 +94,7 @@ def _with_weights(fitted: FittedJoint) -> FittedJoint:
     return fitted if fitted.model_weights is None else fitted.weight_rows(fitted.model_weights)
 
 
-def _measure_nodes(joint: AnyJoint, measure: Callable[[Generator], Array]) -> Array:
+def _measure_nodes(joint: JointDistribution, measure: Callable[[Generator], Array]) -> Array:
     """Apply ``measure`` to the generator of every node, and return the results on a last axis."""
     each = [generators_by_row(one).measure_nodes(measure) for one in components_of(joint)]
     rows = np.broadcast_shapes(*(x.shape[:-1] for x in each))

@@ -16,7 +16,7 @@ from jax import Array
 
 from numpyro_nac.checks.censored_tables import Table
 from numpyro_nac.checks.follow_up import FollowUp
-from numpyro_nac.distributions.any_joint import AnyJoint
+from numpyro_nac.distributions.base import JointDistribution
 from numpyro_nac.inference.reading.joints import FittedJoint, refuse_nan
 
 # A function of a table and of its rows' sampling weights, which may be None.
@@ -78,7 +78,7 @@ def _impute(fitted: FittedJoint, follow_up: FollowUp) -> list[Table]:
         return [follow_up.observed.finite()]
     are_all_latent = not (follow_up.to_impute & ~fitted.latent_cells).any()
 
-    def fill(joint: AnyJoint, value: Array, key: Array) -> Array:
+    def fill(joint: JointDistribution, value: Array, key: Array) -> Array:
         """Return the data with their inexact cells filled in, under one draw of the parameters."""
         filled = value if are_all_latent else joint.sample_conditional(key, value)
         return jnp.broadcast_to(filled, (*fitted.row_shape, fitted.tree.dim))

@@ -21,7 +21,8 @@ from jax import Array, lax
 
 from numpyro_nac.checks.dependent_censoring import hidden_by_censoring, terminal_columns
 from numpyro_nac.distributions import stacked as copies
-from numpyro_nac.distributions.any_joint import AnyJoint, components_of, rosenblatt_at
+from numpyro_nac.distributions.base import JointDistribution, rosenblatt_at
+from numpyro_nac.distributions.mixture import components_of
 from numpyro_nac.distributions.nested import cells_of, parts_of
 from numpyro_nac.inference.draw_intervals import LEVEL
 from numpyro_nac.inference.reading.joints import FittedJoint, refuse_nan
@@ -157,7 +158,7 @@ def _refuse_later_terminal_event(fitted: FittedJoint) -> None:
         )
 
 
-def residual_ranges(joint: AnyJoint, value: Array) -> Array:
+def residual_ranges(joint: JointDistribution, value: Array) -> Array:
     """Return the lower and the upper end of each cell's residual, stacked on a new first axis.
 
     The two are equal for an observed value of a continuous margin.
@@ -165,7 +166,7 @@ def residual_ranges(joint: AnyJoint, value: Array) -> Array:
     return jnp.moveaxis(copies.for_each(joint, _ends, value), -1, 0)
 
 
-def _ends(joint: AnyJoint, value: Array) -> Array:
+def _ends(joint: JointDistribution, value: Array) -> Array:
     """Return both ends of each cell's residual on a last axis, for one unstacked distribution."""
     first = components_of(joint)[0]
     _, margins, censoring, _ = parts_of(first)

@@ -37,7 +37,7 @@ def log_probability(weights: Array, log_masses: Array) -> Array:
 
 
 @eager_jit()
-def shares(weights: Array, log_masses: Array) -> Array:
+def posterior_weights(weights: Array, log_masses: Array) -> Array:
     """Each component's part of the total, by Bayes's rule; NaN if the total is 0."""
     terms, _ = _scaled_terms(weights, log_masses)
     total = terms.sum(axis=-1, keepdims=True)

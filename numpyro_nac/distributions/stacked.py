@@ -46,6 +46,11 @@ def is_stacked(stacked: Stackable) -> bool:
     return np.ndim(stacked._copies) > 0
 
 
+def count(stacked: Stackable) -> int:
+    """Return the number of copies, which is 1 if the distribution is not stacked."""
+    return np.size(stacked._copies)
+
+
 def full_shape(stacked: Stackable) -> tuple[int, ...]:
     """The copies' axes, then the rows'."""
     return np.shape(stacked._copies) + stacked._row_shape
@@ -78,6 +83,23 @@ def for_each(stacked: S, method: Callable[[S, Array], Array], value: ArrayLike) 
     if copies[0] == 1:  # an axis that only broadcasts
         return for_each(jax.tree.map(lambda x: x[0], stacked), method, rows)
     return jax.vmap(lambda one, x: for_each(one, method, x), (0, axis), axis)(stacked, rows)
+
+
+def for_parameters(stacked: S, measure: Callable[[S], Array], trailing_dims: int) -> Array:
+    """Return ``measure(one)`` for each copy, where it depends on the parameters and on no data.
+
+    ``trailing_dims`` is the number of axes that the measure has after those of the rows.
+    """
+
+    def of_copy(one: S, _: Array) -> Array:
+        result = measure(one)
+        if is_stacked(stacked):  # the copies' axes must stay to the left of all the rows'
+            return jnp.expand_dims(
+                result, range(len(full_shape(one)) + trailing_dims - result.ndim)
+            )
+        return result
+
+    return for_each(stacked, of_copy, np.zeros(stacked.tree.dim))
 
 
 def draw_shape(

@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array
 
 from numpyro_nac.distributions import stacked as copies
-from numpyro_nac.distributions.any_joint import AnyJoint, components_of
-from numpyro_nac.distributions.mixture import Mixture
+from numpyro_nac.distributions.base import JointDistribution
+from numpyro_nac.distributions.mixture import Mixture, components_of
 from numpyro_nac.distributions.nested import parts_of
 from numpyro_nac.generators import nesting
 from numpyro_nac.inference.draw_intervals import Interval, central_interval
@@ -41,7 +41,7 @@ def posterior_joint(
     num_samples: int | None = None,
     rng_key: Array | None = None,
     **model_kwargs: Any,
-) -> AnyJoint:
+) -> JointDistribution:
     """The model's joint distribution at these arguments, such as new patients', at each draw.
 
     Its ``batch_shape`` is ``(draws, *rows)``, and it has the masks that the model gives it. So
@@ -73,7 +73,7 @@ def posterior_joint(
     outer = trace[name]["fn"].shape()[:-1]  # a plate may have expanded it
     rows = np.broadcast_shapes(value.shape[:-1], copies.full_shape(first), outer)
 
-    def at(draw: Arrays, position: Array) -> AnyJoint:
+    def at(draw: Arrays, position: Array) -> JointDistribution:
         return joint_and_value(posterior.trace(draw, posterior.key_at(key, position))[name])[0]
 
     inputs = {n for n, found in trace.items() if is_latent(found) or found["type"] == "param"}
@@ -96,7 +96,7 @@ def _around_estimates(fit: MLEFit, point: FitDraws, count: int, key: Array) -> F
     return replace(point, model=replace(model, params={}), draws=draws, shape=(1, count))
 
 
-def _refuse_draws_that_do_not_nest(joint: AnyJoint) -> None:
+def _refuse_draws_that_do_not_nest(joint: JointDistribution) -> None:
     for one in components_of(joint):
         if not nesting.is_valid(one.tree, generators_by_row(one)).all():
             raise ValueError(
@@ -122,7 +122,7 @@ def _curves(fitted: FittedJoint, row: int, columns: Sequence[int], times: np.nda
     """P(X > t) given all that one of ``fitted.rows`` says, as (draws, columns, times)."""
     names, position = fitted.tree.columns, fitted.positions[row]
 
-    def curves(joint: AnyJoint, value: Array, _: Array) -> Array:
+    def curves(joint: JointDistribution, value: Array, _: Array) -> Array:
         each = (joint.conditional_survival(value, names[column], times) for column in columns)
         full = (jnp.broadcast_to(x, (*fitted.row_shape, len(times))) for x in each)
         return jnp.stack([x.reshape(-1, len(times))[position] for x in full])
@@ -151,7 +151,7 @@ def on_one_scale(fitted: FittedJoint, columns: Sequence[int]) -> np.ndarray:
     return np.isin(kinds, kinds[list(columns)])
 
 
-def _refuse_margins_that_cannot_be_stacked(joint: AnyJoint) -> None:
+def _refuse_margins_that_cannot_be_stacked(joint: JointDistribution) -> None:
     """JAX keeps only those attributes of a user's distribution that the class declares."""
     margins = parts_of(components_of(joint)[0]).margins
     for part in parts(margins.each or margins.joint):

@@ -23,7 +23,8 @@ from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
 from numpyro_nac.distributions import stacked
-from numpyro_nac.distributions.any_joint import AnyJoint, components_of, read_value
+from numpyro_nac.distributions.base import JointDistribution, read_value
+from numpyro_nac.distributions.mixture import components_of
 from numpyro_nac.distributions.nested import parts_of
 from numpyro_nac.inference.model.argument_arrays import gather_shards
 from numpyro_nac.inference.model.call import arguments_by_name
@@ -152,7 +153,7 @@ class _Start:
         is_chosen = np.zeros_like(is_bad)
         is_chosen[row] = True
         cause = _invalid_parameter(base, is_chosen)
-        if cause is None and isinstance(base, AnyJoint):
+        if cause is None and isinstance(base, JointDistribution):
             cause = _joint_fault(base, value, is_chosen)
         elif cause is None:
             cause = _value_fault(base, value, is_chosen)
@@ -227,7 +228,7 @@ def _log_densities(site: Site) -> tuple[np.ndarray, np.ndarray]:
     return np.broadcast_to(terms, is_bad.shape), is_unmasked if is_unmasked.any() else is_bad
 
 
-def _joint_fault(joint: AnyJoint, value: Any, is_chosen: np.ndarray) -> str | None:
+def _joint_fault(joint: JointDistribution, value: Any, is_chosen: np.ndarray) -> str | None:
     """Return what a copula's own checks say about its parameters and one row, or None.
 
     Args:
@@ -294,7 +295,7 @@ def _invalid_parameter(fn: dist.Distribution, is_wanted: np.ndarray | None) -> s
     """
     *_, fn = layers(fn)
     labelled: list[tuple[str, dist.Distribution]] = [("", fn)]
-    if isinstance(fn, AnyJoint):
+    if isinstance(fn, JointDistribution):
         one = components_of(fn)[0]
         margins = parts_of(one).margins
         labelled = [
@@ -312,7 +313,7 @@ def _invalid_parameter(fn: dist.Distribution, is_wanted: np.ndarray | None) -> s
                 is_bad = ~np.asarray(constraint(value))
                 if is_wanted is not None and part.batch_shape:
                     # A part's batch may end in axes that the rows lack, such as the columns'.
-                    is_by_column = isinstance(fn, AnyJoint) and not margins.each
+                    is_by_column = isinstance(fn, JointDistribution) and not margins.each
                     extra = max(len(part.batch_shape) - is_wanted.ndim, is_by_column)
                     is_bad = _within(is_bad, is_wanted.reshape(is_wanted.shape + (1,) * extra))
                 if (index := first_index(is_bad)) is not None:

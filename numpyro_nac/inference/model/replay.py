@@ -18,8 +18,7 @@ from numpyro.primitives import Messenger
 
 from numpyro_nac.arrays.containers import masked_cells
 from numpyro_nac.censoring.masks import Censoring
-from numpyro_nac.distributions.any_joint import components_of
-from numpyro_nac.distributions.mixture import Mixture
+from numpyro_nac.distributions.mixture import Mixture, components_of
 from numpyro_nac.distributions.nested import NestedArchimedean, parts_of
 from numpyro_nac.distributions.stacked import by_row
 from numpyro_nac.inference.model.scans import IntoScan, scan_step

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from numpyro.infer import MCMC, SVI
 
-from numpyro_nac.distributions.any_joint import AnyJoint
+from numpyro_nac.distributions.base import JointDistribution
 from numpyro_nac.inference.mle import MLEFit
 from numpyro_nac.inference.model.argument_arrays import gather_shards, widen_floats
 from numpyro_nac.inference.model.call import check_keywords
@@ -40,7 +40,9 @@ def takes_fit(function: Callable[P, R]) -> Callable[P, R]:
             args, kwargs = widen_floats(gather_shards((args, kwargs)))
             result: Any = function(*args, **kwargs)
         return (
-            keep_in_float64(result) if isinstance(result, AnyJoint) and not is_double() else result
+            keep_in_float64(result)
+            if isinstance(result, JointDistribution) and not is_double()
+            else result
         )
 
     return wrapper

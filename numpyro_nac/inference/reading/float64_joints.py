@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from numpyro_nac.distributions.any_joint import AnyJoint
+from numpyro_nac.distributions.base import JointDistribution
 from numpyro_nac.distributions.mixture import Mixture
 from numpyro_nac.distributions.nested import NestedArchimedean
 from numpyro_nac.inference.model.argument_arrays import widen_floats
@@ -39,7 +39,7 @@ def _in_float64(method: Callable[..., Any]) -> Callable[..., Any]:
     """Return a version of a method that computes in float64, and gives NumPy arrays."""
 
     @functools.wraps(method)
-    def wrapper(self: AnyJoint, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: JointDistribution, *args: Any, **kwargs: Any) -> Any:
         def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             plain = _with_classes(self, NestedArchimedean, Mixture)
             return method(jax.tree.map(jnp.asarray, plain), *args, **kwargs)
@@ -67,12 +67,12 @@ class Float64Mixture(Mixture):
     """A ``Mixture`` whose methods compute in float64 and return NumPy arrays."""
 
 
-def keep_in_float64(joint: AnyJoint) -> AnyJoint:
+def keep_in_float64(joint: JointDistribution) -> JointDistribution:
     """Return a copy of a float64 distribution that a float32 program can use without loss."""
     return _with_classes(jax.device_get(joint), Float64Nested, Float64Mixture)
 
 
-def _with_classes(joint: AnyJoint, nested: type, mixture: type) -> AnyJoint:
+def _with_classes(joint: JointDistribution, nested: type, mixture: type) -> JointDistribution:
     """Return a shallow copy of a distribution, and of any components, under these classes."""
     other = copy.copy(joint)
     if isinstance(other, Mixture):

@@ -17,7 +17,8 @@ from jax.typing import ArrayLike
 
 from numpyro_nac.censoring.masks import Censoring
 from numpyro_nac.distributions import stacked as copies
-from numpyro_nac.distributions.any_joint import AnyJoint, components_of, read_value, sample_table
+from numpyro_nac.distributions.base import JointDistribution, read_value, sample_table
+from numpyro_nac.distributions.mixture import components_of
 from numpyro_nac.distributions.nested import NestedArchimedean, parts_of
 from numpyro_nac.generators import nesting
 from numpyro_nac.generators.nodes import NodeGenerators
@@ -228,14 +229,14 @@ class FittedJoint:
     def tables(self, count: int, margins_only: bool = False) -> Iterator[np.ndarray]:
         """Complete rows like the data's, from each draw in turn."""
 
-        def simulate(joint: AnyJoint, _: Array, key: Array) -> Array:
+        def simulate(joint: JointDistribution, _: Array, key: Array) -> Array:
             key = jax.random.fold_in(key, 1)  # not the key that filled the data in
             return sample_table(joint, key, self.row_shape, margins_only)
 
         return (refuse_nan(x, "A simulated row") for x in self.draw_rows(simulate, count))
 
     def draw_rows(
-        self, function: Callable[[AnyJoint, Array, Array], Array], count: int
+        self, function: Callable[[JointDistribution, Array, Array], Array], count: int
     ) -> Iterator[np.ndarray]:
         """Like ``each``, for a random table. Each copy of a repeated row gets its own draw."""
         if not self._copy_numbers.any():
@@ -245,7 +246,7 @@ class FittedJoint:
 
     def each(
         self,
-        function: Callable[[AnyJoint, Array, Array], Array],
+        function: Callable[[JointDistribution, Array, Array], Array],
         count: int | None = None,
         passes: float = math.inf,
         num_copies: int | None = None,
@@ -309,10 +310,10 @@ def refuse_nan(values: np.ndarray, what: str) -> np.ndarray:
     return values
 
 
-def joint_and_value(site: Site) -> tuple[AnyJoint, Array]:
+def joint_and_value(site: Site) -> tuple[JointDistribution, Array]:
     *_, joint = layers(site["fn"])
     return read_value(joint, site["value"])
 
 
-def _censoring(joint: AnyJoint) -> Censoring:
+def _censoring(joint: JointDistribution) -> Censoring:
     return jax.tree.map(partial(copies.by_row, joint), parts_of(components_of(joint)[0]).censoring)
