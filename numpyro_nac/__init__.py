@@ -32,9 +32,11 @@ from numpyro_nac.generators.families import (
 from numpyro_nac.generators.nesting import check_nesting
 from numpyro_nac.generators.neural.neural_family import NeuralFamily
 from numpyro_nac.inference.mle import fit_mle
+from numpyro_nac.inference.nuts import fit_nuts
 from numpyro_nac.inference.posterior import Posterior
 from numpyro_nac.inference.saving.fit_files import load
 from numpyro_nac.inference.sharding import shard_rows
+from numpyro_nac.inference.svi import fit_svi
 from numpyro_nac.margins.times import Cure, PiecewiseExponential, ProportionalHazards, SplineHazard
 from numpyro_nac.migration import provide_old_paths
 from numpyro_nac.pickling import restore_part, use_public_paths
@@ -73,6 +75,8 @@ __all__ = [
     "datasets",
     "empirical_tau",
     "fit_mle",
+    "fit_nuts",
+    "fit_svi",
     "from_frame",
     "load",
     "nesting_prior",

@@ -12,8 +12,9 @@ import numpy as np
 from numpyro_nac.inference.mle.errors import sandwich_errors, standard_errors
 from numpyro_nac.inference.mle.likelihood import Likelihood
 from numpyro_nac.inference.mle.result import MLEFit, call_of, normal_draws
-from numpyro_nac.inference.mle.search import find_start, maximise
+from numpyro_nac.inference.mle.search import maximise
 from numpyro_nac.inference.mle.uncertainty import measure_uncertainty
+from numpyro_nac.inference.mode import find_start
 from numpyro_nac.inference.model.argument_arrays import widen_floats
 from numpyro_nac.inference.model.call import refuse_shared_keywords, remember_call
 from numpyro_nac.inference.model.line_labels import entry_labels, shown_sites
@@ -74,7 +75,8 @@ def fit_mle(
         raise ValueError(f"max_steps is {max_steps!r}. Pass a whole number, from 1.")
     args, kwargs = widen_floats(with_readable_weights(model, args, kwargs))
     likelihood = Likelihood(model, args, kwargs, init_values or {})
-    start = find_start(likelihood, init_values or {})
+    places = [at for name, at in likelihood.slices.items() if name not in (init_values or {})]
+    start = find_start(likelihood.loss_and_gradient, likelihood.guess, places)
     if likelihood.loss_and_gradient(start)[0] == math.inf:
         raise ValueError(likelihood.explain_start(start))
     start = likelihood.drop_idle_fillers(start)

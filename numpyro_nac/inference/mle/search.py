@@ -7,16 +7,14 @@ likelihood is highest there. So a small gradient proves nothing, and each direct
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import minimize
 
 from numpyro_nac.inference.mle.likelihood import Likelihood
+from numpyro_nac.inference.mode import descend
 
 _MOST_ROUNDS = 12
-_RANDOM_STARTS = 20
 # The log-likelihood that a Newton step may still promise: to stop at once, and at a maximum.
 _SETTLED, _CLOSE = 1e-10, 1e-7
 # A smaller eigenvalue, of a Hessian with a unit diagonal, is rounding.
@@ -41,30 +39,6 @@ class Maximum(NamedTuple):
     """Independent directions, each one standard error long."""
     flat: np.ndarray
     """The directions with no curvature to go by."""
-
-
-def find_start(likelihood: Likelihood, given: Collection[str]) -> np.ndarray:
-    """For each site not given, the better of its guess and zero: a vague prior guesses wildly."""
-    places = [place for name, place in likelihood.slices.items() if name not in given]
-
-    def loss(x: np.ndarray) -> float:
-        return likelihood.loss_and_gradient(x)[0]
-
-    zero = likelihood.guess.copy()
-    for place in places:
-        zero[place] = 0.0
-    best, other = sorted([likelihood.guess, zero], key=loss)
-    for place in places:
-        swapped = best.copy()
-        swapped[place] = other[place]
-        best = min(best, swapped, key=loss)
-    rng, x = np.random.default_rng(0), best.copy()
-    for attempt in range(_RANDOM_STARTS):
-        if loss(x) < math.inf:
-            return x
-        for place in places:
-            x[place] = best[place] + rng.uniform(-1, 1, x[place].shape) * (1 + attempt / 2)
-    return best
 
 
 def maximise(likelihood: Likelihood, x: np.ndarray, max_steps: int) -> Maximum:
@@ -97,20 +71,8 @@ def _descend(
     curvatures, directions = _principal_directions(hessian, scale, held)
     # The floor keeps a nearly flat direction's unit within ten times the coordinates' own.
     basis = directions / np.sqrt(np.maximum(np.abs(curvatures), 1e-2))[:, None]
-    least, best = likelihood.loss_and_gradient(x)[0], x
-
-    def objective(z: np.ndarray) -> tuple[float, np.ndarray]:
-        nonlocal least, best
-        point = x + z @ basis
-        loss, gradient = likelihood.loss_and_gradient(point)
-        if loss < least:  # a line search that fails forgets what it found
-            least, best = loss, point
-        return loss, basis @ gradient
-
     # In these units a gradient g promises a gain of g^2 / 2, so this is well within _SETTLED.
-    options = {"maxiter": max_steps, "gtol": 1e-7}
-    result = minimize(objective, np.zeros(len(basis)), jac=True, method="BFGS", options=options)
-    return best, result.nit
+    return descend(likelihood.loss_and_gradient, x, basis, max_steps, tolerance=1e-7)
 
 
 def _walk_loose_axes(

@@ -31,7 +31,7 @@ def gather_shards(arguments: T) -> T:
         with jax.set_mesh(None):
             return jnp.asarray(np.asarray(rows))
 
-    return _map_arrays(gather, arguments)
+    return map_arrays(gather, arguments)
 
 
 def widen_floats(arguments: T) -> T:
@@ -45,10 +45,10 @@ def widen_floats(arguments: T) -> T:
         is_narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 8
         return array.astype(np.float64) if is_narrow else array
 
-    return _map_arrays(widen, arguments)
+    return map_arrays(widen, arguments)
 
 
-def _map_arrays(function: Callable[[AnyArray], AnyArray], value: Any) -> Any:
+def map_arrays(function: Callable[[AnyArray], AnyArray], value: Any) -> Any:
     """Apply a function to an array, or to each array inside nested dicts, lists and tuples.
 
     ``jax.tree.map`` would sort a dict's keys, and a model may depend on their order.
@@ -59,7 +59,7 @@ def _map_arrays(function: Callable[[AnyArray], AnyArray], value: Any) -> Any:
     if type(value) not in (dict, list, tuple) and not is_named_tuple:
         return value
     parts = list(value.values() if isinstance(value, dict) else value)
-    mapped = [_map_arrays(function, part) for part in parts]
+    mapped = [map_arrays(function, part) for part in parts]
     if all(new is old for new, old in zip(mapped, parts, strict=True)):
         return value
     if isinstance(value, dict):
