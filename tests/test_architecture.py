@@ -1,6 +1,8 @@
 """Imports run one way, families stay in their files, and private names stay in their modules."""
 
 import ast
+from collections import Counter
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import numpyro_nac as nac
@@ -18,6 +20,11 @@ LAYERS = """numerics arrays jax_utils tree kernel generators margins censoring l
 # Other libraries' names, which are meant to be used in spite of their underscores.
 NAMED_TUPLE_METHODS = {"_asdict", "_fields", "_make", "_replace"}
 NUMPYRO_HOOKS = {"_batch_shape", "_event_shape", "_inverse", "_validate_args"}
+# Imports that close a cycle and have yet to be removed, as (importer, imported). Add none.
+KNOWN_CYCLES = {
+    (("inference", "reading", "unreadable"), ("inference", "reading", "reader")),  # for a type
+    (("inference", "saving", "storable"), ("inference", "saving", "fit_files")),  # inside save()
+}
 
 
 def imports(module):
@@ -35,6 +42,30 @@ def test_imports_run_one_way():
         if LAYERS.index(target[0]) > LAYERS.index(path[0])
     ]
     assert not upward
+
+
+def imported_module(target):
+    """The file that an imported name is, or else the file that defines it."""
+    candidates = (target, (*target, "__init__"), target[:-1], (*target[:-1], "__init__"))
+    return next(path for path in candidates if path in MODULES)
+
+
+def test_no_modules_import_each_other_even_for_types_or_inside_functions():
+    graph = {path: set(map(imported_module, imports(module))) for path, module in MODULES.items()}
+    for importer, imported in KNOWN_CYCLES:
+        graph[importer].discard(imported)
+    order = list(TopologicalSorter(graph).static_order())  # a CycleError lists the modules
+    assert set(order) == set(MODULES)
+
+
+def test_no_two_files_have_the_same_name():
+    counts = Counter(path[-1] for path in MODULES if path[-1] != "__init__")
+    assert not [name for name, count in counts.items() if count > 1]
+
+
+def test_no_file_or_folder_starts_with_an_underscore():
+    names = {name for path in MODULES for name in path if name.startswith("_")}
+    assert names == {"__init__", "__main__"}
 
 
 def test_only_the_export_list_imports_a_family():
