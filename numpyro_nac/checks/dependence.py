@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_nac.distributions import stacked as copies
-from numpyro_nac.distributions.base import JointDistribution
+from numpyro_nac.distributions.joint_distribution import JointDistribution
 from numpyro_nac.distributions.mixture import components_of
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.inference.draw_intervals import Interval, central_interval

@@ -16,7 +16,7 @@ from jax import Array
 
 from numpyro_nac.checks.censored_tables import Table
 from numpyro_nac.checks.follow_up import FollowUp
-from numpyro_nac.distributions.base import JointDistribution
+from numpyro_nac.distributions.joint_distribution import JointDistribution
 from numpyro_nac.inference.reading.joints import FittedJoint, refuse_nan
 
 # A function of a table and of its rows' sampling weights, which may be None.

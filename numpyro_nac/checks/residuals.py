@@ -21,7 +21,7 @@ from jax import Array, lax
 
 from numpyro_nac.checks.dependent_censoring import hidden_by_censoring, terminal_columns
 from numpyro_nac.distributions import stacked as copies
-from numpyro_nac.distributions.base import JointDistribution, rosenblatt_at
+from numpyro_nac.distributions.joint_distribution import JointDistribution, rosenblatt_at
 from numpyro_nac.distributions.mixture import components_of
 from numpyro_nac.distributions.nested import cells_of, parts_of
 from numpyro_nac.inference.draw_intervals import LEVEL

@@ -19,7 +19,7 @@ from numpyro_nac.arrays.labels import read_labels, refuse_misaligned
 from numpyro_nac.censoring.values import as_rows_of
 from numpyro_nac.distributions import mixture_draws
 from numpyro_nac.distributions import stacked as copies
-from numpyro_nac.distributions.base import JointDistribution, read_value, sample_table
+from numpyro_nac.distributions.joint_distribution import JointDistribution, read_value, sample_table
 from numpyro_nac.distributions.mixture_agreement import refuse_disagreement
 from numpyro_nac.distributions.mixture_likelihood import MixtureLikelihood
 from numpyro_nac.distributions.mixture_weights import refuse_bad_weights

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from numpyro_nac.distributions import stacked as copies
-from numpyro_nac.distributions.base import draw_or_nan
+from numpyro_nac.distributions.joint_distribution import draw_or_nan
 from numpyro_nac.distributions.mixture_likelihood import MixtureLikelihood
 from numpyro_nac.distributions.mixture_weights import pick
 from numpyro_nac.distributions.nested import NestedArchimedean

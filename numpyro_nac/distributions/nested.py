@@ -26,7 +26,7 @@ from numpyro_nac.censoring.masks import Cells, Censoring, refuse_blank
 from numpyro_nac.censoring.values import as_rows_of, read_uniforms
 from numpyro_nac.distributions import pairwise
 from numpyro_nac.distributions import stacked as copies
-from numpyro_nac.distributions.base import JointDistribution
+from numpyro_nac.distributions.joint_distribution import JointDistribution
 from numpyro_nac.distributions.row_support import row_support
 from numpyro_nac.generators import nesting
 from numpyro_nac.generators.base import Generator

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_nac.distributions import stacked as copies
-from numpyro_nac.distributions.base import JointDistribution
+from numpyro_nac.distributions.joint_distribution import JointDistribution
 from numpyro_nac.distributions.mixture import Mixture, components_of
 from numpyro_nac.distributions.nested import parts_of
 from numpyro_nac.generators import nesting

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import numpyro_nac as nac
-from numpyro_nac.distributions.base import read_value
+from numpyro_nac.distributions.joint_distribution import read_value
 
 MESSAGE = r"\(start, stop\) layout.*gap times"
 MARGIN = dist.Exponential(0.3)

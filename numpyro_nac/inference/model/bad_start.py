@@ -23,7 +23,7 @@ from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
 from numpyro_nac.distributions import stacked
-from numpyro_nac.distributions.base import JointDistribution, read_value
+from numpyro_nac.distributions.joint_distribution import JointDistribution, read_value
 from numpyro_nac.distributions.mixture import components_of
 from numpyro_nac.distributions.nested import parts_of
 from numpyro_nac.inference.model.argument_arrays import gather_shards

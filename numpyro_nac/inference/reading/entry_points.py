@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from numpyro.infer import MCMC, SVI
 
-from numpyro_nac.distributions.base import JointDistribution
+from numpyro_nac.distributions.joint_distribution import JointDistribution
 from numpyro_nac.inference.mle import MLEFit
 from numpyro_nac.inference.model.argument_arrays import gather_shards, widen_floats
 from numpyro_nac.inference.model.call import check_keywords

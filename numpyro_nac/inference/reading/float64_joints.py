@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from numpyro_nac.distributions.base import JointDistribution
+from numpyro_nac.distributions.joint_distribution import JointDistribution
 from numpyro_nac.distributions.mixture import Mixture
 from numpyro_nac.distributions.nested import NestedArchimedean
 from numpyro_nac.inference.model.argument_arrays import widen_floats

@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 
 from numpyro_nac.censoring.masks import Censoring
 from numpyro_nac.distributions import stacked as copies
-from numpyro_nac.distributions.base import JointDistribution, read_value, sample_table
+from numpyro_nac.distributions.joint_distribution import JointDistribution, read_value, sample_table
 from numpyro_nac.distributions.mixture import components_of
 from numpyro_nac.distributions.nested import NestedArchimedean, parts_of
 from numpyro_nac.generators import nesting
