@@ -1,7 +1,7 @@
 """A mixture of nested Archimedean distributions: its arguments, and what it adds to the base class.
 
-The public methods that it shares with ``NestedArchimedean`` are in ``base.py``. Its probabilities
-are computed in ``mixture_likelihood.py``, and its draws in ``mixture_draws.py``.
+The public methods that it shares with ``NestedArchimedean`` are in ``joint_distribution.py``. Its
+probabilities are computed in ``mixture_likelihood.py``, and its draws in ``mixture_draws.py``.
 """
 
 from __future__ import annotations

@@ -1,9 +1,9 @@
 """The nested Archimedean distribution: its arguments, and what it adds to the base class.
 
-The public methods that it shares with ``Mixture`` are in ``base.py``, and the computations are in
-``likelihood/`` and ``sampling/``. A cell is *two-sided* if its probability needs a difference of
-two values of the copula, as an interval's does. A distribution that ``vmap`` or ``scan`` has
-stacked holds many *copies*; see ``stacked.py``.
+The public methods that it shares with ``Mixture`` are in ``joint_distribution.py``, and the
+computations are in ``likelihood/`` and ``sampling/``. A cell is *two-sided* if its probability
+needs a difference of two values of the copula, as an interval's does. A distribution that ``vmap``
+or ``scan`` has stacked holds many *copies*; see ``stacked.py``.
 """
 
 from __future__ import annotations
