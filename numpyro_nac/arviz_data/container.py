@@ -1,4 +1,4 @@
-"""Arrays and their axes as an ``InferenceData`` of ArviZ 0.x, or a ``DataTree`` of 1.x."""
+"""Pack arrays and their axes into an ``InferenceData`` of ArviZ 0.x, or a ``DataTree`` of 1.x."""
 
 from __future__ import annotations
 
@@ -17,7 +17,17 @@ from numpyro_nac.inference.reading.stored import variable_names
 
 
 class Groups(NamedTuple):
-    """Arrays by site, and the sampler's statistics. Draws have the chains and the draws first."""
+    """The arrays for each of ArviZ's groups. Those that vary by draw start with (chains, draws).
+
+    Attributes:
+        values: The latent and deterministic sites.
+        stats: The sampler's statistics.
+        pointwise: Each observed site's log-likelihood by row.
+        log_prior: The log densities of the prior's sites.
+        data: The observed values.
+        params: The values of the model's ``param`` sites.
+        predictive: The replicates of the data, and the indicators of events.
+    """
 
     values: Arrays
     stats: Arrays
@@ -31,10 +41,16 @@ class Groups(NamedTuple):
 def as_container(
     arrays: Groups, axes: Axes, sites: Mapping[str, Site], attributes: Mapping[str, str]
 ) -> Any:
-    """ArviZ's groups, less the empty ones, with ``attributes`` on the posterior.
+    """Return ArviZ's container with each group that is not empty.
 
     Each group is made by itself. ArviZ's ``from_dict`` gives all groups the same labels, but here
-    those of the data lack the masked rows.
+    the groups that describe the data lack the masked rows.
+
+    Args:
+        arrays: The contents of the groups.
+        axes: The names of the variables, and their axes and labels.
+        sites: The sites of one trace of the model, which say which rows are masked.
+        attributes: Attributes to set on the posterior group.
     """
     values, stats, pointwise, log_prior, data, params, predictive = arrays
     import arviz  # slow to import, and some versions print a notice
@@ -52,6 +68,10 @@ def as_container(
         first: list[str],
         events: Arrays | None = None,
     ) -> Any:
+        """Return one group, whose arrays start with the axes named in ``first``.
+
+        Each of the ``events`` becomes a variable named ``<site>_event``, with its site's axes.
+        """
         named = {axes.names[name]: (x, dims[name]) for name, x in arrays.items()}
         for name, x in (events or {}).items():
             variable = f"{axes.names[name]}_event"
@@ -101,10 +121,16 @@ def as_container(
 def _drop_masked(
     drawn: list[Arrays], fixed: list[Arrays], axes: Axes, sites: Mapping[str, Site]
 ) -> tuple[dict[str, list[str]], Arrays]:
-    """Remove masked rows in place, and return the axes and labels of what is left.
+    """Remove the masked rows from some groups, in place, and return the new axes and labels.
 
-    Left in as zeros, they would count as observations, and ArviZ 1.x's LOO would raise. The first
-    of the groups that are ``drawn`` is the log-likelihood, and the first ``fixed`` one the data.
+    If they were left in as zeros, they would count as observations, and ArviZ 1.x's LOO would raise
+    an error.
+
+    Args:
+        drawn: The groups that vary by draw. The first is the log-likelihood.
+        fixed: The groups that do not. The first is the observed data.
+        axes: The axes and labels before any row is removed.
+        sites: The model's sites, which hold the masks.
     """
     dims, coords = dict(axes.dims), dict(axes.coords)
     pointwise, observed = drawn[0], list({**drawn[0], **fixed[0]})
@@ -132,14 +158,18 @@ def _drop_masked(
 
 
 def _summary_order(values: Arrays, axes: Axes) -> tuple[list[str], list[str]]:
-    """The sites in an order that ArviZ 1.3's summary labels rightly, and those that it cannot.
+    """Order the sites so that ArviZ 1.3's summary pairs their values with the right labels.
 
-    It lays out every site's values by the order in which their axes first appear in the data set,
-    but its labels by the site's own order. So the two must agree.
+    That summary lays out each site's values by the order in which their axes first appear in the
+    data set, but its labels by the site's own order of axes. So the two orders must agree.
+
+    Returns:
+        The sites in the best order that was found, and those for which the two still disagree.
     """
     long = {name: [a for a in axes.dims[name] if len(axes.coords[a]) > 1] for name in values}
 
     def misread(order: list[str]) -> list[str]:
+        """Return the sites that the summary would mislabel if they came in this order."""
         seen = list(dict.fromkeys(axis for name in order for axis in long[name]))
         shown = {name: [axis for axis in seen if axis in own] for name, own in long.items()}
         return [name for name, own in long.items() if shown[name] != own[: len(shown[name])]]

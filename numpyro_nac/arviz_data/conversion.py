@@ -1,4 +1,4 @@
-"""A fit as ArviZ data."""
+"""``to_arviz``: run a fitted model at each draw, and collect the results for ArviZ."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ from numpyro_nac.tree import Tree, require_tree
 
 # These prefixes keep a replay's other results apart from its sites.
 _PRIOR = " log-prior of "
-_CHECKSUM = " sum of the values of "  # which tells whether they are data
+_CHECKSUM = " sum of the values of "  # Data have the same sum at every draw.
 
 
 @takes_fit
@@ -69,21 +69,21 @@ def to_arviz(
     """Convert a fit to ArviZ data, with named axes and the pointwise log-likelihood.
 
     Args:
-        fit: An ``MCMC`` that has run, ``(svi, result)``, or ``(model, draws)`` with ArviZ data or
-            with the draws by site name, on one leading axis.
-        *model_args: The model's arguments, as given to ``run``.
-        tree: The source of the node and column labels; by default, the model's own tree. A model
-            with an argument named ``tree`` receives it too.
-        num_samples: The number of draws from an SVI guide; 1,000 by default.
-        rng_key: The key for those draws, and for random numbers that deterministic sites take
-            from ``numpyro.prng_key()``; a fixed one by default.
-        log_likelihood: Whether to compute the log-likelihood: of every row that is not masked,
-            times its weight, even if the model minibatches.
+        fit: A result of ``fit_nuts`` or ``fit_svi``. Or an ``MCMC`` that has run, ``(svi,
+            result)``, or ``(model, draws)`` with ArviZ data or with the draws by site name, on one
+            leading axis.
+        *model_args: The model's arguments. A result of ``fit_nuts`` or ``fit_svi`` remembers its
+            own, so it needs none.
+        tree: The source of the node and column labels; by default, the model's own tree.
+        num_samples: For ``(svi, result)``, the number of draws from the guide; 1,000 by default.
+        rng_key: The key for those draws, for replicates, and for random numbers that deterministic
+            sites take from ``numpyro.prng_key()``; a fixed one by default.
+        log_likelihood: Whether to compute the log-likelihood of every row that is not masked, times
+            its weight. It covers all rows even if the model takes minibatches.
         log_prior: Whether to add each latent site's log density, for prior sensitivity.
-        posterior_predictive: Whether to add the data drawn anew for each draw, and censored as
-            they were.
-        window: How they were censored, as in ``plots.kaplan_meier``. A model that has an argument
-            with this name, or with one of the two before, gets it instead.
+        posterior_predictive: Whether to add a replicate of the data for each draw, censored as the
+            data were.
+        window: How the data were censored, as in ``plots.kaplan_meier``.
         coords: Labels by axis name, in place of those found.
         dims: Axis names by site, in place of those found. ``"node"`` and ``"outcome"`` bring the
             tree's labels.
@@ -91,6 +91,24 @@ def to_arviz(
 
     Returns:
         An ``InferenceData`` on ArviZ 0.x, and a ``DataTree`` on 1.x.
+
+    Raises:
+        TypeError: If ``fit`` is a result of ``fit_mle`` or no fit at all, if the model cannot take
+            the arguments, or if it has an argument with the name of a keyword that you pass.
+        ValueError: If the arguments are not those that were fitted, or the model has no pointwise
+            log-likelihood that LOO could use, as with latent times.
+
+    Example:
+        >>> import numpy as np, numpyro, numpyro.distributions as dist
+        >>> import numpyro_nac as nac
+        >>> def model(y):
+        ...     mean = numpyro.sample("mean", dist.Normal())
+        ...     with numpyro.plate("patient", len(y)):
+        ...         numpyro.sample("y", dist.Normal(mean), obs=y)
+        >>> draws = {"mean": np.linspace(-1, 1, 100)}
+        >>> data = nac.to_arviz((model, draws), np.zeros(5))
+        >>> dict(data.log_likelihood["y"].sizes)
+        {'chain': 1, 'draw': 100, 'patient': 5}
     """
     if tree is not None:
         require_tree(tree)
@@ -190,14 +208,17 @@ def to_arviz(
 
 
 def _is_one_array(site: Site) -> bool:
+    """Say whether a site holds a single array, as opposed to a network's dict of arrays."""
     return jax.tree_util.all_leaves([site["value"]])
 
 
 def _with(posterior: FitDraws, **changes: Any) -> FitDraws:
+    """Return the same draws, with these fields of their ``Program`` changed."""
     return replace(posterior, model=replace(posterior.model, **changes))
 
 
 def _observed_value(site: Site) -> np.ndarray:
+    """Return a site's data as a NumPy array over all its rows, with NaN in any masked cell."""
     value = site["value"]
     value = value.astype(float).filled(np.nan) if np.ma.is_masked(value) else value
     return np.array(np.broadcast_to(value, row_shape(site) + site["fn"].event_shape))
@@ -218,9 +239,21 @@ def _replay(
     priors: Collection[str],
     needs_every_latent: bool,
 ) -> Arrays:
-    """For each draw, the deterministic sites' values and the other sites' log densities."""
+    """Run the model at each draw, and return its results with the draws on a first axis.
+
+    Args:
+        posterior: The draws and their model.
+        key: The key for the model's random numbers.
+        trace: The model's sites at the first draw.
+        derived: The deterministic sites whose values to return.
+        observed: The sites whose weighted log-likelihood to return, by row. If a site's data are
+            computed from the draws, their sum is also returned, under the prefix ``_CHECKSUM``.
+        priors: The sites whose log density to return, under the prefix ``_PRIOR``.
+        needs_every_latent: Whether a latent site that has no draws is an error.
+    """
 
     def evaluate(draw: Arrays, position: jax.Array) -> dict[str, jax.Array]:
+        """Return the results at one draw."""
         own_key = posterior.key_at(key, position)
         sites = posterior.trace(draw, own_key, needs_every_latent=needs_every_latent)
         result = {name: jnp.asarray(sites[name]["value"]) for name in derived}
@@ -242,6 +275,7 @@ def _replay(
 
 
 def _refuse_one_point(posterior: FitDraws) -> None:
+    """Raise a ValueError if SVI's draws are all the same point, for which LOO means nothing."""
     draws = posterior.draws.values()
     if posterior.kind == "svi" and len(posterior) > 1 and all((x == x[0]).all() for x in draws):
         raise ValueError(
@@ -251,6 +285,7 @@ def _refuse_one_point(posterior: FitDraws) -> None:
 
 
 def _refuse_wrapped_censoring(trace: Mapping[str, Site], observed: Collection[str]) -> None:
+    """Raise a ValueError if a NumPyro wrapper hides the censoring that replicates need."""
     for name in observed:
         if any(map(np.any, jax.tree.leaves(wrapped_censoring(trace[name]["fn"])))):
             raise ValueError(
@@ -261,7 +296,10 @@ def _refuse_wrapped_censoring(trace: Mapping[str, Site], observed: Collection[st
 
 
 def _report_latent_data(names: Sequence[str], observed: Collection[str]) -> None:
-    """Explain why these sites get no log-likelihood. It is an error if that leaves no site."""
+    """Warn that the named sites get no log-likelihood, because their data change with the draws.
+
+    It is a ValueError if that leaves none of the ``observed`` sites.
+    """
     if not names:
         return
     message = (
@@ -275,6 +313,7 @@ def _report_latent_data(names: Sequence[str], observed: Collection[str]) -> None
 
 
 def _warn_of_uncollected_divergences(mcmc: MCMC, stats: Arrays) -> None:
+    """Warn if a Gibbs sampler with HMC steps was run without recording their divergences."""
     if hasattr(mcmc.last_state, "hmc_state") and "diverging" not in stats:
         warn(
             "This sampler did not record its divergences, so ArviZ cannot show any. Run it with "

@@ -1,4 +1,8 @@
-"""ArviZ's ``posterior_predictive`` group: the data drawn anew, and censored as they were."""
+"""Simulate ArviZ's ``posterior_predictive`` group.
+
+A *replicate* is a table that is simulated from one posterior draw, and then censored and coded as
+the data were, so that ArviZ can compare the two directly.
+"""
 
 from __future__ import annotations
 
@@ -36,13 +40,20 @@ _CENSORED = (
 
 
 class Predictive(NamedTuple):
-    """Arrays by site. Those of the replicates have the chains and the draws first."""
+    """The replicates and the data that they are compared with, as arrays by site.
+
+    Attributes:
+        replicates: The simulated values, which start with the axes (chains, draws).
+        data: For each copula's site, the observed values. A missing cell is NaN, and one that was
+            never at risk is 0.
+        replicate_events: For each site with right-censoring, 0 in a simulated cell that is
+            right-censored or missing, and 1 in the others.
+        data_events: The same indicator for the data.
+    """
 
     replicates: Arrays
     data: Arrays
-    """Of the joints, with NaN in the missing cells, and 0 in those that were never at risk."""
     replicate_events: Arrays
-    """0 in a cell that is right-censored or missing, and else 1; for sites with such censoring."""
     data_events: Arrays
 
 
@@ -53,7 +64,11 @@ def draw_predictive(
     sites: Sequence[str],
     window: Window | None,
 ) -> Predictive:
-    """One replicate of these observed sites for each draw."""
+    """Simulate one replicate of each of these observed ``sites`` from each draw.
+
+    ``trace`` is the model's at the first draw, and ``window`` says how a copula's rows were
+    censored. A site with one of NumPyro's censored distributions is left out, with a warning.
+    """
     key, result = jax.random.fold_in(key, 2**31 - 2), Predictive({}, {}, {}, {})
     sites = [name for name in sites if has_data(trace[name]).any()]
     for name in sites:
@@ -77,6 +92,7 @@ def draw_predictive(
     if plain := [name for name in plain if name not in censored]:
 
         def sample(draw: Arrays, position: jax.Array) -> dict[str, jax.Array]:
+            """Return a replicate of each site that is no copula, at one draw."""
             at = posterior.trace(draw, posterior.key_at(key, position))
             own_key = jax.random.fold_in(jax.random.fold_in(key, len(joints)), position)
             pairs = zip(plain, jax.random.split(own_key, len(plain)), strict=True)
@@ -101,6 +117,7 @@ def as_counts(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
 
 
 def _refuse_unequal_weights(site: Site) -> None:
+    """Raise a ValueError if a site's rows differ in weight, which ArviZ's checks would ignore."""
     cells, rows = has_data(site), row_shape(site)
     is_kept = cells.any(axis=tuple(range(len(rows), cells.ndim)))
     if np.ptp(np.broadcast_to(weight(site), rows)[is_kept]):
@@ -113,6 +130,7 @@ def _refuse_unequal_weights(site: Site) -> None:
 
 
 def _add_joint(result: Predictive, name: str, fitted: FittedJoint, window: Window | None) -> None:
+    """Simulate and censor the replicates of one copula's site, and add them to ``result``."""
     follow_up = FollowUp(fitted, window)
     data = follow_up.observed._replace(value=fitted.data())
     coarsen = _Coarsening(fitted, follow_up, name)
@@ -120,6 +138,7 @@ def _add_joint(result: Predictive, name: str, fitted: FittedJoint, window: Windo
     longest = data.value[np.isfinite(data.value) & ~data.missing].max(initial=0.0)
 
     def record(table: Table) -> tuple[np.ndarray, np.ndarray]:
+        """Return a censored table's values and its indicators of events, in the data's shape."""
         value, right, _, missing = table
         if is_censored and not np.isinf(data.value[~data.missing]).any():
             # A cured cell whose follow-up was drawn past all that was seen still has an end.
@@ -145,10 +164,11 @@ def _add_joint(result: Predictive, name: str, fitted: FittedJoint, window: Windo
 
 
 class _Coarsening:
-    """Gives a simulated event the value that the data would have: its interval's lower end.
+    """Records simulated events as coarsely as the data were recorded.
 
-    With no visits given, a column's intervals can still be copied if they lie on one grid, as
-    rounded times and detection limits do.
+    An interval-censored cell of the data holds the lower end of its interval, so a replicate's cell
+    must too. The intervals come from the visits. If none are given, a column's intervals can still
+    be copied if they lie on one grid, as rounded times and detection limits do.
     """
 
     def __init__(self, fitted: FittedJoint, follow_up: FollowUp, name: str) -> None:
@@ -181,6 +201,7 @@ class _Coarsening:
             )
 
     def __call__(self, table: Table) -> Table:
+        """Return the table with each event in a coarse column moved to its interval's recorded end."""
         value, lower = table.value.copy(), self._follow_up.lower_ends(table)
         if lower is not None:  # an event before the first visit may be left-censored at it
             value = np.where(np.isnan(lower) | ((lower == 0) & self._has_left), value, lower)

@@ -1,7 +1,11 @@
 """Lay out a joint's data and replicates so that ArviZ's predictive checks read them correctly.
 
-ArviZ has no notion of a missing cell: it compares NaN with the replicates, and finds a PIT of 0.
-It also tells discrete data from continuous data by the type of the whole variable.
+ArviZ has no notion of a missing cell: it compares NaN with the replicates, and finds a probability
+integral transform of 0. It also tells discrete data from continuous data by the type of the entire
+variable.
+
+The private functions here take and return a *pair*: the groups ``observed_data`` and
+``posterior_predictive``, which must keep the same layout.
 """
 
 from __future__ import annotations
@@ -98,6 +102,7 @@ def _list_cells(array: DataArray, is_known: DataArray, axis: str) -> DataArray:
 
 
 def _assign_counts(pair: list[Dataset], name: str, arrays: list[DataArray]) -> list[Dataset]:
+    """Set a variable in both groups from these two arrays, as integers if all values are integers."""
     counts = as_counts(*(array.values for array in arrays))
     return [
         group.assign({name: array.copy(data=values)})
@@ -106,6 +111,7 @@ def _assign_counts(pair: list[Dataset], name: str, arrays: list[DataArray]) -> l
 
 
 def _unused(name: str, group: Dataset) -> str:
+    """Return the name, with underscores added until no variable of the group has it."""
     while name in group.variables:
         name += "_"
     return name

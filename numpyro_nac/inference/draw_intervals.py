@@ -1,4 +1,4 @@
-"""Intervals over draws or simulated tables, which are on the first axis."""
+"""Summarise posterior draws or simulated tables, which lie on a first axis, by 95% intervals."""
 
 from typing import Literal, NamedTuple
 
@@ -10,6 +10,8 @@ LEVEL = 0.95
 
 
 class Interval(NamedTuple):
+    """The lower and the upper ends of one interval for each entry of an array."""
+
     low: np.ndarray
     high: np.ndarray
 
@@ -26,15 +28,20 @@ def quantile(values: np.ndarray, levels: ArrayLike, weights: np.ndarray | None) 
 
 
 def prediction_interval(draws: np.ndarray) -> Interval:
-    """Where one more draw may lie. It falls below the k-th of n with probability k / (n + 1)."""
+    """Return the interval in which one more draw lies with probability 95%.
+
+    A new draw falls below the k-th smallest of n with probability k / (n + 1), so with few draws
+    this is wider than ``central_interval``.
+    """
     levels = [(1 - LEVEL) / 2, (1 + LEVEL) / 2]
     return Interval(*np.quantile(draws, levels, axis=0, method="weibull"))
 
 
 def prediction_half_width(draws: np.ndarray) -> np.ndarray:
-    """How far one more draw may lie from the mean of these, if all are normal. NaN is left out.
+    """Return how far one more draw may lie from the mean of these, with probability 95%.
 
-    That distance over s sqrt(1 + 1/n) has Student's distribution, with n - 1 degrees of freedom.
+    This assumes that the draws are normal, and it ignores those that are NaN. The distance divided
+    by s sqrt(1 + 1/n) then has Student's distribution, with n - 1 degrees of freedom.
     """
     counts = np.isfinite(draws).sum(axis=0)
     factor = scipy.stats.t.ppf((1 + LEVEL) / 2, counts - 1) * np.sqrt(1 + 1 / counts)

@@ -13,21 +13,35 @@ from numpyro_nac.kernel.row_blocks import MESH_AXIS
 
 
 def shard_rows(mesh: Mesh, *, missing: Any = None, **arrays: Any) -> dict[str, jax.Array]:
-    """Split arrays by row over the mesh's ``"rows"`` axis, padded with missing rows to fit it.
+    """Split arrays by row over a mesh's ``"rows"`` axis, padded with missing rows to fit it.
 
-    Every process passes the same whole arrays and reads only its own part, so they may be memory
-    maps. Under ``jax.set_mesh(mesh)``, ``log_prob`` then computes each part where it lies.
-    Start each process with ``PYTHONHASHSEED=0``, so that all compile the same program.
+    Every process passes the same complete arrays and reads only its own part, so they may be memory
+    maps. Under ``jax.set_mesh(mesh)``, ``log_prob`` then computes each part where it lies. Start
+    each process with ``PYTHONHASHSEED=0``, so that all compile the same program. The results are
+    JAX arrays, so they are rounded to float32 unless float64 is enabled.
 
     Args:
         mesh: A mesh with an axis named ``"rows"``.
         missing: The mask of missing cells, if there are any.
         **arrays: Values, censoring masks and covariates, all with the same rows. Padding is false
-            in boolean arrays, and repeats the last row in the others. A NumPy masked array may hide
-            only cells that ``missing`` marks.
+            in boolean arrays and in those whose name ends in "censored", and repeats the last row
+            in the others. A NumPy masked array may hide only cells that ``missing`` marks.
 
     Returns:
-        The arrays by name, with a ``missing`` that covers the padding.
+        The arrays by name, and a ``missing`` that also marks the padding. Pass that to the copula,
+        or the padding will count as data.
+
+    Raises:
+        ValueError: If the mesh has no ``"rows"`` axis, the arrays' rows differ in number or in
+            order, or a masked array hides a cell that is not marked missing.
+
+    Example:
+        >>> import jax, numpy as np
+        >>> import numpyro_nac as nac
+        >>> mesh = jax.sharding.Mesh(jax.devices()[:1], ("rows",))
+        >>> data = nac.shard_rows(mesh, time=np.ones((5, 2)))
+        >>> data["time"].shape, data["missing"].shape
+        ((5, 2), (5, 1))
     """
     if MESH_AXIS not in mesh.shape:
         raise ValueError(
@@ -54,7 +68,10 @@ def shard_rows(mesh: Mesh, *, missing: Any = None, **arrays: Any) -> dict[str, j
     total = count + -count % mesh.shape[MESH_AXIS]
 
     def place(name: str, array: np.ndarray) -> jax.Array:
+        """Return one array, padded and spread over the mesh."""
+
         def read(index: Any) -> np.ndarray:
+            """Return the rows that one device holds, with any padding filled in."""
             rows = np.arange(*index[0].indices(total))
             part = array[np.minimum(rows, count - 1)]
             if array.dtype == bool or name == "missing" or name.endswith("censored"):
@@ -68,12 +85,17 @@ def shard_rows(mesh: Mesh, *, missing: Any = None, **arrays: Any) -> dict[str, j
 
 
 def _labels(table: Any) -> Labels:
+    """Return a table's labels by axis. The labels of a one-dimensional Series are its rows'."""
     labels = read_labels(table)
     return {"rows": labels.get("columns", ())} if np.ndim(table) == 1 else labels
 
 
 def _refuse_lost_mask(name: str, array: Any, missing: np.ndarray) -> None:
-    """JAX's arrays have no mask, and only the caller knows whether these are the model's cells."""
+    """Raise a ValueError if a masked array hides a cell that ``missing`` does not mark.
+
+    JAX's arrays have no mask, so the hidden values would be used. We cannot add the cells to
+    ``missing``, because only the caller knows whether this array holds the outcomes.
+    """
     if not np.ma.is_masked(array):
         return
     is_missing = missing != 0

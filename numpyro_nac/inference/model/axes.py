@@ -29,7 +29,13 @@ _RESERVED = ("chain", "draw", "sample")
 
 
 class Axis(NamedTuple):
-    """One axis of a site. ``kind`` and ``labels`` are None unless the model gives them."""
+    """One axis of a site.
+
+    Attributes:
+        name: What the axis is called.
+        kind: "node", "outcome" or "parameter", if the model says that the axis runs over those.
+        labels: The label of each position, if the axis has a kind.
+    """
 
     name: str
     kind: str | None = None
@@ -37,13 +43,20 @@ class Axis(NamedTuple):
 
 
 class Axes:
-    """Every site's variable name (``names``), its axes (``dims``) and their labels (``coords``).
+    """Works out the names and labels of the sites' axes, for ArviZ and for the tables of fits.
 
     Args:
         sites: The sites to name, from a trace of the model.
         shapes: The shape of each one's value.
-        tree, coords, dims: As given to ``to_arviz``.
+        tree: The source of the labels, or None to use the model's own tree.
+        coords: The user's labels by axis name, as given to ``to_arviz``.
+        dims: The user's axis names by site, as given to ``to_arviz``.
         run_model: Traces the model again, to see what its deterministic sites are computed from.
+
+    Attributes:
+        names: By site, a variable name that netCDF accepts.
+        dims: By site, the names of its axes.
+        coords: By axis name, its labels.
     """
 
     def __init__(
@@ -97,7 +110,12 @@ class Axes:
         shapes: Mapping[str, tuple[int, ...]],
         run_model: Callable[[], Mapping[str, Site]],
     ) -> dict[Place, Axis]:
-        """Return the labelled axes that deterministic sites follow entry by entry."""
+        """Find the unnamed axes of deterministic sites that can take the labels of another site.
+
+        An axis takes them if its entry i is computed from entry i of a labelled axis alone, as tau
+        is from theta. ``found`` has the axes that are known so far. The result maps each such
+        (site, position) to its new axis.
+        """
         labelled, unnamed = {}, []
         for name, axes in found.items():
             for position, axis in enumerate(axes):
@@ -124,12 +142,15 @@ class Axes:
         return {place: axes.popitem()[1] for place, axes in followed.items() if len(axes) == 1}
 
     def _kinds(self, size: int) -> list[str]:
+        """Return the kinds of axis, among the tree's nodes and outcomes, that have this length."""
         return [kind for kind, labels in self._labels.items() if len(labels) == size]
 
     def _plain(self, name: str, index: int) -> Axis:
+        """Return the default axis for a position in a site, which has no labels."""
         return Axis(f"{self.names[name]}_dim_{index}")
 
     def _of_plate(self, plate: str, size: int) -> Axis:
+        """Return a plate's axis, with the tree's labels if its name and its size call for them."""
         for kind in self._kinds(size):
             if _PLATE_NAMES[kind].fullmatch(plate):
                 return Axis(plate, kind, self._labels[kind])
@@ -150,6 +171,7 @@ class Axes:
         return [axes.get(i - len(shape)) or self._plain(name, i) for i in range(len(shape))]
 
     def _site_named(self, given: str) -> str:
+        """Return the site to which a key of the user's ``dims`` refers, or raise a ValueError."""
         for name, variable in self.names.items():
             if given in (name, variable):
                 return name
@@ -159,6 +181,7 @@ class Axes:
         )
 
     def _given(self, name: str, axes: Sequence[str], shape: tuple[int, ...]) -> list[Axis]:
+        """Check the axis names that the user's ``dims`` gives a site, and return those axes."""
         if isinstance(axes, str) or len(axes) != len(shape):
             raise ValueError(
                 f"dims[{name!r}] is {axes!r}, but that site has shape {shape}. Give a list with "
@@ -174,7 +197,11 @@ class Axes:
     def _claim(
         self, wanted: str, labels: Sequence[Any] | None, size: int, taken: Collection[str]
     ) -> str:
-        """Register an axis, with underscores after its name until that means nothing else."""
+        """Record an axis and its labels in ``coords``, and return the name that it gets.
+
+        That is the ``wanted`` name, with underscores added while it is reserved, is a variable's,
+        is among those ``taken``, or belongs to an axis with other labels.
+        """
         name = wanted.replace("/", ".")
         labels = self._given_coords.get(wanted, range(size) if labels is None else labels)
         while True:
@@ -191,22 +218,31 @@ class Axes:
 
 
 def _same(first: np.ndarray, second: np.ndarray) -> bool:
+    """Say whether two arrays of labels are equal."""
     return np.array_equal(first.astype(str), second.astype(str))  # as text, NaN equals NaN
 
 
 def _labels(tree: Tree) -> dict[str, Sequence[Any]]:
+    """Return a tree's labels for each kind of axis."""
     return {NODE: tree.node_names, OUTCOME: tree.columns}
 
 
 def _source(name: str, sites: Mapping[str, Site]) -> Site:
-    """The site itself; but the one that ``obs_mask`` fills in has the axes of its copula."""
+    """Return the site whose distribution describes the axes of the named one.
+
+    That is the site itself, except for the deterministic site that ``obs_mask`` fills in, which has
+    the axes of the copula that is observed.
+    """
     observed = sites.get(f"{name}_observed")
     is_filled = sites[name]["type"] == "deterministic" and observed and _own_axes(observed)
     return sites[f"{name}_observed" if is_filled else name]
 
 
 def _own_axes(site: Site) -> tuple[Tree, dict[str, Sequence[Any]]] | None:
-    """The tree of a copula or of parameters that nest, and the labels of its event's axes."""
+    """Return the tree that a site's distribution refers to, and the labels of its event's axes.
+
+    This applies to a copula and to parameters that nest. Any other site gives None.
+    """
     if joints := components_at(site):
         return joints[0].tree, {OUTCOME: joints[0].tree.columns}
     *_, fn = layers(site.get("fn"))
@@ -228,12 +264,15 @@ def _own_axes(site: Site) -> tuple[Tree, dict[str, Sequence[Any]]] | None:
 
 
 def _event_dim(site: Site) -> int:
-    """How many axes of a site's variable are its event's. A factor's variable has none."""
+    """Return how many of the last axes of a site's variable are its event's. A factor has none."""
     return 0 if site["fn"].event_shape == (0,) else site["fn"].event_dim
 
 
 def _plate_positions(site: Site, shape: tuple[int, ...]) -> dict[int, str]:
-    """The plate that each axis, counted from the end, runs over."""
+    """Map the axes of a site, counted from the end, to the names of the plates that they run over.
+
+    The result is empty unless the plates fit the shape in exactly one way.
+    """
     frames = [frame for frame in site["cond_indep_stack"] if frame.dim is not None]
     # A deterministic site does not say how many event axes it has, so try each number.
     offsets = [_event_dim(site)] if site["type"] == "sample" else range(len(shape))

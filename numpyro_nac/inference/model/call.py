@@ -1,7 +1,11 @@
-"""The arguments that a model was fitted with, so that later calls need not repeat them.
+"""How a model is called: which keywords are its own, and which arguments it was fitted with.
 
-An argument is either data, which have an entry for each row, or a setting, such as a family or a
-few knots. Settings are carried over to new rows and survive pickling. Data do neither.
+Our functions take the model's arguments beside their own. A keyword in our function's signature is
+ours, and any other goes to the model.
+
+A fit remembers its call, so that later calls need not repeat it. Each argument is either *data*,
+which have an entry for each row, or a *setting*, such as a family or a few knots. Settings are
+carried over to new rows and survive pickling. Data do neither.
 """
 
 from __future__ import annotations
@@ -72,9 +76,12 @@ class Call:
     def complete(
         self, model: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Return these arguments, with those of the fit in place of any that are left out.
+        """Return the given ``args`` and ``kwargs``, with the fit's in place of any left out.
 
         The fit's data are used only if no argument is given, so old and new rows are never mixed.
+
+        Raises:
+            TypeError: If an argument of the fit is left out and cannot be carried over.
         """
         given = arguments_by_name(model, args, kwargs)
         known = self.settings if given else {**self.settings, **self.data}
@@ -97,6 +104,7 @@ class Call:
         return (*args, *by_position), rest
 
     def __getstate__(self) -> dict[str, Any]:
+        """Return what a stored call keeps: no data, and only the settings that can be pickled."""
         settings = {name: x for name, x in self.settings.items() if _can_be_pickled(x)}
         return vars(self) | {"settings": settings, "data": {}}
 
@@ -121,7 +129,12 @@ def remember_call(
     kwargs: Mapping[str, Any],
     sites: Mapping[str, Site],
 ) -> Call:
-    """Record how the model was called when it gave these sites."""
+    """Record a model's arguments at the end of a fit, sorted into settings and data.
+
+    An argument is data if any part of it is as long as the rows. ``sites`` is a trace of the model
+    at these arguments, which tells how many rows there are. Sharded arrays are gathered, so every
+    process must make this call.
+    """
     counts = (_count_rows(site) for site in sites.values() if is_term(site))
     rows = max(counts, default=_FEWEST_ENTRIES_OF_DATA)
     trees = [joint.tree for site in sites.values() for joint in components_at(site)]
@@ -283,6 +296,7 @@ def _count_rows(site: Site) -> int:
 
 
 def _can_be_pickled(value: object) -> bool:
+    """Say whether pickle can store a value, by trying it."""
     try:
         pickle.dumps(value)
     except (pickle.PicklingError, AttributeError, TypeError):  # such as a lambda or a local class

@@ -39,6 +39,7 @@ def entrywise_pairs(
     sources = {name: jnp.asarray(sites[name]["value"]) for _, (name, _) in candidates}
 
     def results(values: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+        """Return the candidate results when the sources take these values."""
         with handlers.substitute(data=dict(values)):
             trace = run_model()
         return {name: jnp.asarray(trace[name]["value"]) for (name, _), _ in candidates}
@@ -46,6 +47,7 @@ def entrywise_pairs(
     derivative = jit_for(0, lambda point, direction: jax.jvp(results, (point,), (direction,))[1])
 
     def slopes(name: str, value: np.ndarray, direction: np.ndarray) -> Arrays:
+        """Return the results' derivatives along a direction of one source, at this value of it."""
         tangents = {other: np.zeros(x.shape, x.dtype) for other, x in sources.items()}
         tangents[name][...] = direction
         return jax.device_get(derivative({**sources, name: jnp.asarray(value)}, tangents))
@@ -80,4 +82,5 @@ def entrywise_pairs(
 
 
 def _is_float(site: Site) -> bool:
+    """Say whether a site's value is floating-point, and so can have a derivative."""
     return jnp.issubdtype(jnp.asarray(site["value"]).dtype, jnp.floating)

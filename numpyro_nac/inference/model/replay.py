@@ -1,4 +1,8 @@
-"""Running a model again on all its rows, with its latent sites held at posterior draws."""
+"""Run a model again on all of its rows, with its latent sites held at given values.
+
+``Program`` does the running. The functions after it read one site of the resulting trace: which
+copula it holds, which of its rows are masked, and how much work it takes.
+"""
 
 from __future__ import annotations
 
@@ -33,10 +37,19 @@ _DRAWS_A_CHUNK = 64  # bounds the device's memory, which holds a result for each
 
 @dataclass(frozen=True)
 class Program:
-    """A model or a guide, with its arguments and the fitted values of its ``param`` sites.
+    """A model or a guide, together with all that is needed to run it again.
 
-    With ``has_one_key``, ``numpyro.prng_key()`` gives what it gave during an MCMC: always the same.
-    With ``in_data_order``, a reversed ``scan`` takes its values as it stacks them, last one first.
+    Attributes:
+        fn: The model or the guide.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+        params: The fitted values of its ``param`` and ``mutable`` sites. A site that is not listed
+            keeps its initial value.
+        has_one_key: Whether ``numpyro.prng_key()`` always gives the same key, as it does during an
+            MCMC.
+        in_data_order: Whether the values for a site in a reversed ``scan`` are in the order in
+            which ``scan`` stacks them, which is that of the data. Otherwise they are in the order
+            in which the steps run.
     """
 
     fn: Callable[..., Any]
@@ -49,9 +62,16 @@ class Program:
     def trace(
         self, latent: Callable[[Site], jax.Array | None], key: jax.Array | int = 0
     ) -> dict[str, Site]:
-        """Run once without subsampling. ``latent`` gives a latent site's value, or None to draw."""
+        """Run the model once, with no subsampling, and return its sites by name.
+
+        Args:
+            latent: Is called with each latent site. It returns the site's value, or None to draw
+                one from the site's distribution.
+            key: The key or the seed for whatever is drawn.
+        """
 
         def value(site: Site) -> Any:
+            """Return the value to substitute at a site, or None to leave it to the model."""
             if site["type"] == "plate":
                 return _all_rows(site)
             if site["type"] in ("param", "mutable"):
@@ -71,7 +91,7 @@ class Program:
 
 
 class OneKey(Messenger):
-    """Answer ``numpyro.prng_key()`` as NumPyro's samplers do."""
+    """A handler that answers every ``numpyro.prng_key()`` with one key, as NumPyro's samplers do."""
 
     def process_message(self, msg: Site) -> None:
         if msg["type"] == "prng_key" and msg["value"] is None:
@@ -79,7 +99,7 @@ class OneKey(Messenger):
 
 
 class KeyWatch(Messenger):
-    """Notes whether the model calls ``numpyro.prng_key()``."""
+    """A handler that sets ``was_asked`` if the model calls ``numpyro.prng_key()``."""
 
     was_asked = False
 
@@ -88,33 +108,45 @@ class KeyWatch(Messenger):
 
 
 def value_shape(site: Site) -> tuple[int, ...]:
-    """The shape of a sample site's value; inside ``scan``, at one step."""
+    """Return the shape of a sample site's value. Inside ``scan``, that is its shape at one step."""
     return site["fn"].shape(site["kwargs"]["sample_shape"])
 
 
 def model_key(key: jax.Array, position: ArrayLike) -> jax.Array:
-    """The model's key at one draw. It is none of those that a guide gets by splitting ``key``."""
+    """Return the key with which to run the model at the draw that has this position.
+
+    It differs from all the keys that a guide gets by splitting ``key``, so the model's random
+    numbers are independent of the draws.
+    """
     return jax.random.fold_in(jax.random.fold_in(key, 2**31 - 1), position)
 
 
 def is_latent(site: Site) -> bool:
+    """Say whether a site is a ``numpyro.sample`` with no observed value."""
     return site["type"] == "sample" and not site["is_observed"]
 
 
 def layers(fn: dist.Distribution) -> Iterator[dist.Distribution]:
-    """A distribution, then whatever it wraps by ``expand``, ``mask`` or ``to_event``."""
+    """Yield a distribution, then each one that it wraps by ``expand``, ``mask`` or ``to_event``.
+
+    The last is the innermost distribution, which is the one that the user constructed.
+    """
     yield fn
     if isinstance(fn, dist.ExpandedDistribution | dist.MaskedDistribution | dist.Independent):
         yield from layers(fn.base_dist)
 
 
 def components_at(site: Site) -> tuple[NestedArchimedean, ...]:
-    """A site's ``NestedArchimedean``, or its ``Mixture``'s components; else nothing."""
+    """Return the copulas at a site: its ``NestedArchimedean``, or its ``Mixture``'s components.
+
+    The result is empty for any other site.
+    """
     *_, joint = layers(site.get("fn"))
     return components_of(joint) if isinstance(joint, NestedArchimedean | Mixture) else ()
 
 
 def is_joint(site: Site) -> bool:
+    """Say whether a site's distribution is a ``NestedArchimedean`` or a ``Mixture``."""
     return bool(components_at(site))
 
 
@@ -128,9 +160,11 @@ def wrapped_censoring(fn: dist.Distribution) -> list[Censoring]:
 
 
 def unmasked(fn: dist.Distribution, value: Any) -> np.ndarray:
-    """True for each member of the innermost distribution's batch that has a term in the likelihood.
+    """Return a mask of the rows that count in the likelihood when ``fn`` observes ``value``.
 
-    That batch has the axes under ``to_event`` too.
+    A row is left out if a NumPyro mask hides it, or if it is a copula's row in which every cell is
+    missing. The result runs over the innermost distribution's batch, so it includes any axes that
+    ``to_event`` has made part of the event.
     """
     *_, base = layers(fn)
     if isinstance(fn, dist.Independent):
@@ -154,7 +188,10 @@ def unmasked(fn: dist.Distribution, value: Any) -> np.ndarray:
 
 
 def count_cells(trace: Mapping[str, Site]) -> float:
-    """The work in one run of a model: its sites' numbers, and a copula's by what each one costs."""
+    """Estimate the work in one run of a model, so that ``jit_for`` can choose how to compile it.
+
+    Each number in a site's value counts as one cell, and a copula's cells count by their cost.
+    """
     total = 0.0
     for site in trace.values():
         size: float = sum(map(np.size, jax.tree.leaves(site.get("value"))))
@@ -165,14 +202,27 @@ def count_cells(trace: Mapping[str, Site]) -> float:
 
 
 def _cost_of_a_cell(joint: NestedArchimedean) -> float:
-    """Each two-sided cell doubles the work until the row is integrated, and series cost dim^2."""
+    """Return roughly how many times as much work a cell of this copula takes as a plain number.
+
+    Each two-sided cell doubles the work, until there are so many that the row is integrated
+    instead. The series of a row cost in proportion to dim^2.
+    """
     return 2.0 ** min(parts_of(joint).most_two_sided, 9) * max(1, joint.tree.dim / 16)
 
 
 def map_draws(
     fn: Callable[[Arrays, jax.Array], dict[str, jax.Array]], draws: Arrays, count: int, cells: float
 ) -> Arrays:
-    """``fn(draw, position)`` for each draw, compiled once, with one chunk at a time on device."""
+    """Evaluate a function at each posterior draw, and stack its results as NumPy arrays.
+
+    The function is compiled once. It runs on one chunk of draws at a time, to bound the memory.
+
+    Args:
+        fn: Takes one draw and its position, and returns arrays by name.
+        draws: Arrays by site, with the draws on their first axis.
+        count: The number of draws.
+        cells: The work in one call, from ``count_cells``.
+    """
     size = math.ceil(count / math.ceil(count / _DRAWS_A_CHUNK))
     run = jit_for(count * cells, lambda *chunk: jax.lax.map(lambda x: fn(*x), chunk))
     results: Arrays = {}
@@ -187,7 +237,11 @@ def map_draws(
 
 
 def _with_mask_of_data(site: Site) -> Site:
-    """Leave out what an observed masked array hides. A copula does that by itself, cell by cell."""
+    """Return the site with a NumPyro mask over the entries that an observed masked array hides.
+
+    NumPyro itself would ignore the array's mask. A copula's site keeps its masked array, because
+    the copula treats those cells as missing.
+    """
     value = site["value"]
     if site["type"] != "sample":
         return site
@@ -206,6 +260,7 @@ def _with_mask_of_data(site: Site) -> Site:
 
 
 def _own_mask(fn: dist.Distribution) -> np.ndarray:
+    """Return the mask that this one layer of a distribution applies: all true if it has none."""
     if not isinstance(fn, dist.MaskedDistribution):
         return np.ones(fn.batch_shape, bool)
     # The mask is private, so lay it over a log density of 1 and see what shows through.
@@ -216,6 +271,7 @@ def _own_mask(fn: dist.Distribution) -> np.ndarray:
 
 
 def _all_rows(plate: Site) -> jax.Array:
+    """Turn off a plate's subsampling, and return the indices of all of its rows."""
     size = plate["args"][0]
     plate["args"] = (size, None)  # or the plate warns that it got more rows than it asked for
     with jax.ensure_compile_time_eval():  # concrete, so that it can index NumPy data

@@ -1,4 +1,9 @@
-"""Which sites of a model's trace make up its likelihood."""
+"""Sort the sites of a model's trace into likelihood, prior and derived quantities.
+
+A *term* is a site that adds a log density without being a parameter: an observed site, or a
+``numpyro.factor``. A factor may belong to the likelihood or to the prior, and the functions here
+tell which from its plates and its shape.
+"""
 
 from collections.abc import Collection, Mapping
 from functools import partial
@@ -13,23 +18,30 @@ from numpyro_nac.inference.model.replay import Site, is_latent, layers, unmasked
 
 
 def observed_sites(trace: Mapping[str, Site]) -> list[str]:
-    """The sites that make up the likelihood. Factors do only where nothing else does."""
+    """Return the names of the sites that make up the likelihood.
+
+    Those are the observed sites. If there are none, they are the factors that have an axis.
+    """
     terms = {name: site for name, site in trace.items() if is_term(site)}
     observed = [name for name, site in terms.items() if not is_factor(site)]
     return observed or [name for name, site in terms.items() if row_shape(site)]
 
 
 def row_factors(trace: Mapping[str, Site], observed: Collection[str]) -> dict[str, str]:
-    """Return the factors that add to the likelihood of each row, each with its observed site.
+    """Map each factor that adds to the likelihood of each row to the observed site of those rows.
 
     A factor that is one number, or that has a term for each entry of a parameter, is part of the
-    prior. Any other factor could be either, and is an error.
+    prior, and is left out.
+
+    Raises:
+        ValueError: For any other factor, which could be either.
     """
 
     def plates(site: Site) -> set[str]:
         return {frame.name for frame in site["cond_indep_stack"]}
 
     def lines_up(factor: Site, other: Site) -> bool:
+        """Say whether a factor is in the other site's plates, or has its shape if in no plate."""
         if plates(factor):
             return plates(factor) <= plates(other)
         return row_shape(factor) in (row_shape(other), np.shape(other["value"]))
@@ -68,7 +80,11 @@ def differing_sites(first: Mapping[str, Site], second: Mapping[str, Site]) -> li
 
 
 def prior_sites(trace: Mapping[str, Site], observed: Collection[str]) -> list[str]:
-    """The latent sites that have a density, and the factors outside the data's plates."""
+    """Return the names of the sites that make up the prior, given those that are ``observed``.
+
+    They are the latent sites, and the factors outside the data's plates. A site that is masked
+    everywhere has no density, and is left out, as is one that ``obs_mask`` adds.
+    """
     plates = {frame for name in observed for frame in trace[name]["cond_indep_stack"]}
 
     def is_prior(site: Site) -> bool:
@@ -81,18 +97,22 @@ def prior_sites(trace: Mapping[str, Site], observed: Collection[str]) -> list[st
 
 
 def row_shape(site: Site) -> tuple[int, ...]:
-    """The shape of an observed site's log-likelihood."""
+    """Return the shape of an observed site's log density, which has one entry for each row."""
     shape = np.shape(site["value"])
     return np.broadcast_shapes(site["fn"].batch_shape, shape[: len(shape) - site["fn"].event_dim])
 
 
 def is_term(site: Site) -> bool:
-    """Whether it is an observed site or a factor."""
+    """Say whether a site is observed or is a factor."""
     return site["type"] == "sample" and site["is_observed"]
 
 
 def has_data(site: Site) -> np.ndarray:
-    """Over the batch of an observed site's innermost distribution: true where there is a term."""
+    """Return a mask of the rows of an observed site that count in the likelihood.
+
+    This is ``unmasked``, broadcast against the site's value. It runs over the batch of the
+    innermost distribution.
+    """
     *_, base = layers(site["fn"])
     shape = np.shape(site["value"])
     return unmasked(site["fn"], site["value"]) & np.ones(
@@ -101,22 +121,23 @@ def has_data(site: Site) -> np.ndarray:
 
 
 def is_derived(site: Site) -> bool:
-    """Whether it is a deterministic site that holds one array."""
+    """Say whether a site is deterministic and holds one array, as opposed to a dict or a list."""
     return site["type"] == "deterministic" and jax.tree_util.all_leaves([site["value"]])
 
 
 def is_imputed(site: Site) -> bool:
-    """Whether it is the latent site that ``obs_mask`` adds, to fill the cells without data."""
+    """Say whether a site is the latent one that ``obs_mask`` adds to fill the cells without data."""
     is_named = is_latent(site) and site["name"].endswith("_unobserved")
     return is_named and any(isinstance(fn, dist.MaskedDistribution) for fn in layers(site["fn"]))
 
 
 def stand_in(site: Site) -> jax.Array:
-    """Some value that a sample site may take."""
+    """Return an arbitrary value in a sample site's support, for a run in which any value will do."""
     fn = site["fn"]
     value = fn.support.feasible_like(jnp.zeros(value_shape(site)))
     return jnp.asarray(value, int if fn.support.is_discrete else float)
 
 
 def is_factor(site: Site) -> bool:
+    """Say whether a sample site was made by ``numpyro.factor``."""
     return any(isinstance(fn, dist.Unit) for fn in layers(site["fn"]))

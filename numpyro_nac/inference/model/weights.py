@@ -85,7 +85,11 @@ def with_readable_weights(
 
 
 def count_rows(trace: Mapping[str, Site]) -> float:
-    """The unmasked rows, each by its weight. Sites in the same plates share their rows."""
+    """Return a model's number of observations, as BIC needs it, or NaN if it has no rows.
+
+    Masked rows do not count, and the others count by their weights. Sites in the same plates
+    describe the same rows, so those rows count once.
+    """
     weights: dict[Hashable, np.ndarray] = {}
     for name in observed_sites(trace):
         site = trace[name]
@@ -99,7 +103,8 @@ def count_rows(trace: Mapping[str, Site]) -> float:
 def row_weights(site: Site) -> np.ndarray:
     """Return the weight of each of an observed site's rows, or 0 where the row is masked.
 
-    Rows that ``to_event`` sums are still rows. Only the scalars that it groups become one row.
+    Multivariate rows, such as a copula's, stay separate even if ``to_event`` sums them. Scalars
+    that ``to_event`` groups become one row, except that the first axis always runs over rows.
     """
     *_, base = layers(site["fn"])
     hidden = site["fn"].event_dim - base.event_dim

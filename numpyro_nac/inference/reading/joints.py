@@ -1,4 +1,8 @@
-"""A fit's observed joint distribution and its data, at each draw that ``read_fit`` finds."""
+"""A fit's observed joint distribution and its data, at each draw that ``read_fit`` finds.
+
+The plots and the checks all work through ``FittedJoint``. It hides which kind of fit they were
+given, and how the model lays out and masks its rows.
+"""
 
 from __future__ import annotations
 
@@ -33,29 +37,35 @@ from numpyro_nac.jax_utils.eager import jit_for
 
 
 class FittedJoint:
-    """A model's observed site. Arrays come back with one axis of rows, less the masked ones.
+    """The ``NestedArchimedean`` or ``Mixture`` that a fitted model observes, with its data.
+
+    The methods return tables shaped (rows, columns). Their rows are the *kept rows*: those of the
+    data, flattened onto one axis, without the masked ones.
 
     Args:
-        fit, args, kwargs: As for ``read_fit``.
+        fit: Any fit that ``read_fit`` takes.
+        args: The positional arguments that the user has given for the model.
+        kwargs: The keywords that the user has given for the model.
         site: The site's name, which is needed only if the model observes several.
         num_samples: The most draws to keep.
         rng_key: The key for whatever is random.
-        needs: "joint" if the data play no part; "tables" if new rows may stand for them, so that
-            a latent site of each row can be drawn from its prior; "patient" to keep the rows of
-            which nothing is known; and else "data".
+        needs: What the caller will use. With "joint", the data play no part. With "tables", the
+            rows may be new ones, so a latent site with a value for each row may be drawn from its
+            prior. With "data", it may not. "patient" is like "data", but it also keeps the rows in
+            which every cell is missing.
 
     Attributes:
         joint: The site's distribution at the first draw.
-        components: That, or those of a mixture.
-        tree: The first component's, for its columns.
+        components: That distribution alone, or the components of a mixture.
+        tree: The first component's tree, whose columns all the components have.
         has_one_tree: Whether all components have that tree.
-        row_shape: The data's shape, less the columns' axis.
-        positions: Where each of the rows comes from, among all the data's rows. After
-            ``repeat_rows``, a position is listed once for each copy.
+        row_shape: The data's shape without the columns' axis.
+        positions: The index of each kept row among all the data's rows. After ``repeat_rows``, an
+            index is listed once for each copy.
         weights: The rows' sampling weights after ``weight_rows``, and otherwise None.
-        censoring: Its masks and bounds, which broadcast to the data's shape.
+        censoring: The site's masks and bounds, which broadcast to the data's shape.
         num_draws: How many draws there are: 1 for a point estimate.
-        rng: For the random numbers that NumPy draws.
+        rng: The source of the random numbers that NumPy draws.
     """
 
     def __init__(
@@ -96,11 +106,12 @@ class FittedJoint:
 
     @cached_property
     def model_weights(self) -> np.ndarray | None:
-        """The weight that ``handlers.scale`` gives each unmasked row, or None if there is none."""
+        """The weight that ``handlers.scale`` gives each kept row, or None if it gives none."""
         if self._trace[self._name]["scale"] is None:
             return None
 
         def read(site: Site) -> np.ndarray:
+            """Return the kept rows' weights at one draw."""
             # The rows under to_event share one weight, and the last new axis is the columns'.
             weights = np.asarray(weight(site), float)
             weights = weights.reshape(weights.shape + (1,) * site["fn"].event_dim)
@@ -125,19 +136,27 @@ class FittedJoint:
         return other
 
     def weight_rows(self, weights: np.ndarray) -> FittedJoint:
-        """Return a view of the fit whose rows have these sampling weights, less those with 0."""
+        """Return a view of the fit whose rows have these sampling weights.
+
+        Rows with the weight 0 are dropped, and the other weights are scaled to a mean of 1.
+        """
         other, positive = self._select(self.positions[weights > 0]), weights[weights > 0]
         other.weights = positive / positive.mean() if np.ptp(positive) else None
         return other
 
     def _select(self, positions: np.ndarray) -> FittedJoint:
+        """Return a shallow copy whose kept rows are the data's rows at these positions."""
         other = copy.copy(self)
         other.positions, other._copy_numbers = positions, np.zeros_like(positions)
         vars(other).pop("latent_cells", None)  # it was cached for the old rows
         return other
 
     def around_maximum(self) -> FittedJoint | None:
-        """For a result of ``fit_mle``: its estimate, and then normal draws around that."""
+        """Return a view of a maximum-likelihood fit with draws from its sampling distribution.
+
+        The first draw is the estimate itself. The result is None for any other kind of fit. It is
+        also None, with a warning, if this fit has no distribution to draw from.
+        """
         if not isinstance(self._fit, MLEFit):
             return None
         posterior, model = self._posterior, self._posterior.model
@@ -157,40 +176,47 @@ class FittedJoint:
         return other
 
     def rows(self, cells: ArrayLike, width: int | None = None) -> np.ndarray:
-        """Anything that broadcasts to the data's shape, as (rows, dim); or as (rows, width)."""
+        """Return the kept rows of an array that broadcasts to the data's shape.
+
+        The last axis runs over the tree's columns, unless ``width`` gives it another length.
+        """
         width = self.tree.dim if width is None else width
         return np.broadcast_to(cells, (*self.row_shape, width)).reshape(-1, width)[self.positions]
 
     def as_data(self, rows: np.ndarray, filler: float) -> np.ndarray:
-        """The inverse of ``rows``, with ``filler`` in the masked rows."""
+        """Lay the kept rows out in the data's shape again, with ``filler`` in the masked rows."""
         (table,) = self.as_copies(rows, filler)
         return table
 
     def as_copies(self, rows: np.ndarray, filler: float) -> np.ndarray:
-        """Lay rows out in the data's shape, after a first axis for a repeated row's copies."""
+        """Lay the kept rows out in the data's shape, after a first axis for a row's copies.
+
+        After ``repeat_rows``, table k holds copy k of each row. ``filler`` goes in the rows that
+        are masked or have fewer copies.
+        """
         shape = self._copy_numbers.max() + 1, len(self._is_kept), rows.shape[-1]
         full = np.full(shape, filler)
         full[self._copy_numbers, self.positions] = rows
         return full.reshape(len(full), *self.row_shape, -1)
 
     def from_copies(self, tables: np.ndarray) -> np.ndarray:
-        """The inverse of ``as_copies``."""
+        """Return the kept rows from tables that are laid out as ``as_copies`` lays them out."""
         flat = tables.reshape(len(tables), len(self._is_kept), -1)
         return flat[self._copy_numbers, self.positions]
 
     def mean_over_rows(self, by_node: Array) -> Array:
-        """The weighted mean of an array with the nodes on its last axis, and rows on any others."""
+        """Return the weighted mean over the kept rows of an array with the nodes on its last axis."""
         if by_node.ndim == 1:
             return by_node
         return jnp.average(self.node_rows(by_node), axis=0, weights=self.weights)
 
     def node_rows(self, by_node: Array) -> Array:
-        """Such an array as (rows, nodes)."""
+        """Broadcast an array with the nodes on its last axis to the shape (kept rows, nodes)."""
         full = jnp.broadcast_to(by_node, (*self.row_shape, by_node.shape[-1]))
         return full.reshape(-1, by_node.shape[-1])[self.positions]
 
     def data(self) -> np.ndarray:
-        """The observed values. Those of ``latent_cells`` are the first draw's."""
+        """Return the kept rows' observed values. Those in ``latent_cells`` are the first draw's."""
         value = self.rows(self._value)
         if np.isnan(value[~self.mask("missing")]).any():
             raise ValueError(
@@ -201,7 +227,11 @@ class FittedJoint:
 
     @cached_property
     def latent_cells(self) -> np.ndarray:
-        """Those whose value changes from draw to draw, as a latent time does."""
+        """A mask of the cells whose value changes from draw to draw, as a latent time does.
+
+        Raises:
+            ValueError: If the masks or the bounds of the censoring change too.
+        """
         moves = self.rows(False)
         for trace in latents.later_traces(self._posterior):
             joint, value = joint_and_value(trace[self._name])
@@ -220,14 +250,18 @@ class FittedJoint:
 
     @property
     def has_row_latents(self) -> bool:
-        """Whether the draws have something of their own for each row."""
+        """Whether the model has latent cells, or a latent site with a value for each row."""
         return bool(self.latent_cells.any()) or latents.has_row_latents(self._trace, self._name)
 
     def mask(self, name: str) -> np.ndarray:
+        """Return one of the censoring masks, such as "right_censored", for the kept rows."""
         return self.rows(self.censoring.mask(name))
 
     def tables(self, count: int, margins_only: bool = False) -> Iterator[np.ndarray]:
-        """Complete rows like the data's, from each draw in turn."""
+        """Simulate ``count`` uncensored tables with the data's covariates, from each draw in turn.
+
+        With ``margins_only``, the columns are independent and any ``entry`` is ignored.
+        """
 
         def simulate(joint: JointDistribution, _: Array, key: Array) -> Array:
             key = jax.random.fold_in(key, 1)  # not the key that filled the data in
@@ -238,7 +272,10 @@ class FittedJoint:
     def draw_rows(
         self, function: Callable[[JointDistribution, Array, Array], Array], count: int
     ) -> Iterator[np.ndarray]:
-        """Like ``each``, for a random table. Each copy of a repeated row gets its own draw."""
+        """Yield the kept rows of the random table that ``function`` gives at each draw.
+
+        The arguments are as for ``each``. Every copy of a repeated row gets its own random numbers.
+        """
         if not self._copy_numbers.any():
             return map(self.rows, self.each(function, count))
         num_copies = int(self._copy_numbers.max()) + 1
@@ -251,17 +288,26 @@ class FittedJoint:
         passes: float = math.inf,
         num_copies: int | None = None,
     ) -> Iterator[np.ndarray]:
-        """``function(joint, value, key)`` at each draw, going round again until ``count``.
+        """Compile a function of the joint distribution, and yield its result at each draw.
 
-        Fewer than all are spread over the chains. ``passes`` is how many likelihoods of the data
-        one call is worth, if that is known. With ``num_copies``, each result has a first axis of
-        that many calls, whose random numbers are independent.
+        Args:
+            function: Is called with the joint at one draw, the observed values and a key.
+            count: How many results to yield; by default one for each draw. Fewer are spread evenly
+                over the chains, and more go through the draws again with new keys.
+            passes: How many evaluations of the likelihood one call costs, if that is known. It
+                decides whether optimising the compiled program is worth the time.
+            num_copies: If given, each result has a first axis of this many calls, whose random
+                numbers are independent.
+
+        Raises:
+            ValueError: If the generators at some draw do not make a copula.
         """
         count = self.num_draws if count is None else count
         sites = self._trace.items()
         inputs = {name for name, site in sites if is_latent(site) or site["type"] == "param"}
 
         def call(draw: Arrays, index: ArrayLike) -> tuple[Array, Array]:
+            """Return whether one draw gives a copula, and the function's result at that draw."""
             key = self._posterior.key_at(self._key, index)
             joint, value = joint_and_value(self._posterior.trace(draw, key)[self._name])
             if not self._is_kept.all():  # a masked row may hold anything, such as NaN
@@ -273,6 +319,7 @@ class FittedJoint:
 
         @partial(jit_for, count * passes * self._cells)
         def run(draw: Arrays, index: int) -> tuple[Array, Array]:
+            """Make one call, or one for each copy."""
             if num_copies is None:
                 return call(draw, index)
             indices = index * num_copies + jnp.arange(num_copies)
@@ -293,7 +340,7 @@ class FittedJoint:
 
 
 def generators_by_row(joint: NestedArchimedean) -> NodeGenerators:
-    """The generators, so that they broadcast over the rows even if ``scan`` stacked them."""
+    """Return a copula's generators in a shape that broadcasts over its rows, even after ``scan``."""
     generators = parts_of(joint).generators
     groups = (
         g.map_parameters(lambda x, dim: copies.by_row(joint, x, dim + 1)) for g in generators.groups
@@ -302,6 +349,7 @@ def generators_by_row(joint: NestedArchimedean) -> NodeGenerators:
 
 
 def refuse_nan(values: np.ndarray, what: str) -> np.ndarray:
+    """Return the values, or raise a FloatingPointError about ``what`` they are if any is NaN."""
     if np.isnan(values).any():
         raise FloatingPointError(
             f"{what} could not be computed at one of the fit's draws: a row is impossible under "
@@ -311,9 +359,11 @@ def refuse_nan(values: np.ndarray, what: str) -> np.ndarray:
 
 
 def joint_and_value(site: Site) -> tuple[JointDistribution, Array]:
+    """Return the copula at a site, without NumPyro's wrappers, and its value as a plain array."""
     *_, joint = layers(site["fn"])
     return read_value(joint, site["value"])
 
 
 def _censoring(joint: JointDistribution) -> Censoring:
+    """Return a joint's masks and bounds, in shapes that broadcast over its rows."""
     return jax.tree.map(partial(copies.by_row, joint), parts_of(components_of(joint)[0]).censoring)

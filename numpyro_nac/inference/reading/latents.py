@@ -1,4 +1,9 @@
-"""Latent sites for which a fit has no draws that suit these rows, and data that are latent."""
+"""Match a fit's draws of its latent sites to the rows that the model is now given.
+
+The rows may be new ones. A latent site with a value for each row then has no draws, or draws that
+belong to other rows. This module finds out whether such a site matters to the joint distribution,
+and whether it may be drawn from its prior. It also recognises data that are themselves latent.
+"""
 
 from __future__ import annotations
 
@@ -24,10 +29,20 @@ Trace = Mapping[str, Site]
 def settle(
     posterior: FitDraws, site: str | None, *, needs_value: bool, can_redraw: bool
 ) -> tuple[FitDraws, Trace, str]:
-    """The posterior made ready for these rows, its first trace, and the name of the joint's site.
+    """Find a fit's joint site, and decide what to do about each latent site without usable draws.
 
-    A site without suitable draws is harmless if the joint does not depend on it, as with latent
-    times. If it has none at all and is in the rows' plate, it may be drawn from its prior.
+    Such a site is harmless if the joint does not depend on it, as with latent times. If it has no
+    draws at all and is in the rows' plate, it may be drawn from its prior. Anything else is an
+    error. This is also where a fit that does not record its call has its arguments checked.
+
+    Args:
+        posterior: The draws, and the model with the present arguments.
+        site: The name that the user gave for the joint's site, if any.
+        needs_value: Whether the caller uses the observed values as well as the distribution.
+        can_redraw: Whether the caller allows draws from a prior.
+
+    Returns:
+        The draws with those decisions recorded, the trace at the first draw, and the site's name.
     """
     trace, faults = posterior.survey()
     name = _find_site(trace, site, faults, needs_value)
@@ -62,7 +77,7 @@ def settle(
 
 
 def has_row_latents(trace: Trace, name: str) -> bool:
-    """Whether some latent site has a value for each of a site's rows."""
+    """Say whether some latent site has a value for each row of the named site."""
     rows = np.shape(trace[name]["value"])[:-1]
     return any(
         _shares_a_plate(site, trace[name])
@@ -73,7 +88,11 @@ def has_row_latents(trace: Trace, name: str) -> bool:
 
 
 def refuse_other_rows(trace: Trace) -> None:
-    """Latent times that were drawn for other rows may have the right shape, but not the bounds."""
+    """Raise a ValueError if the draw of some latent site lies outside that site's support.
+
+    Latent times that were drawn for other rows may have the right shape, and only the bounds show
+    that they do not belong to these rows.
+    """
     for name, site in trace.items():
         is_plain = is_latent(site) and not (scan_step(site) or is_joint(site))
         if is_plain and not np.all(site["fn"].support(site["value"])):
@@ -84,25 +103,31 @@ def refuse_other_rows(trace: Trace) -> None:
 
 
 def later_traces(posterior: FitDraws) -> list[Trace]:
-    """The middle draw's and the last's, under the first's random numbers."""
+    """Return the model's traces at the middle draw and at the last, to compare with the first's.
+
+    All use the same random numbers, so whatever differs between them comes from the draws.
+    """
     positions = {len(posterior) // 2, len(posterior) - 1} - {0}
     return [posterior.trace(posterior.draw(position)) for position in positions]
 
 
 def differs(first: Any, second: Any) -> np.ndarray:
+    """Return a mask of the entries in which two arrays differ, where NaN equals NaN."""
     first, second = np.asarray(first, float), np.asarray(second, float)
     return (first != second) & ~(np.isnan(first) & np.isnan(second))
 
 
 def _reaches(posterior: FitDraws, names: list[str], argument: str, default: Any) -> bool:
-    """Say whether one of the model's arguments may affect these sites, at a given draw.
+    """Say whether one of the model's arguments may affect the named sites, at the first draw.
 
-    It is possible to rule that out only for a plain number, such as a weight or a prior's scale.
+    That can be ruled out only if the argument's ``default`` is a float, such as a weight or a
+    prior's scale, which JAX can follow through the model.
     """
     if not isinstance(default, float):
         return True
 
     def parts(value: jax.Array) -> list[jax.Array]:
+        """Return the arrays of the named sites when the argument has this value."""
         model = replace(posterior.model, kwargs={**posterior.model.kwargs, argument: value})
         sites = replace(posterior, model=model).trace(posterior.draw(0))
         leaves = jax.tree.leaves([(sites[name]["fn"], sites[name]["value"]) for name in names])
@@ -117,10 +142,15 @@ def _reaches(posterior: FitDraws, names: list[str], argument: str, default: Any)
 def _sources(
     posterior: FitDraws, trace: Trace, name: str, lacking: list[str], needs_value: bool
 ) -> dict[str, set[str]]:
-    """For the joint's site and each lacking one, the lacking sites that it is computed from."""
+    """Find which of the ``lacking`` sites, which have no usable draws, each site depends on.
+
+    The result has an entry for each lacking site and for the joint's site, ``name``. With
+    ``needs_value``, the joint's observed values count as part of it.
+    """
     ready = replace(posterior, unused=frozenset([name] if is_latent(trace[name]) else []))
 
     def leaves(**values: Any) -> dict[str, list[jax.Array]]:
+        """Return each site's arrays when the lacking sites have these values."""
         sites = ready.trace(posterior.draw(0) | {lacking[int(i)]: x for i, x in values.items()})
         *_, joint = layers(sites[name]["fn"])
         parts: dict[str, Any] = {other: sites[other]["fn"] for other in lacking}
@@ -136,11 +166,20 @@ def _sources(
 
 
 def _shares_a_plate(first: Site, second: Site) -> bool:
+    """Say whether two sites lie inside a common plate."""
     ours, theirs = ({frame.name for frame in site["cond_indep_stack"]} for site in (first, second))
     return bool(ours & theirs)
 
 
 def _find_site(trace: Trace, name: str | None, faults: Mapping[str, str], needs_value: bool) -> str:
+    """Return the name of the copula's site that the caller should use, or raise a ValueError.
+
+    Args:
+        trace: The model's sites.
+        name: The user's choice, or None if the model should have only one such site.
+        faults: An error message for each unobserved site that has no usable draws.
+        needs_value: Whether the site must be observed.
+    """
     joints = [site for site in trace.values() if is_joint(site) and not is_imputed(site)]
     blank = [site["name"] for site in joints if site["name"] in faults]
     found = [

@@ -1,4 +1,7 @@
-"""Draws from ArviZ data: an ``InferenceData`` or a ``DataTree``, such as netCDF gives back."""
+"""Read draws back from ArviZ data, and record in such data how the model was called.
+
+The data are an ``InferenceData`` of ArviZ 0.x or a ``DataTree`` of 1.x, perhaps loaded from netCDF.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +19,17 @@ _ARGUMENTS = "model_arguments"  # an attribute of the posterior group
 
 
 class Stored(NamedTuple):
-    """Arrays by their variables' names, which are the sites' as ``variable_names`` has them."""
+    """What ArviZ data hold, as arrays under the names that ``variable_names`` gives the sites.
+
+    Attributes:
+        draws: The posterior's variables on one leading axis, chain after chain.
+        shape: The number of chains, and the number of draws in each.
+        stats: The sampler's statistics, in that shape.
+        constants: The values of the model's ``param`` sites.
+        labels: The labels of each of the posterior's axes.
+    """
 
     draws: Arrays
-    """On one leading axis, chain after chain."""
     shape: tuple[int, int]
     stats: Arrays
     constants: Arrays
@@ -27,11 +37,12 @@ class Stored(NamedTuple):
 
 
 def is_arviz(data: object) -> bool:
+    """Say whether an object is ArviZ's container or an xarray dataset, without importing either."""
     return isinstance(data, Mapping) and (hasattr(data, "groups") or hasattr(data, "data_vars"))
 
 
 def read_stored(data: Any) -> Stored:
-    """From the whole container, from its posterior alone, or from ``arviz.extract``."""
+    """Read ArviZ's container, its posterior group alone, or the result of ``arviz.extract``."""
     posterior = getattr(data, "posterior", data)
     sizes = getattr(posterior, "sizes", {})
     leading = [axis for axis in ("chain", "draw", "sample") if axis in sizes]
@@ -41,8 +52,9 @@ def read_stored(data: Any) -> Stored:
     shape = chains, int(np.prod([sizes[axis] for axis in leading])) // chains
 
     def by_draw(group: Any) -> Arrays:
-        whole = {n: x for n, x in group.data_vars.items() if set(leading) <= set(x.dims)}
-        return {name: x.transpose(*leading, ...).values for name, x in whole.items()}
+        """Return a group's variables that vary by draw, with the draws' axes first."""
+        varying = {n: x for n, x in group.data_vars.items() if set(leading) <= set(x.dims)}
+        return {name: x.transpose(*leading, ...).values for name, x in varying.items()}
 
     draws = {
         name: x.reshape(shape[0] * shape[1], *x.shape[len(leading) :])
@@ -60,10 +72,11 @@ def read_stored(data: Any) -> Stored:
 
 
 def call_attributes(model: Program, data: Collection[np.ndarray]) -> dict[str, str]:
-    """Describe the model's optional arguments, in a form that netCDF can store.
+    """Describe the model's optional arguments, as attributes that netCDF can store.
 
-    Numbers, strings and None are stored whole, and other arguments by name. An argument that is one
-    of the observed arrays in ``data``, and None by default, is not listed: new rows may lack it.
+    Numbers, strings and None are stored with their values, and other arguments only by name. An
+    argument that is one of the observed arrays in ``data``, and None by default, is not listed,
+    because new rows may lack it.
     """
     parameters = signature_of(model.fn).parameters
     names, settings = [], {}
@@ -84,7 +97,10 @@ def call_attributes(model: Program, data: Collection[np.ndarray]) -> dict[str, s
 
 
 def stored_call(model: Callable[..., Any], data: Any) -> Call | None:
-    """Return the stored arguments that this model takes, or None if the data describe none."""
+    """Return the call that ``call_attributes`` recorded in ArviZ data, or None if there is none.
+
+    Arguments that this model does not take are left out.
+    """
     text = getattr(getattr(data, "posterior", data), "attrs", {}).get(_ARGUMENTS)
     if text is None:
         return None
@@ -95,7 +111,10 @@ def stored_call(model: Callable[..., Any], data: Any) -> Call | None:
 
 
 def variable_names(sites: Collection[str]) -> dict[str, str]:
-    """Names that netCDF and xarray accept."""
+    """Map each site's name to a distinct variable name that netCDF and xarray accept.
+
+    A slash becomes a dot, and a name that is taken gains underscores.
+    """
     names: dict[str, str] = {}
     for site in sites:
         name = site.replace("/", ".")

@@ -31,6 +31,7 @@ def refuse_unreadable(fit: object, posterior: FitDraws) -> None:
 
 
 def _refuse_reversed_scans(trace: Mapping[str, Site]) -> None:
+    """Raise a ValueError for a latent site in a reversed ``scan``, whose draws' order is unknown."""
     for name, site in trace.items():
         if is_latent(site) and (step := scan_step(site)) and step.is_reversed:
             raise ValueError(
@@ -41,7 +42,11 @@ def _refuse_reversed_scans(trace: Mapping[str, Site]) -> None:
 
 
 def _refuse_random_params(posterior: FitDraws, trace: Mapping[str, Site]) -> None:
-    """A sampler holds a ``param`` at its initial value, and does not store that value."""
+    """Raise a ValueError if the model uses a ``param`` that starts at random and was not stored.
+
+    A sampler holds a ``param`` at its initial value, and does not record that value. Running the
+    model again would give it another one.
+    """
     draw = posterior.draw(0)
     unknown = [
         name
@@ -69,9 +74,11 @@ def _refuse_random_params(posterior: FitDraws, trace: Mapping[str, Site]) -> Non
 
 
 def _refuse_stale_bounds(mcmc: MCMC, posterior: FitDraws, trace: Mapping[str, Site]) -> None:
-    """NumPyro maps each draw onto the support it found at the start, unless it sees that move.
+    """Raise a ValueError if an MCMC stored a site's draws under bounds that were out of date.
 
-    It sees only the simplest bounds move, and never those of a joint distribution's margins.
+    NumPyro maps each unconstrained draw onto the support that it found at the start, unless it
+    notices that the support moves. It notices only the simplest bounds, and never those of a joint
+    distribution's margins. We map the last draw again, and compare.
     """
     if (state := last_state(mcmc)) is None:
         return
@@ -95,4 +102,5 @@ def _refuse_stale_bounds(mcmc: MCMC, posterior: FitDraws, trace: Mapping[str, Si
 
 
 def _are_equal(first: Any, second: Any) -> bool:
+    """Say whether two pytrees of the same structure hold the same arrays."""
     return all(map(np.array_equal, jax.tree.leaves(first), jax.tree.leaves(second)))

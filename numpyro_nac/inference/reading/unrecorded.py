@@ -120,6 +120,7 @@ def _defaults_in_use(model: Program) -> dict[str, Any]:
 
 
 def _latent_sites(fit: object) -> list[str]:
+    """Return the names of the latent sites that an MCMC or an SVI was fitted with, if known."""
     if isinstance(fit, MCMC):
         return list(getattr(fit.last_state, "z", ()))
     return [name for name, site in _first_trace(fit).items() if is_latent(site)]
@@ -139,7 +140,11 @@ def _agrees_with_sampler(
     scored: Collection[str],
     log_likelihood: float,
 ) -> bool | None:
-    """Say whether the model gives the sampler's last energy, or None if that cannot be told."""
+    """Say whether the model gives the sampler's last energy, or None if that cannot be told.
+
+    The sites in ``scored`` are not evaluated again, since ``log_likelihood`` is already their total
+    at that draw.
+    """
     if (state := last_state(mcmc)) is None:
         return None
     free, drawn, expected = state
@@ -164,6 +169,7 @@ def _agrees_with_guide(svi: SVI, model: Program) -> bool | None:
         return None
 
     def as_at_first(site: Site) -> Any:
+        """Return the value that a parameter or a plate had in the guide's first trace."""
         if site["name"] not in first or site["type"] == "deterministic" or is_term(site):
             return None
         value = first[site["name"]]["value"]
@@ -194,10 +200,12 @@ def _agrees_with_guide(svi: SVI, model: Program) -> bool | None:
 
 
 def _is_close(found: Any, expected: Any) -> bool:
-    # Half the digits, since another program may sum the same terms in another order.
+    """Say whether two log densities agree to half the digits of the expected one's type."""
+    # No closer, since another program may sum the same terms in another order.
     tolerance = np.sqrt(np.finfo(expected.dtype).eps)
     return bool(np.isclose(found, expected, rtol=tolerance, atol=tolerance))
 
 
 def _listed(names: Collection[str]) -> str:
+    """Return names in quotes, separated by commas, for a message."""
     return ", ".join(map(repr, names))
