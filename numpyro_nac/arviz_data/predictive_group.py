@@ -201,7 +201,7 @@ class _Coarsening:
             )
 
     def __call__(self, table: Table) -> Table:
-        """Return the table with each event in a coarse column moved to its interval's recorded end."""
+        """Return the table with each coarse event moved to the recorded end of its interval."""
         value, lower = table.value.copy(), self._follow_up.lower_ends(table)
         if lower is not None:  # an event before the first visit may be left-censored at it
             value = np.where(np.isnan(lower) | ((lower == 0) & self._has_left), value, lower)

@@ -102,7 +102,7 @@ def _list_cells(array: DataArray, is_known: DataArray, axis: str) -> DataArray:
 
 
 def _assign_counts(pair: list[Dataset], name: str, arrays: list[DataArray]) -> list[Dataset]:
-    """Set a variable in both groups from these two arrays, as integers if all values are integers."""
+    """Set a variable in both groups from these arrays, with an integer type if they allow it."""
     counts = as_counts(*(array.values for array in arrays))
     return [
         group.assign({name: array.copy(data=values)})

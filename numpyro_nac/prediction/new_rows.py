@@ -26,7 +26,7 @@ from numpyro_nac.inference.reading.joints import (
     joint_and_value,
     refuse_nan,
 )
-from numpyro_nac.inference.reading.latents import settle
+from numpyro_nac.inference.reading.latents import resolve_latents
 from numpyro_nac.inference.reading.reader import Fit, FitDraws, read_fit
 from numpyro_nac.jax_utils.eager import jit_for
 from numpyro_nac.margins.classes import is_numpyros, parts
@@ -67,7 +67,7 @@ def posterior_joint(
         posterior = _around_estimates(fit, posterior, num_samples, key)
     elif num_samples is not None:
         posterior = posterior.thinned(num_samples)
-    posterior, trace, name = settle(posterior, site, needs_value=False, can_redraw=True)
+    posterior, trace, name = resolve_latents(posterior, site, needs_value=False, can_redraw=True)
     first, value = joint_and_value(trace[name])
     _refuse_margins_that_cannot_be_stacked(first)
     outer = trace[name]["fn"].shape()[:-1]  # a plate may have expanded it

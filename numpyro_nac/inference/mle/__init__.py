@@ -1,4 +1,10 @@
-"""Maximum likelihood for an ordinary NumPyro model."""
+"""Maximum likelihood for an ordinary NumPyro model.
+
+``likelihood.py`` turns the model into a function of one unconstrained vector, and ``search.py``
+maximises that. ``errors.py`` and ``uncertainty.py`` turn the curvature at the maximum into standard
+errors and covariances. Where a normal approximation is poor, ``corrections.py`` replaces it by the
+profile likelihood. ``result.py`` is what the user sees.
+"""
 
 from __future__ import annotations
 
@@ -45,12 +51,13 @@ def fit_mle(
 
     Every latent site and ``param`` is a parameter. A prior gives its support and a starting value;
     neither its density nor a Jacobian enters. The likelihood is that of the observed sites and the
-    factors, with their masks and scales, on all rows even if a plate subsamples. There is a
-    warning if no maximum is reached, if it is on a boundary, or if the Hessian is singular.
+    factors, with their masks and scales, on all rows even if a plate subsamples. There is a warning
+    if no maximum is reached, if it is on a boundary, or if the Hessian is singular. The fit
+    computes in float64, whether or not the program has enabled that.
 
     Weights go in ``handlers.scale``. Fractional ones are read as sampling weights, and the standard
-    errors are then the sandwich's. Whole ones are read as counts of repeated rows, unless you ask
-    for ``fit.table(weights="sampling")``.
+    errors are then the sandwich's. Whole numbers are read as counts of repeated rows, unless you
+    ask for ``fit.table(weights="sampling")``.
 
     Args:
         model: The model, as it would be given to NUTS.
@@ -59,13 +66,27 @@ def fit_mle(
         max_steps: The most BFGS iterations.
         **kwargs: Its keyword arguments.
 
-    >>> import numpyro, numpyro.distributions as dist
-    >>> def model(time):
-    ...     rate = numpyro.sample("rate", dist.LogNormal(5, 0.1))
-    ...     numpyro.sample("time", dist.Exponential(rate), obs=time)
-    >>> fit = fit_mle(model, np.array([1.0, 2.0, 2.0, 3.0]))
-    >>> print(f"{fit.params['rate']:.4f} {fit.std_errors['rate']:.4f}", fit.converged)
-    0.5000 0.2500 True
+    Returns:
+        The fit, with the estimates in ``params`` and their ``std_errors``. Print it for a summary,
+        or call its ``table``, ``covariance`` or ``profile``. The plots and ``posterior_joint`` take
+        it without the model's arguments.
+
+    Raises:
+        ValueError: If the likelihood is not finite at any start that was tried, in which case the
+            message names the cell or the parameter at fault. Also if the model observes nothing,
+            has a discrete latent site, or cannot take the ``init_values``.
+        TypeError: If you pass ``init_values`` or ``max_steps`` and the model has an argument of
+            that name.
+
+    Example:
+        >>> import numpy as np, numpyro, numpyro.distributions as dist
+        >>> import numpyro_nac as nac
+        >>> def model(time):
+        ...     rate = numpyro.sample("rate", dist.LogNormal())
+        ...     numpyro.sample("time", dist.Exponential(rate), obs=time)
+        >>> fit = nac.fit_mle(model, np.array([1.0, 2.0, 2.0, 3.0]))
+        >>> print(f"{fit.params['rate']:.4f} {fit.std_errors['rate']:.4f}", fit.converged)
+        0.5000 0.2500 True
     """
     if not callable(model):
         raise TypeError(f"model is {model!r:.80}. Pass the model's function, then its arguments.")

@@ -18,6 +18,10 @@ class StoredProgram:
 
     A loaded program takes hundreds of the process's memory maps. A simulation study that kept a few
     hundred fits with their programs loaded would run out of those, and crash.
+
+    Args:
+        program: The compiled program.
+        *example: Inputs with which to check that the stored copy runs.
     """
 
     def __init__(self, program: jax.stages.Compiled, *example: np.ndarray) -> None:
@@ -33,6 +37,7 @@ class StoredProgram:
         self.unload()
 
     def __call__(self, *args: np.ndarray) -> Any:
+        """Run the program in float64, loading it first if need be."""
         if self._loaded is None:
             content, in_tree, out_tree = self._stored
             self._loaded = serialize_executable.deserialize_and_load(
@@ -42,6 +47,7 @@ class StoredProgram:
             return self._loaded(*args)
 
     def unload(self) -> None:
+        """Release the loaded program, unless it could not be stored."""
         if self._stored:
             self._loaded = None
 
@@ -50,14 +56,16 @@ class StoredProgram:
 class CompiledLikelihood:
     """The programs that the search compiled, without the Python model that they came from.
 
-    They have their own copy of the data, so the user may change or free the model's arguments.
+    They have their own copy of the data, so the user may change or free the model's arguments. The
+    methods take the unconstrained vector of the parameters.
 
     Attributes:
-        loss_program: Gives minus the log-likelihood and its gradient, from all the free numbers.
+        loss_program: Gives minus the log-likelihood and its gradient.
         loss_takes_step: Whether that is the Hessian's program, which gives those as its first
             result and also takes a step.
         values_program: Gives the sites' values and their derivatives along a step.
-        is_used: Which of the programs' free numbers are parameters.
+        is_used: Which entries of the programs' input are parameters. The others are the values that
+            ``obs_mask`` adds.
     """
 
     loss_program: StoredProgram
@@ -90,13 +98,14 @@ class CompiledLikelihood:
         return values, slopes
 
     def _padded(self, x: np.ndarray) -> np.ndarray:
+        """Return the programs' input for a vector of parameters, with 0 in the unused entries."""
         full = np.zeros(len(self.is_used))
         full[self.is_used] = x
         return full
 
 
 def finite_or_inf(loss: float, gradient: np.ndarray) -> tuple[float, np.ndarray]:
-    """Replace a loss or a gradient that could not be computed by a point that searches reject."""
+    """Return a loss and its gradient; or inf and zeros, which a search rejects, if not finite."""
     if math.isfinite(loss) and np.isfinite(gradient).all():
         return loss, gradient
     return math.inf, np.zeros_like(gradient)

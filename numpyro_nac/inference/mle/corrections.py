@@ -1,12 +1,16 @@
-"""What replaces the normal approximation where the likelihood shows that it is poor.
+"""Replace the normal approximation by the profile likelihood where the approximation is poor.
 
 Beside a boundary, the logarithm of a parameter has a huge standard error, and its normal
-distribution reaches values that the data rule out. A free number is called skewed here if it lies
-on a boundary, or if its profile likelihood disagrees with its Wald interval. The entries that
-follow a skewed number get profile-likelihood limits, and draws follow that number's profile.
+distribution reaches values that the data rule out. We call an unconstrained coordinate *skewed* if
+it lies on a boundary, or if its profile likelihood disagrees with its Wald interval. The table's
+entries that move with a skewed coordinate get profile-likelihood limits, and draws follow that
+coordinate's profile.
 
-The likelihood may also be high only along a bent ridge, as when an uncentred covariate's effect
-is divided by a shape. Each parameter is then nearly normal, but a function of several is not.
+The likelihood may also be high only along a bent ridge, as when an uncentred covariate's effect is
+divided by a shape. Each parameter is then nearly normal, but a function of several is not.
+
+A *score* here is a standard normal quantile, such as 1.96, and not a gradient. The signed root of a
+likelihood-ratio statistic is on the same scale.
 """
 
 from __future__ import annotations
@@ -34,8 +38,8 @@ USUAL_SCORE = normal_score(0.95)
 _SCORES = [normal_score(level) for level in (0.25, 0.5, 0.8, 0.9, 0.95, 0.99, 0.999, HIGHEST_LEVEL)]
 # The signed root of the likelihood ratio may be this far from 1.96 at a limit of Wald's interval.
 _MOST_SCORE_ERROR = 0.55
-# An entry follows a free number if it moves by this many of its own standard errors within that
-# number's interval. A boundary could then shift the entry's limits by a tenth of a standard error.
+# An entry moves with a coordinate if it changes by this many of its own standard errors within that
+# coordinate's interval. A boundary could then shift its limits by a tenth of a standard error.
 _LEAST_MOVE = 0.6
 # If a straight line has a higher score than this at both of Wald's limits, it has left a bent
 # ridge, and normal draws would give a prediction about twice the band that it should have.
@@ -43,26 +47,30 @@ _MOST_BEND = 3.0
 
 
 class Departures(NamedTuple):
-    """How a likelihood departs from a normal one."""
+    """How a likelihood departs from its normal approximation.
+
+    Attributes:
+        paths: The profile of each skewed coordinate, by its index.
+        has_bent_ridge: Whether the likelihood's ridge bends in a way that draws cannot follow.
+        bend: The correction with which draws follow the ridge, if they need one.
+    """
 
     paths: dict[int, Path]
-    """The profile of each skewed free number, by its index."""
     has_bent_ridge: bool
-    """Whether the likelihood's ridge bends in a way that draws cannot follow."""
     bend: Bend | None = None
-    """The correction with which draws follow the ridge, if they need one."""
 
 
 class Profiles:
     """A fit's profile likelihoods, which are computed when they are first needed.
 
-    A pickle holds the results for every variance, but not the likelihood, which has the data.
+    A pickle holds the results for every covariance, but not the likelihood, which has the data.
 
     Args:
         likelihood: The model's compiled likelihood.
         maximum: Where the search ended.
         names: The sites in the table.
-        variances: Each covariance that a table may ask for. Methods take an index into these.
+        variances: Each covariance that a table may ask for. A method's ``variance`` is an index
+            into these.
         drawn_limit: Gives, for a normal score and such an index, the deterministic entries' limits
             under normal draws. It is None if the table has no such entries.
     """
@@ -90,9 +98,10 @@ class Profiles:
         return self._departures[variance]
 
     def limits(self, score: float, variance: int) -> dict[int, np.ndarray]:
-        """Return the two limits of each line of the table whose normal limits are in doubt.
+        """Return the profile's limits for each line of the table whose normal ones may be poor.
 
-        They are NaN beyond ``HIGHEST_LEVEL``, and where the optimiser failed.
+        The result maps a line's index to its lower and upper limit at this score. They are NaN
+        beyond ``HIGHEST_LEVEL``, and where the optimiser failed.
         """
         if variance not in self._limits:
             found, profiler = self.departures(variance), self._profilers[variance]
@@ -120,6 +129,7 @@ class Profiles:
             return profiler.limits(line, scores)[:, -1]
 
     def __getstate__(self) -> dict[str, object]:
+        """Compute all that a table needs, and return it without the likelihood and its data."""
         for variance in range(len(self._profilers)):
             self.limits(USUAL_SCORE, variance)
         return vars(self) | {"_profilers": [], "_drawn_limit": None}
@@ -129,6 +139,10 @@ class Profiles:
 
 
 def _find_departures(profiler: Profiler) -> Departures:
+    """Test a fit's normal approximation: find its skewed coordinates, and any bend in its ridge.
+
+    Each coordinate is first screened along a straight line, and is profiled only if it fails that.
+    """
     maximum = profiler.maximum
     paths = {index: profiler.path(index, _SCORES) for index in maximum.at_edge}
     # A straight line costs two evaluations of the likelihood, and a path about a hundred.
@@ -151,9 +165,10 @@ def _find_departures(profiler: Profiler) -> Departures:
 
 
 def _straight_scores(profiler: Profiler, index: int, held: list[int]) -> np.ndarray:
-    """Return the root of the likelihood ratio at a free number's two Wald limits.
+    """Return the root of the likelihood-ratio statistic at one coordinate's two 95% Wald limits.
 
-    The other numbers move along the straight line that the Hessian predicts, unless ``held``.
+    Both would be 1.96 if the likelihood were normal. The other coordinates move along the straight
+    line that the Hessian predicts, except those that are ``held``.
     """
     maximum, slopes = profiler.maximum, profiler.maximum.curved[:, index]
     inflation = (profiler.errors[index] / np.linalg.norm(slopes)) ** 2
@@ -165,14 +180,17 @@ def _straight_scores(profiler: Profiler, index: int, held: list[int]) -> np.ndar
 
 
 def _disagree(scores: np.ndarray) -> bool:
+    """Say whether roots of the likelihood ratio at Wald's 95% limits are too far from 1.96."""
     return not (np.abs(scores - USUAL_SCORE) <= _MOST_SCORE_ERROR).all()
 
 
 def _limits(profiler: Profiler, departures: Departures, drawn: np.ndarray) -> dict[int, np.ndarray]:
-    """Profile each entry that follows a skewed number, or that normal draws misrepresent.
+    """Profile each line of the table whose limits under the normal approximation may be poor.
+
+    Those are the lines that move with a skewed coordinate, or that normal draws misrepresent.
 
     Args:
-        profiler: For the variance in question.
+        profiler: The profiler for the covariance in question.
         departures: How the likelihood departs from a normal one.
         drawn: The 95% limits under normal draws of the table's last lines, as (lines, 2).
 
@@ -188,7 +206,7 @@ def _limits(profiler: Profiler, departures: Departures, drawn: np.ndarray) -> di
     if departures.bend:  # The table's normal draws do not follow the bend.
         is_poor |= profiler.depends_on[:, departures.bend.on_ridge].sum(axis=1) > 1
     for line, normal in enumerate(drawn, len(estimates) - len(drawn)):
-        # A function of a single number has been checked along with that number.
+        # A function of a single coordinate has been checked along with that coordinate.
         if not is_poor[line] and profiler.depends_on[line].sum() > 1:
             exact = profiler.limits(line, [USUAL_SCORE])[:, 0] - estimates[line]
             ratios = (normal - estimates[line]) / exact

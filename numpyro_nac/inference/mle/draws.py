@@ -1,4 +1,8 @@
-"""Draws of the free numbers from the approximate sampling distribution of their estimates."""
+"""Draw the unconstrained vector from the approximate sampling distribution of its estimate.
+
+``corrections.py`` defines the skewed coordinates and the bent ridge for which these draws allow. A
+*score* is a standard normal quantile, and a *path* is one coordinate's profile likelihood.
+"""
 
 from __future__ import annotations
 
@@ -12,21 +16,27 @@ from numpyro_nac.inference.mle.profile import Path
 def skewed_draws(
     x: np.ndarray, root: np.ndarray, departures: Departures, rng: np.random.Generator, count: int
 ) -> np.ndarray:
-    """Draw free numbers that are normal, except that each skewed one follows its profile.
+    """Draw vectors that are normal, except that each skewed coordinate follows its profile.
 
-    A skewed number's standardised normal draw is read as a score on its path, so its quantiles are
-    its profile-likelihood limits. A draw that falls beyond a boundary moves to the nearest point on
-    it, as an estimate would. If the likelihood has a bent ridge, the draws bend with it.
+    A skewed coordinate's standardised normal draw is read as a score on its path, so its quantiles
+    are its profile-likelihood limits. A draw that falls beyond a boundary moves to the nearest
+    point on it, as an estimate would. If the likelihood has a bent ridge, the draws bend with it.
 
     Args:
-        x: The free numbers at the maximum.
-        root: A matrix R such that R'R is their covariance. It is zero for those on a boundary.
+        x: The unconstrained vector at the maximum.
+        root: A matrix R such that R'R is its covariance. A coordinate on a boundary has zeros.
         departures: How the likelihood departs from a normal one.
         rng: The source of random numbers.
         count: How many draws to make.
+
+    Returns:
+        The draws, shaped (count, coordinates).
+
+    Raises:
+        ValueError: If the ridge or a profile could not be followed.
     """
     paths, bend = departures.paths, departures.bend
-    if bend:  # A number that followed its own profile would leave the ridge.
+    if bend:  # A coordinate that followed its own profile would leave the ridge.
         paths = {index: path for index, path in paths.items() if index not in bend.on_ridge}
     if departures.has_bent_ridge:
         raise ValueError(
@@ -49,7 +59,7 @@ def skewed_draws(
         draws += bend.shifts(normal)
 
     # The covariance holds an estimate on a boundary fixed. Half of the draws move it inside along
-    # its path, and the other numbers move with it.
+    # its path, and the other coordinates move with it.
     on_edge = {}
     for index in sorted(paths.keys() - inside):
         moved = _along(paths[index], rng.standard_normal(count))
@@ -65,7 +75,7 @@ def skewed_draws(
 
 
 def _along(path: Path, scores: np.ndarray) -> np.ndarray:
-    """Return the free numbers at these scores on a path, which stay at its ends beyond them."""
+    """Return the vector at each score on a path. Beyond the path's ends, it stays at the ends."""
     return np.transpose([np.interp(scores, path.scores, column) for column in path.points.T])
 
 

@@ -1,7 +1,8 @@
-"""Standard errors on each site's own scale, and the reasons why some have none.
+"""Standard errors on each site's own scale, and the reasons why some estimates have none.
 
-At a maximum the gradient is zero, so carrying the free scale's inverse Hessian through the
-bijection gives just the inverse Hessian of the parameters' own scale.
+They come from the delta method. At a maximum the gradient is zero, so carrying the inverse Hessian
+of the unconstrained coordinates through the bijection gives exactly the inverse Hessian on the
+parameters' own scale.
 """
 
 from __future__ import annotations
@@ -15,7 +16,8 @@ from numpyro_nac.inference.mle.likelihood import Likelihood
 from numpyro_nac.inference.mle.search import Maximum
 from numpyro_nac.inference.model.replay import Arrays
 
-# An entry has no standard error if a direction without one moves it by this share of what is left.
+# An entry has no standard error if a step along a direction without one moves it by more than this
+# fraction of its error along the other directions.
 _NOTICEABLE = 1e-3
 _MOST_NAMED = 6
 
@@ -43,10 +45,18 @@ _PROBLEMS = {
 
 
 class Verdict(NamedTuple):
+    """A fit's standard errors under the observed information, and whether to trust the fit.
+
+    Attributes:
+        errors: By parameter and deterministic site, the standard errors, or NaN for none.
+        slopes: For each site in the table, its entries' derivatives along the maximum's curved
+            directions, shaped (entries, directions).
+        problems: A message for each kind of estimate that has no standard error.
+        converged: Whether this is a strict local maximum, which may lie on a boundary.
+    """
+
     errors: Arrays
-    """Of the parameters and the deterministic sites."""
     slopes: Arrays
-    """For the sites in the summary, each entry's derivative along each curved direction."""
     problems: list[str]
     converged: bool
 
@@ -58,6 +68,18 @@ def standard_errors(
     labels: Mapping[str, list[str]],
     shown: list[str],
 ) -> Verdict:
+    """Find every site's standard errors at the maximum, and explain any that do not exist.
+
+    An entry has none if it lies on a boundary, runs off to infinity, or is not determined by the
+    data. No entry has one if the search did not finish.
+
+    Args:
+        likelihood: The model's likelihood.
+        maximum: Where the search ended.
+        values: The parameters and the deterministic sites there.
+        labels: The label of each entry of those sites, for the messages.
+        shown: The sites that appear in the table.
+    """
     x = maximum.x
     if not maximum.is_reached:
         unknown = {name: np.full(value.shape, np.nan) for name, value in values.items()}
@@ -65,6 +87,7 @@ def standard_errors(
         return Verdict(unknown, no_slopes, [_UNFINISHED], False)
 
     def slopes(direction: np.ndarray, point: np.ndarray = x) -> Arrays:
+        """Return the size of each entry's derivative along a direction."""
         found = likelihood.values_and_slopes(point, direction)[1]
         return {name: np.abs(found[name]).ravel() for name in values}
 
@@ -82,6 +105,7 @@ def standard_errors(
     }
 
     def mark(kind: str, moves: Arrays) -> None:
+        """Record this kind of problem for each entry that moves noticeably."""
         for name, move in moves.items():
             lacking[kind][name] |= move > _NOTICEABLE * errors[name]
 
@@ -91,7 +115,7 @@ def standard_errors(
         site = next(name for name, place in likelihood.slices.items() if index < place.stop)
         outward = np.copysign(np.arange(len(x)) == index, x[index])
         here, further = slopes(outward), slopes(outward, x + outward)
-        # Near a finite end, each step on the free scale moves the value less than the last did.
+        # Near a finite end, each unconstrained step moves the value less than the last did.
         kind = "boundary" if further[site].max() <= 0.9 * here[site].max() else "infinite"
         mark(kind, here)
         # A child that equals its parent moves with it, but is on the boundary all the same.
@@ -123,5 +147,6 @@ def sandwich_errors(
 
 
 def _listed(names: list[str]) -> str:
+    """Return the first few labels and a count of the rest, for a message."""
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + more or "some parameters"

@@ -1,4 +1,8 @@
-"""A model's latent and ``param`` sites as free numbers, and where a search for them starts."""
+"""Run a model from unconstrained parameters, and choose where a search for them starts.
+
+For maximum likelihood, every latent site and every ``param`` site is a parameter. Its *free* value
+is the unconstrained array that a bijection maps onto the site's support.
+"""
 
 from __future__ import annotations
 
@@ -30,18 +34,25 @@ from numpyro_nac.jax_utils.eager import jit_for
 _PRIOR_DRAWS = 201  # for a prior's median; odd, so that it is one of the draws
 
 
-# Only in a site's "intermediates" does anything but its value come out of ``scan``.
+# These two classes travel in a site's "intermediates", which ``scan`` stacks along with its value.
 class _Start(NamedTuple):
+    """A site's free value at the start, and whether it gives the value that was wanted."""
+
     free: jax.Array
     is_inside: jax.Array
 
 
 class Bounds(NamedTuple):
+    """The lower and the upper bound of each of a site's entries, stacked on a last axis."""
+
     ends: jax.Array
 
 
 def trace_parameters(program: Program, value: Callable[[Site], jax.Array]) -> dict[str, Site]:
-    """The model's sites, where ``value`` gives each one that is a parameter."""
+    """Run the model and return its sites, calling ``value(site)`` for each parameter's value.
+
+    A latent site with a ``Delta`` distribution is a constant, and not a parameter.
+    """
 
     def of_latent(site: Site) -> jax.Array | None:
         is_constant = any(isinstance(fn, dist.Delta) for fn in layers(site["fn"]))
@@ -57,10 +68,14 @@ def trace_parameters(program: Program, value: Callable[[Site], jax.Array]) -> di
 def trace_free(
     program: Program, by_site: Mapping[str, jax.Array], with_bounds: bool = False
 ) -> dict[str, Site]:
-    """The model's sites, given each parameter's free numbers. Each may also note its ``Bounds``."""
+    """Run the model at these free values of its parameters, and return its sites.
+
+    With ``with_bounds``, each parameter's site has its ``Bounds`` under the key "intermediates".
+    """
 
     def value(site: Site) -> jax.Array:
-        if site["name"] not in by_site:  # an idle filler of obs_mask, or data that were left out
+        """Map a parameter's free value onto its support."""
+        if site["name"] not in by_site:  # an unused value from obs_mask, or data left out
             return stand_in(site)
         free = by_site[site["name"]]
         if step := scan_step(site):  # a step's support may depend on the steps before it
@@ -76,7 +91,11 @@ def trace_free(
 
 
 def first_guess(program: Program, init_values: Mapping[str, Any]) -> Arrays:
-    """Each parameter's free numbers at the start, from one compiled run of the model."""
+    """Return each parameter's free value at the start of a search, from one compiled run.
+
+    It comes from ``init_values`` if that names the site, and otherwise from the prior's median or
+    the initial value of a ``param``. This also refuses the models that ``fit_mle`` cannot fit.
+    """
     names: list[str] = []
 
     def first_value(site: Site) -> jax.Array:
@@ -85,6 +104,7 @@ def first_guess(program: Program, init_values: Mapping[str, Any]) -> Arrays:
         return value
 
     def run() -> list[_Start]:
+        """Run the model once, list its parameters in ``names``, and return their starts."""
         priors = HiddenPriors()
         # Unlike other handlers, substitute also sees the sites inside scan as they are made.
         watched = handlers.substitute(program.fn, substitute_fn=priors.watch)
@@ -105,7 +125,12 @@ def first_guess(program: Program, init_values: Mapping[str, Any]) -> Arrays:
 
 
 def _start(site: Site, init_values: Mapping[str, Any]) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """A site's free numbers, whether they give the value that was wanted, and what they give."""
+    """Choose one parameter's starting value.
+
+    Returns:
+        The free value; whether that maps to the value that was wanted, which fails on or outside
+        the boundary of the support; and the value to which it does map.
+    """
     name = site["name"]
     if is_latent(site) and site["fn"].support.is_discrete:
         if is_imputed(site):
@@ -133,7 +158,7 @@ def _start(site: Site, init_values: Mapping[str, Any]) -> tuple[jax.Array, jax.A
 
 
 def _default_value(site: Site) -> jax.Array:
-    """The prior's median, or the initial value of a ``param``."""
+    """Return a start for a site with no ``init_values``: its prior's median, or a param's own."""
     if is_imputed(site):  # as large as the data, and seldom used
         return stand_in(site)
     if is_latent(site):
@@ -150,10 +175,12 @@ def _default_value(site: Site) -> jax.Array:
 
 
 def _is_free(site: Site) -> bool:
+    """Say whether ``first_guess`` gave this site a start, which makes it a parameter."""
     return isinstance(site.get("intermediates"), _Start)
 
 
 def _refuse_params_in_scan(sites: Mapping[str, Site]) -> None:
+    """Raise a ValueError for a ``param`` inside ``scan``, which would never leave its start."""
     for name, site in sites.items():
         if site["type"] == "param" and is_from_control_flow(site) and not _is_free(site):
             raise ValueError(

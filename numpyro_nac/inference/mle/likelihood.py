@@ -1,4 +1,9 @@
-"""A NumPyro model's log-likelihood, as a function of one vector of free numbers."""
+"""A NumPyro model's log-likelihood, as a function of one unconstrained vector.
+
+The *loss* is minus the log-likelihood. A *filler* is a latent value that NumPyro's ``obs_mask``
+adds for a cell. Fillers that the likelihood does not use are no parameters, so they are dropped
+from the vector. The compiled programs still take the *full vector*, which includes them.
+"""
 
 from __future__ import annotations
 
@@ -25,9 +30,11 @@ from numpyro_nac.inference.model.replay import Arrays, Program, Site, count_cell
 from numpyro_nac.inference.model.sites import is_derived, is_imputed, is_term, stand_in
 from numpyro_nac.jax_utils.eager import jit_for
 
-# Up to this many observed numbers, compiling takes longer than the whole search.
+# Up to this many observed numbers, compiling takes longer than the search itself. So the Hessian's
+# program, which also gives the gradient, is the only one that is compiled.
 _FEW_CELLS = 50_000
-_TRIES = 20  # at a finite point near the start, each half as far as the last
+# How many points near the start to try for a finite loss, each half as far away as the last.
+_TRIES = 20
 # About how often a search evaluates the likelihood.
 _RUNS, _RUNS_A_PARAMETER = 200, 30
 
@@ -35,20 +42,35 @@ _Array = TypeVar("_Array", np.ndarray, jax.Array)
 
 
 class _Curvature(NamedTuple):
+    """The results of one Hessian-vector product.
+
+    Attributes:
+        loss_and_gradient: The loss and its gradient at the point.
+        product: The Hessian times the step.
+        scores: By site, each row's derivative along the step, which the product needs anyway.
+    """
+
     loss_and_gradient: tuple[jax.Array, jax.Array]
     product: jax.Array
-    """The Hessian times a step."""
     scores: dict[str, jax.Array]
-    """Each row's slope along that step, which the product needs anyway."""
 
 
 class Likelihood:
-    """The observed sites and factors of a model. Its latent and ``param`` sites are parameters.
+    """Evaluates a model's log-likelihood, its derivatives and its sites at any vector ``x``.
 
-    Each is reached by the bijection onto its support, so any vector is valid. ``slices`` has each
-    one's place in the vector, and ``sites`` the model's trace at the vector ``guess``.
+    The likelihood is that of the observed sites and the factors. The latent and ``param`` sites are
+    the parameters. Each is reached by the bijection onto its support, so every vector is valid.
 
-    The compiled functions take all the free numbers, of which the vector may leave some out.
+    Args:
+        model: The user's model.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+        init_values: The user's starting values, by site.
+
+    Attributes:
+        guess: A first guess at the vector.
+        slices: Each parameter's place in the vector.
+        sites: The model's trace at the guess.
     """
 
     def __init__(
@@ -120,12 +142,12 @@ class Likelihood:
         return f"The search for a maximum cannot start. {cause}"
 
     def terms(self, x: np.ndarray | jax.Array) -> dict[str, jax.Array]:
-        """The log-likelihood of each observed site and factor by row, from all the free numbers."""
+        """Return the log-likelihood by row of each observed site and factor, at a full vector."""
         sites = self._trace_at(x)
         return {name: terms_by_row(site) for name, site in sites.items() if is_term(site)}
 
     def loss_and_gradient(self, x: np.ndarray) -> tuple[float, np.ndarray]:
-        """Minus the log-likelihood: inf, with a zero gradient, if either cannot be computed."""
+        """Return the loss and its gradient; or inf and zeros, if either is not finite."""
         full = self._all(x)
         loss, gradient = (
             self._curvature(full, 0 * full)[0] if self._is_small else self._gradient(full)
@@ -133,7 +155,7 @@ class Likelihood:
         return finite_or_inf(float(loss), np.asarray(gradient)[self._is_used])
 
     def compiled(self) -> CompiledLikelihood:
-        """Return the programs that the search has used, from JAX's cache."""
+        """Return the programs that the search has already compiled, for the fit to keep."""
         full = self._all(self.guess)
         loss, inputs = (
             (self._curvature, (full, full)) if self._is_small else (self._gradient, (full,))
@@ -146,13 +168,20 @@ class Likelihood:
         )
 
     def hessian_along(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
-        """Return D H D' for the directions D. Unlike H, it keeps the digits of a weak direction."""
+        """Return D H D', the loss's Hessian H along the directions that are the rows of D.
+
+        It is computed from products with those directions. Multiplying out H would lose the digits
+        of a direction with little curvature.
+        """
         products = [self._curvature(self._all(x), self._all(step)).product for step in directions]
         found = np.array(products)[:, self._is_used] @ directions.T
         return (found + found.T) / 2
 
     def hessian(self, x: np.ndarray) -> np.ndarray:
-        """The loss's exact Hessian, a column at a time, to save memory."""
+        """Return the loss's exact Hessian, computed one column at a time to save memory.
+
+        The rows' gradients come out of the same computation, and are kept for ``scores``.
+        """
         self._scored_at, columns = x, np.zeros((len(x), len(x)))
         for index, step in enumerate(np.eye(len(x))):
             found = self._curvature(self._all(x), self._all(step))
@@ -164,21 +193,24 @@ class Likelihood:
         return (columns + columns.T) / 2
 
     def scores(self, x: np.ndarray) -> Arrays:
-        """By term, each row's gradient, on a first axis. They come with the last Hessian."""
+        """Return each row's log-likelihood gradient, by site, shaped (coordinates, *rows)."""
         if self._scored_at is not x:
             self.hessian(x)
         return self._scores
 
     def values(self, x: np.ndarray) -> Arrays:
-        """The parameters and deterministic sites by name."""
+        """Return the values of the parameters and of the deterministic sites, by name."""
         return self.values_and_slopes(x, 0 * x)[0]
 
     def values_and_slopes(self, x: np.ndarray, step: np.ndarray) -> tuple[Arrays, Arrays]:
-        """The same, and their derivatives along ``step``."""
+        """Return the parameters and deterministic sites, and their derivatives along ``step``."""
         return jax.tree.map(np.array, self._moves(self._all(x), self._all(step))[:2])
 
     def ranges(self, x: np.ndarray) -> Arrays:
-        """Each parameter's bounds, as (entries, 2), less those that move with other parameters."""
+        """Return the lower and upper bound of each parameter's entries, shaped (entries, 2).
+
+        A bound that moves with another parameter is reported as infinite.
+        """
         nearby = x + np.random.default_rng(0).uniform(0.05, 0.1, len(x))
         here, there = (self._moves(self._all(at), self._all(0 * at))[2] for at in (x, nearby))
         return {
@@ -187,7 +219,11 @@ class Likelihood:
         }
 
     def traced_values(self, names: list[str], count: int) -> Callable[[np.ndarray], np.ndarray]:
-        """These sites' entries at each of ``count`` vectors: traced now, and compiled if called."""
+        """Return a function that gives these sites' entries at each of ``count`` vectors.
+
+        The model is traced now, while its data are as they were fitted. It is compiled only if the
+        function is called.
+        """
 
         def entries(x: jax.Array) -> jax.Array:
             full = jnp.zeros(len(self._is_used)).at[np.flatnonzero(self._is_used)].set(x)
@@ -199,11 +235,11 @@ class Likelihood:
         return partial(_run, jax.jit(lambda points: jax.lax.map(entries, points)).lower(points))
 
     def free_by_site(self, x: np.ndarray) -> Arrays:
-        """Vectors on the last axis, as each parameter's free numbers."""
+        """Split vectors, which lie on the last axis, into each parameter's unconstrained array."""
         return {name: self._own(self._all(x), name) for name in self.slices}
 
     def trace_with(self, values: Arrays) -> dict[str, Site]:
-        """The model's sites, given its parameters."""
+        """Run the model with its parameters at these constrained values, and return its sites."""
 
         def value(site: Site) -> jax.Array:
             is_integer = is_imputed(site) and site["fn"].support.is_discrete
@@ -214,9 +250,13 @@ class Likelihood:
         return trace_parameters(self._program, value)
 
     def drop_idle_fillers(self, x: np.ndarray) -> np.ndarray:
-        """Take out of the vector what ``obs_mask`` adds, and return ``x`` without it.
+        """Take the fillers out of this object's vector from now on, and return ``x`` without them.
 
-        It adds a latent value for every cell, observed or not. No term may use those values.
+        ``obs_mask`` adds a filler for every cell, observed or not.
+
+        Raises:
+            ValueError: If the likelihood uses a filler, since maximising over it would bias the
+                fit.
         """
         imputed = [name for name in self.slices if is_imputed(self.sites[name])]
         if not imputed:
@@ -249,18 +289,19 @@ class Likelihood:
         return x[is_used]
 
     def find_fillers(self, x: np.ndarray) -> Arrays:
-        """For each site, the entries that follow a value which was dropped, and so mean nothing."""
+        """Return, by site, a mask of the entries that depend on a filler and so mean nothing."""
         moved = np.where(self._is_used, self._all(x), 1.0)
         here, there = self.values(x), self._moves(moved, 0 * moved)[0]
         return {name: np.abs(value - np.asarray(there[name])) > 0 for name, value in here.items()}
 
     def _all(self, x: np.ndarray) -> np.ndarray:
+        """Return the full vector for each vector on the last axis, with 0 for the fillers."""
         full = np.zeros((*x.shape[:-1], len(self._is_used)))
         full[..., self._is_used] = x
         return full
 
     def _values(self, x: jax.Array) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
-        """The parameters and deterministic sites, and the bounds of the former."""
+        """Return the sites' values at a full vector, and the parameters' bounds."""
         sites = self._trace_at(x, with_bounds=True)
         values = {
             name: jnp.asarray(site["value"], float)
@@ -271,13 +312,16 @@ class Likelihood:
         return values, {name: x.ends for name, x in noted.items() if isinstance(x, Bounds)}
 
     def _trace_at(self, x: np.ndarray | jax.Array, with_bounds: bool = False) -> dict[str, Site]:
+        """Run the model at a full vector, and return its sites."""
         by_site = {name: self._own(jnp.asarray(x), name) for name in self._places}
         return trace_free(self._program, by_site, with_bounds)
 
     def _own(self, full: _Array, name: str) -> _Array:
+        """Return one parameter's part of a full vector, in that parameter's unconstrained shape."""
         return full[..., self._places[name]].reshape(full.shape[:-1] + self._guesses[name].shape)
 
 
 def _run(lowered: jax.stages.Lowered, points: np.ndarray) -> np.ndarray:
+    """Compile a lowered program, and run it on these points in float64."""
     with jax.enable_x64(True):  # as when it was traced
         return np.asarray(lowered.compile()(points))

@@ -1,9 +1,12 @@
 """Profile-likelihood limits: the extremes of a quantity over the well-supported parameters.
 
-The limit at the normal score z is the largest, or smallest, value that the quantity takes where the
-log-likelihood is within c z^2 / 2 of its maximum. SciPy's SLSQP solves that problem. Ordinarily
-c = 1. With a sandwich, c is the ratio of the quantity's sandwich variance to its variance under the
-observed information, which is Rao and Scott's correction of a likelihood ratio.
+The limit at the *score* z, a standard normal quantile such as 1.96, is the largest or smallest
+value that the quantity takes where the log-likelihood is within c z^2 / 2 of its maximum. SciPy's
+SLSQP solves that problem, over the *positions* of a ``Chart`` around the maximum.
+
+The *inflation* c is ordinarily 1. With a sandwich, it is the ratio of the quantity's sandwich
+variance to its variance under the observed information, which is Rao and Scott's correction of a
+likelihood ratio. A *coordinate* is one entry of the unconstrained vector of parameters.
 """
 
 from __future__ import annotations
@@ -30,26 +33,36 @@ _PATH_POINTS = 41  # on each side of the maximum
 
 
 class Variance(NamedTuple):
-    """How the estimates' covariance differs from the inverse of the observed information."""
+    """How the estimates' covariance differs from the inverse of the observed information.
+
+    Attributes:
+        root: A matrix root of the covariance along the maximum's curved directions. It is the
+            identity if the two do not differ.
+        edge_inflation: The inflation for an estimate on a boundary, which has no standard error to
+            take it from.
+    """
 
     root: np.ndarray
-    """A root of the covariance along the maximum's curved directions: the identity if it is so."""
     edge_inflation: float = 1.0
-    """The factor c for an estimate on a boundary, which has no standard error to take it from."""
 
 
 class Path(NamedTuple):
-    """The best free numbers for each value of one of them, in increasing order of that one."""
+    """One coordinate's profile: the best vector for each of its values, in increasing order.
+
+    Attributes:
+        scores: The signed root of the likelihood-ratio statistic at each point. The scores stop
+            early at a boundary.
+        points: The unconstrained vectors, shaped (scores, coordinates).
+        is_complete: False if the optimiser failed before the last score that was asked for.
+    """
 
     scores: np.ndarray
-    """The signed roots of the likelihood-ratio statistic. They stop early at a boundary."""
     points: np.ndarray
     is_complete: bool
-    """False if the optimiser failed before the last score that was asked for."""
 
 
 class Profiler:
-    """Profile the likelihood for the entries of some sites, or for single free numbers.
+    """Profiles the likelihood for the entries of some sites, or for single coordinates.
 
     Args:
         likelihood: The model's compiled likelihood.
@@ -58,7 +71,7 @@ class Profiler:
         variance: The covariance that the limits should agree with.
 
     Attributes:
-        errors: Each free number's standard error, which is 0 on a boundary.
+        errors: Each coordinate's standard error, which is 0 on a boundary.
     """
 
     def __init__(
@@ -70,26 +83,27 @@ class Profiler:
 
     @functools.cached_property
     def chart(self) -> Chart:
+        """The map from the optimiser's positions to the unconstrained vector."""
         return Chart(self.likelihood, self.maximum, self.errors, self.variance.edge_inflation)
 
     @functools.cached_property
     def jacobian(self) -> np.ndarray:
-        """The entries' derivatives at the maximum, as (entries, free numbers)."""
+        """The entries' derivatives at the maximum, shaped (entries, coordinates)."""
         return self._jacobian_at(self.maximum.x)
 
     @functools.cached_property
     def depends_on(self) -> np.ndarray:
-        """Whether each entry is a function of each free number, as (entries, free numbers)."""
+        """Whether each entry is a function of each coordinate, shaped (entries, coordinates)."""
         x = self.maximum.x  # a derivative may happen to be zero there, so look nearby as well
         nearby = x + np.random.default_rng(0).uniform(0.1, 0.2, len(x)) * self.errors.clip(max=1)
         return (np.abs(self.jacobian) > 0) | (np.abs(self._jacobian_at(nearby)) > 0)
 
     def entries(self, x: np.ndarray) -> np.ndarray:
-        """Return the value of every entry at these free numbers."""
+        """Return the value of every entry at this unconstrained vector."""
         return self.likelihood.values_and_slopes(self._names, x, 0 * x)[0]
 
     def inflation(self, gradient: np.ndarray) -> float:
-        """Return the factor c for a quantity with this gradient in the free numbers."""
+        """Return the inflation c for a quantity that has this gradient in the coordinates."""
         slopes = self.maximum.curved @ gradient
         if not slopes.any():
             return self.variance.edge_inflation
@@ -107,11 +121,12 @@ class Profiler:
             return np.full_like(found, estimate)
 
         def quantity(position: np.ndarray) -> tuple[float, np.ndarray]:
+            """Return the entry's value at a position, and its gradient in the position."""
             x, jacobian = self.chart.free_numbers(position)
             each = [self.likelihood.values_and_slopes(self._names, x, axis) for axis in axes]
             return each[0][0][entry], jacobian @ (axes.T @ [slopes[entry] for _, slopes in each])
 
-        # A monotone function of one number has that number's extremes, which are easier to find.
+        # A monotone function of one coordinate has the same extremes, which are easier to find.
         trend = self._trend(entry)
         target = self._linear_in(int(axes[0].argmax()), trend) if trend else quantity
         for limits, sign in zip(found, (-1, 1), strict=True):
@@ -122,7 +137,7 @@ class Profiler:
         return found
 
     def path(self, index: int, scores: Sequence[float]) -> Path:
-        """Follow the profile of one free number in both directions, up to these scores."""
+        """Follow the profile of one coordinate in both directions, up to these scores."""
         chart, axis = self.chart, np.eye(len(self.maximum.x))[index]
         inflation = self.inflation(axis)
         quantity, centre = self._linear_in(index, 1), np.zeros(len(chart.basis))
@@ -145,12 +160,18 @@ class Profiler:
         return Path(grid, np.array([chart.free_numbers(z)[0] for z in positions]), is_complete)
 
     def _linear_in(self, index: int, trend: int) -> Quantity:
-        """Return a linear quantity that rises with a free number, or falls if ``trend`` is -1."""
+        """Return a linear function of the position that rises with one coordinate.
+
+        It falls instead if ``trend`` is -1. Its extremes lie where the coordinate's do.
+        """
         slope = trend * self.chart.basis[:, index] * (-self.chart.outward[index] or 1.0)
         return lambda position: (slope @ position, slope)
 
     def _trend(self, entry: int) -> int:
-        """Return 1 or -1 if an entry only rises or only falls with a single free number; else 0."""
+        """Return 1 or -1 if an entry is a rising or a falling function of just one coordinate.
+
+        The result is 0 for any other entry. Only a range around the estimate is examined.
+        """
         x, axis = self.maximum.x, self.depends_on[entry].astype(float)
         if axis.sum() != 1:
             return 0
@@ -161,6 +182,7 @@ class Profiler:
         return int((slopes > 0).any()) - int((slopes < 0).any())
 
     def _jacobian_at(self, x: np.ndarray) -> np.ndarray:
+        """Return the entries' derivatives at a vector, shaped (entries, coordinates)."""
         each = (self.likelihood.values_and_slopes(self._names, x, axis) for axis in np.eye(len(x)))
         return np.transpose([slopes for _, slopes in each])
 
@@ -173,9 +195,11 @@ class Profiler:
     def _extremes(
         self, quantity: Quantity, sign: int, scores: Sequence[float], inflation: float
     ) -> Iterator[tuple[np.ndarray, bool]]:
-        """Yield the position of the limit at each score, and whether it holds for all later ones.
+        """Yield the position of a quantity's limit at each score, and whether that limit is final.
 
-        The sequence ends early after such a limit, or if the optimiser fails.
+        ``sign`` is 1 for upper limits and -1 for lower ones. A limit is final if the quantity can
+        go no further although the likelihood would allow it, as at a boundary, so it holds for all
+        later scores. The sequence ends after such a limit, or if the optimiser fails.
         """
         position = np.zeros(len(self.chart.basis))
         for score in scores:
@@ -195,7 +219,12 @@ class Profiler:
     def _push(
         self, quantity: Quantity, sign: int, score: float, inflation: float, start: np.ndarray
     ) -> tuple[np.ndarray, bool, float]:
-        """Run SLSQP once. Return its position, whether that is a solution, and the unused fall."""
+        """Run SLSQP once from ``start``, to move a quantity as far as the score allows.
+
+        Returns:
+            The position reached, whether it solves the problem, and how much of the allowed fall in
+            the log-likelihood is left unused there.
+        """
         unit, first = np.sqrt(inflation), quantity(start)
         # On this scale the Lagrangian's Hessian is near the identity, which is SLSQP's first guess.
         scale = -sign * score / (unit * np.linalg.norm(first[1]) or 1.0)
@@ -203,6 +232,7 @@ class Profiler:
 
         @functools.lru_cache(maxsize=1)
         def at(point: tuple[float, ...]) -> tuple[float, np.ndarray, float, np.ndarray]:
+            """Return SLSQP's objective and its constraint at a point, each with its gradient."""
             nonlocal has_met_wall
             position = unit * np.array(point)
             (value, gradient), (drop, drop_gradient) = quantity(position), self._drop(position)
@@ -234,7 +264,11 @@ class Profiler:
         return unit * result.x, result.success and slack > -_SLACK and not is_blocked, slack
 
     def _best_with(self, slope: np.ndarray, start: np.ndarray, inflation: float) -> np.ndarray:
-        """Maximise the likelihood over the positions with the same ``slope @ position``."""
+        """Return the most likely position among those that go as far as ``start`` along ``slope``.
+
+        A path uses this at its end on a boundary, where the search for a limit has not optimised
+        the other coordinates.
+        """
         unit, normal = np.sqrt(inflation), slope / np.linalg.norm(slope)
 
         def objective(z: np.ndarray) -> tuple[float, np.ndarray]:
@@ -254,6 +288,7 @@ class Profiler:
         return min(start, best, key=lambda position: self._drop(position)[0])
 
     def _within_bounds(self, unit: float) -> list[dict[str, object]]:
+        """Return SLSQP's constraints that keep a position, in this unit, inside the supports."""
         chart = self.chart
         gaps = {"fun": lambda z: chart.gaps(unit * z) / unit, "jac": lambda z: chart.gap_slopes}
         return [{"type": "ineq", **gaps}] if len(chart.gap_slopes) else []

@@ -32,7 +32,7 @@ class HiddenPriors:
                     self._replacements.append((original, site))
 
     def refuse(self) -> None:
-        """After the run, raise an error if a latent site has left a term in the likelihood."""
+        """After the run, raise a ValueError if a latent site has left a term in the likelihood."""
         for original, new in self._replacements:
             for term in filter(is_term, (new, original)):
                 raise ValueError(

@@ -50,7 +50,7 @@ class MLEFit(StorableFit):
         derived: The deterministic sites at the estimates.
         derived_std_errors: Their standard errors, by the delta method.
         log_likelihood: Of the observed sites and the factors, without any prior.
-        num_params: k, the count of free numbers: a simplex of three has two. Those on a boundary
+        num_params: k, the count of free parameters: a simplex of three has two. Those on a boundary
             or not identified count too.
         num_observations: n, the count of observed rows. A row of a copula is one, however many of
             its cells are censored, unless it is masked or wholly missing. A scaled row counts by
@@ -76,7 +76,7 @@ class MLEFit(StorableFit):
 
     @property
     def aic(self) -> float:
-        """Akaike's criterion, 2 k - 2 log_likelihood.
+        """Akaike's information criterion, 2 k - 2 log_likelihood, where k is ``num_params``.
 
         Sampling weights multiply the log-likelihood by an arbitrary unit. Under them, k is
         multiplied by the mean ratio of the sandwich to the inverse information, as in Takeuchi's
@@ -99,9 +99,7 @@ class MLEFit(StorableFit):
     def covariance(
         self, robust: bool | None = None, weights: WeightKind | None = None
     ) -> np.ndarray:
-        """The covariance of all entries of ``params``, flattened in order, on their own scales.
-
-        An entry without a standard error has NaN in its row and its column.
+        """Return the covariance matrix of the estimates, on the parameters' own scales.
 
         Args:
             robust: True gives the sandwich over rows, with no small-sample factor, which holds even
@@ -109,8 +107,26 @@ class MLEFit(StorableFit):
                 default is the sandwich under sampling weights, and the information otherwise.
             weights: What the model's ``handlers.scale`` means: "counts" of repeated rows, or
                 "sampling" for survey and inverse-probability weights. By default, fractional
-                weights are sampling weights. Whole ones could be either, so ``robust=True`` needs
-                this argument for them.
+                weights are sampling weights. Whole numbers could be either, so ``robust=True``
+                needs this argument for them.
+
+        Returns:
+            A square array over all the entries of ``params``, flattened in order. An entry without
+            a standard error has NaN in its row and its column.
+
+        Raises:
+            ValueError: If the sandwich is asked for, and the likelihood is not a sum over rows or
+                the meaning of the weights is unclear.
+
+        Example:
+            >>> import numpy as np, numpyro, numpyro.distributions as dist
+            >>> import numpyro_nac as nac
+            >>> def model(time):
+            ...     rate = numpyro.sample("rate", dist.LogNormal())
+            ...     numpyro.sample("time", dist.Exponential(rate), obs=time)
+            >>> fit = nac.fit_mle(model, np.array([1.0, 2.0, 2.0, 3.0]))
+            >>> fit.covariance().round(4)
+            array([[0.0625]])
         """
         root, is_known = self._root(list(self.params), self._kept().choose(robust, weights))
         return np.where(np.outer(is_known, is_known), root @ root.T, np.nan)
@@ -118,7 +134,7 @@ class MLEFit(StorableFit):
     def table(
         self, level: float = 0.95, robust: bool | None = None, weights: WeightKind | None = None
     ) -> pd.DataFrame:
-        """The summary's entries, with the columns estimate, std_error, lower and upper.
+        """Return the estimates with their standard errors and confidence intervals.
 
         An interval is Wald's where the likelihood agrees with that: on the log scale for an entry
         with one bound, and on the logit scale with two. A deterministic site gets the quantiles of
@@ -129,6 +145,24 @@ class MLEFit(StorableFit):
             level: The intervals' confidence, between 0 and 1.
             robust: Whether to use the sandwich, as in ``covariance``.
             weights: What the model's weights mean, as in ``covariance``.
+
+        Returns:
+            A pandas frame with the columns ``estimate``, ``std_error``, ``lower`` and ``upper``. It
+            has a line for each entry of each parameter, and of each deterministic site that has at
+            most 30 entries.
+
+        Raises:
+            ValueError: If ``level`` is out of range, or for the same reasons as ``covariance``.
+
+        Example:
+            >>> import numpy as np, numpyro, numpyro.distributions as dist
+            >>> import numpyro_nac as nac
+            >>> def model(time):
+            ...     rate = numpyro.sample("rate", dist.LogNormal())
+            ...     numpyro.sample("time", dist.Exponential(rate), obs=time)
+            >>> fit = nac.fit_mle(model, np.array([1.0, 2.0, 2.0, 3.0]))
+            >>> fit.table().loc["rate"].round(2).to_dict()
+            {'estimate': 0.5, 'std_error': 0.25, 'lower': 0.19, 'upper': 1.33}
         """
         import pandas as pd  # which ArviZ brings, and which is slow to import
 
@@ -167,16 +201,33 @@ class MLEFit(StorableFit):
         return pd.DataFrame(columns, index=labels)
 
     def profile(self, label: str, level: float = 0.95) -> tuple[float, float]:
-        """Return the profile-likelihood interval, (lower, upper), for one line of the table.
+        """Return the profile-likelihood interval for one line of the table.
 
         The interval holds the values that a likelihood-ratio test would not reject. It does not
         depend on the parameterisation, and it may end on a boundary or at infinity. Under sampling
-        weights, the ratio is rescaled to agree with the sandwich. A pickled fit has no data, so it
-        cannot give a profile.
+        weights, the ratio is rescaled to agree with the sandwich.
 
         Args:
             label: The line's label, such as "tau[root]". It may belong to a deterministic site.
             level: The interval's confidence, between 0 and 1.
+
+        Returns:
+            The pair (lower, upper).
+
+        Raises:
+            ValueError: If the table has no such line, if the data do not determine the maximum, or
+                if the fit was saved or pickled, and so no longer has its data.
+            FloatingPointError: If the profile could not be followed to both limits.
+
+        Example:
+            >>> import numpy as np, numpyro, numpyro.distributions as dist
+            >>> import numpyro_nac as nac
+            >>> def model(time):
+            ...     rate = numpyro.sample("rate", dist.LogNormal())
+            ...     numpyro.sample("time", dist.Exponential(rate), obs=time)
+            >>> fit = nac.fit_mle(model, np.array([1.0, 2.0, 2.0, 3.0]))
+            >>> np.round(fit.profile("rate"), 2)
+            array([0.16, 1.16])
         """
         score, kept, labels = _score_of(level), self._kept(), self._line_labels()
         if label not in labels:
@@ -198,7 +249,22 @@ class MLEFit(StorableFit):
         return float(lower), float(upper)
 
     def summary(self) -> str:
-        """The estimates as a table, with any problems below it."""
+        """Return the text that ``print(fit)`` shows.
+
+        Returns:
+            Whether the fit converged, its log-likelihood, AIC and BIC, the estimates with their
+            standard errors, and then any problems.
+
+        Example:
+            >>> import numpy as np, numpyro, numpyro.distributions as dist
+            >>> import numpyro_nac as nac
+            >>> def model(time):
+            ...     rate = numpyro.sample("rate", dist.LogNormal())
+            ...     numpyro.sample("time", dist.Exponential(rate), obs=time)
+            >>> fit = nac.fit_mle(model, np.array([1.0, 2.0, 2.0, 3.0]))
+            >>> fit.summary().splitlines()[0]
+            'Maximum likelihood: converged'
+        """
         values, errors = self.params | self.derived, self.std_errors | self.derived_std_errors
         rows = [("", "estimate", "std. error")]
         for name in shown_sites(self.params, self.derived):
@@ -222,6 +288,7 @@ class MLEFit(StorableFit):
         return self.summary()
 
     def _kept(self) -> Uncertainty:
+        """Return what the fit keeps for its covariances, or raise if an old pickle lacks that."""
         if self._uncertainty is None:
             raise ValueError(
                 "This fit was saved by an earlier release, which kept standard errors but no "
@@ -232,13 +299,18 @@ class MLEFit(StorableFit):
 
     @property
     def _weighting(self) -> str:
+        """Whether the rows' weights are "whole", "fractional" or "none", as they are if unknown."""
         return (self._uncertainty and self._uncertainty.weighting) or "none"
 
     def _line_labels(self) -> list[str]:
+        """Return the label of each line of the table, in order."""
         return [x for name in shown_sites(self.params, self.derived) for x in self._labels[name]]
 
     def _root(self, names: list[str], variance: int) -> tuple[np.ndarray, np.ndarray]:
-        """A root of these sites' covariance, and a mask of the entries with a standard error."""
+        """Return a root R of these sites' covariance R R', and a mask of the entries that have one.
+
+        ``variance`` is the covariance's index. An entry without a standard error has zeros in R.
+        """
         kept, errors = self._kept(), self.std_errors | self.derived_std_errors
         is_known = _flat(kept.has_error or {n: ~np.isnan(errors[n]) for n in names}, names) > 0
         return np.where(is_known[:, None], kept.root(names, variance), 0.0), is_known
@@ -246,7 +318,11 @@ class MLEFit(StorableFit):
     def _wald_limits(
         self, estimate: np.ndarray, error: np.ndarray, score: float, variance: int
     ) -> np.ndarray:
-        """Return each line's limits under the normal approximation, as (lines, 2)."""
+        """Return each line's limits under the normal approximation, shaped (lines, 2).
+
+        ``score`` is the standard normal quantile of the level, and ``variance`` is the index of the
+        covariance from which ``error`` came.
+        """
         kept = self._kept()
         low, high = np.concatenate([np.zeros((0, 2)), *(kept.ranges[n] for n in self.params)]).T
         count, limits = len(low), np.array([estimate, estimate])
@@ -271,7 +347,10 @@ def normal_draws(
 
     The draws are normal on the unconstrained scale, with the covariance behind ``fit.std_errors``.
     Where that is a poor approximation, as on or near a boundary, they follow the profile
-    likelihood, as the table does. The model's arguments may be new rows'.
+    likelihood, as the table does. ``args`` and ``kwargs`` are the model's, and may hold new rows.
+
+    Raises:
+        ValueError: If the fit has not converged, or its profile could not be followed.
     """
     kept = fit._kept()
     if not fit.converged:
@@ -283,10 +362,12 @@ def normal_draws(
 
 
 def _score_of(level: float) -> float:
+    """Check a user's confidence level, and return its normal quantile, such as 1.96 for 0.95."""
     if not (isinstance(level, Real) and 0 < level < 1):
-        raise ValueError(f"level is {level!r:.80}. Pass a share between 0 and 1, such as 0.95.")
+        raise ValueError(f"level is {level!r:.80}. Pass a number between 0 and 1, such as 0.95.")
     return normal_score(level)
 
 
 def _flat(values: Arrays, names: list[str]) -> np.ndarray:
+    """Return the entries of the named sites as one vector."""
     return np.concatenate([np.zeros(0), *(np.ravel(values[name]) for name in names)])

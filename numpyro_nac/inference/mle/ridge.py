@@ -5,8 +5,8 @@ far better than any one of its parameters. The likelihood is then high only alon
 and that ridge is bent. Normal draws leave it, which makes the band of a prediction too wide.
 
 The directions across the ridge are the eigenvectors of the estimates' correlation matrix that have
-small eigenvalues. After a step v along the ridge, the loss's gradient across it has gained a term
-that is quadratic in v. One Newton step across the ridge cancels that term.
+small eigenvalues. After a step v along the ridge, the log-likelihood's gradient across it has
+gained a term that is quadratic in v. One Newton step across the ridge cancels that term.
 """
 
 from __future__ import annotations
@@ -29,19 +29,23 @@ _NEGLIGIBLE_MISS, _MOST_MISS = 0.25, 0.5
 
 
 class Bend(NamedTuple):
-    """A correction of normal draws that is quadratic in their standard normal numbers."""
+    """A correction of normal draws that is quadratic in their standard normal numbers.
+
+    Attributes:
+        across: Unconstrained steps across the ridge, each one standard error long, as rows.
+        curvature: For each of those steps, the matrix of the quadratic form that says how far to
+            take it.
+        on_ridge: The indices of the coordinates that the ridge ties to each other.
+        is_accurate: Whether the corrected draws stay close to the ridge's crest.
+    """
 
     across: np.ndarray
-    """Steps of the free numbers across the ridge, each one standard error long, as rows."""
     curvature: np.ndarray
-    """For each of those steps, the matrix of the quadratic form that says how far to take it."""
     on_ridge: np.ndarray
-    """The indices of the free numbers that the ridge ties to each other."""
     is_accurate: bool
-    """Whether the corrected draws stay close to the crest."""
 
     def shifts(self, normal: np.ndarray) -> np.ndarray:
-        """Return what to add to the free numbers, for each row of standard normal numbers."""
+        """Return what to add to each unconstrained draw, given its standard normal numbers."""
         return _quadratic(self.curvature, normal) @ self.across
 
 
@@ -49,9 +53,10 @@ def find_bend(profiler: Profiler, held: list[int]) -> Bend | None:
     """Measure the bend of the likelihood's ridge, or return None if there is none that matters.
 
     Args:
-        profiler: For the covariance that the draws have.
-        held: The free numbers near a boundary. They take no step across the ridge. Along it, their
-            distances from the boundary move in a straight line, as they roughly do in the draws.
+        profiler: The profiler for the covariance that the draws have.
+        held: The coordinates that are near a boundary. They take no step across the ridge. Along
+            it, their distances from the boundary move in a straight line, as they roughly do in the
+            draws.
     """
     maximum, middle = profiler.maximum, profiler.variance.root
     root = middle.T @ maximum.curved
@@ -83,6 +88,7 @@ def find_bend(profiler: Profiler, held: list[int]) -> Bend | None:
         return found if np.isfinite(loss) else np.full_like(found, np.nan)
 
     def quadratic_miss(normal: np.ndarray) -> np.ndarray:
+        """Return the part of the miss that is quadratic in the step, by a second difference."""
         ends = miss(_STEP * normal) + miss(-_STEP * normal)
         return (ends / 2 - at_maximum) / _STEP**2
 
@@ -98,7 +104,7 @@ def find_bend(profiler: Profiler, held: list[int]) -> Bend | None:
     curvature = -along @ forms @ along.T
     if not np.isfinite(curvature).all():
         return None
-    probes = probes @ basis @ basis.T  # since a whole step could cross a boundary
+    probes = probes @ basis @ basis.T  # since a full step could cross a boundary
     left = [
         miss(*each) for each in zip(probes, _quadratic(curvature, probes) @ across, strict=True)
     ]
@@ -112,6 +118,10 @@ def _quadratic(forms: np.ndarray, points: np.ndarray) -> np.ndarray:
 
 
 def _largest_spread(misses: list[np.ndarray]) -> float:
-    """Return the root mean square of the misses in the worst direction, ignoring those of NaN."""
+    """Return how far draws lie from the ridge's crest, in the direction in which that is worst.
+
+    Each miss is one draw's offset across the ridge, in standard errors. The result is their root
+    mean square, without those that are NaN.
+    """
     known = np.array(misses)[~np.isnan(misses).any(axis=1)]
     return float(np.linalg.norm(known, 2) / np.sqrt(len(known))) if len(known) else np.nan

@@ -1,4 +1,8 @@
-"""The likelihood row by row, for the sandwich. Rows are those that ``count_rows`` counts."""
+"""Split the likelihood into its rows, as the sandwich covariance needs.
+
+The rows are those that ``count_rows`` counts. A row's *score* is the gradient of its
+log-likelihood.
+"""
 
 from __future__ import annotations
 
@@ -15,15 +19,15 @@ from numpyro_nac.inference.model.sites import is_factor, is_term, observed_sites
 from numpyro_nac.inference.model.weights import row_weights, weight
 from numpyro_nac.jax_utils.concrete import AnyArray
 
-_ROWS_A_BLOCK = 4096  # so that the scores are never copied whole
+_ROWS_A_BLOCK = 4096  # so that the scores are never all copied at once
 
 
 class NoRowsError(ValueError):
-    """The likelihood is not a sum over rows."""
+    """The likelihood is not a sum over rows, so there is no sandwich. The message says why."""
 
 
 def terms_by_row(site: Site) -> jax.Array:
-    """An observed site's or a factor's scaled log-likelihood, in a term for each row."""
+    """Return the weighted log-likelihood of each row of an observed site or a factor."""
     inner, hidden = _unsummed(site["fn"])
     terms = _scale(site, hidden) * inner.log_prob(site["value"])
     if not hidden:
@@ -78,14 +82,17 @@ def score_products(
         for start in range(0, len(repeats), _ROWS_A_BLOCK):
             block = slice(start, start + _ROWS_A_BLOCK)
             parts = [scores[name].reshape(is_moved.size, -1)[is_moved, block] for name in names]
-            # Turned before they are squared, so that nearly collinear parameters keep their digits.
-            turned = directions[:, is_moved] @ np.sum(parts, axis=0)
-            products += (turned / repeats[block]) @ turned.T
+            # Projected before squaring, so that nearly collinear parameters keep their digits.
+            projected = directions[:, is_moved] @ np.sum(parts, axis=0)
+            products += (projected / repeats[block]) @ projected.T
     return products
 
 
 def _repeats(sites: list[Site], shape: tuple[int, ...]) -> np.ndarray:
-    """Return how many rows each row of these sites stands for, or 1 if there are no sites."""
+    """Return how many identical rows each row stands for, when the sites' weights are counts.
+
+    The sites describe the same rows, which have this shape. With no sites, every row counts once.
+    """
     repeats = np.zeros(shape)
     for site in sites:
         inner, hidden = _unsummed(site["fn"])
@@ -94,7 +101,10 @@ def _repeats(sites: list[Site], shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _unsummed(fn: dist.Distribution) -> tuple[dist.Distribution, int]:
-    """What ``to_event`` wraps, and how many of its axes that would sum."""
+    """Return the distribution that ``to_event`` wraps, and how many of its axes that would sum.
+
+    If there is no ``to_event``, the result is the distribution itself and 0.
+    """
     inner = fn
     while type(inner) in (dist.Independent, dist.ExpandedDistribution):
         inner = inner.base_dist
@@ -103,5 +113,6 @@ def _unsummed(fn: dist.Distribution) -> tuple[dist.Distribution, int]:
 
 
 def _scale(site: Site, hidden: int) -> AnyArray | float:
+    """Return a site's weights, with ``hidden`` new last axes for those that ``to_event`` sums."""
     scale = weight(site)
     return jnp.expand_dims(scale, range(-hidden, 0)) if hidden and np.ndim(scale) else scale

@@ -1,7 +1,10 @@
 """The search for a maximum: SciPy's BFGS, restarted until the exact Hessian confirms its result.
 
-A boundary lies at infinity on the free scale, where the gradient vanishes whether or not the
-likelihood is highest there. So a small gradient proves nothing, and each direction is probed.
+The search minimises the *loss*, which is minus the log-likelihood, over an unconstrained vector. A
+boundary of a parameter's support, also called an *edge*, lies at infinity there, where the gradient
+vanishes whether or not the likelihood is highest. So a small gradient proves nothing, and each
+direction is probed. A coordinate is *held* if it is at an edge or has no effect on the loss, and it
+then takes no part in the next round.
 """
 
 from __future__ import annotations
@@ -28,21 +31,31 @@ _AT_BOUNDARY = 1e-5
 
 
 class Maximum(NamedTuple):
-    """Where the search ended. Directions are rows, on the free scale."""
+    """Where the search ended. Its directions are unconstrained vectors, stored as rows.
+
+    Attributes:
+        x: The unconstrained vector.
+        loss: Minus the log-likelihood there.
+        is_reached: Whether a further Newton step would gain next to nothing.
+        at_edge: The coordinates along which the likelihood is highest at infinity.
+        curved: Directions in which the estimates are uncorrelated, each one standard error long.
+        flat: The directions with no curvature from which to take a standard error.
+    """
 
     x: np.ndarray
     loss: float
     is_reached: bool
     at_edge: list[int]
-    """The coordinates along which the likelihood is highest at infinity."""
     curved: np.ndarray
-    """Independent directions, each one standard error long."""
     flat: np.ndarray
-    """The directions with no curvature to go by."""
 
 
 def maximise(likelihood: Likelihood, x: np.ndarray, max_steps: int) -> Maximum:
-    """Climb from ``x``, where the likelihood must be finite."""
+    """Search for a maximum from ``x``, where the likelihood must be finite.
+
+    Each round runs BFGS, and then checks its result against the exact Hessian. ``max_steps`` limits
+    the BFGS iterations of all the rounds together.
+    """
     hessian, held = likelihood.hessian(x), np.zeros(len(x), bool)
     loss = likelihood.loss_and_gradient(x)[0]
     for _ in range(_MOST_ROUNDS):
@@ -78,7 +91,14 @@ def _descend(
 def _walk_loose_axes(
     likelihood: Likelihood, x: np.ndarray, hessian: np.ndarray
 ) -> tuple[np.ndarray, list[int], np.ndarray]:
-    """A point as good or better, its coordinates at an edge, and a mask of those and the flat."""
+    """Examine each coordinate along which the loss is not quadratic, by walking back along it.
+
+    BFGS may have run far out along such a coordinate, towards an edge that is not the maximum.
+
+    Returns:
+        A point that is as good or better, the indices of its coordinates that are at an edge, and a
+        mask of the coordinates to hold.
+    """
     at_edge, held = [], np.zeros(len(x), bool)
     at_x = x, likelihood.loss_and_gradient(x)[1]
     for index, (axis, scale) in enumerate(zip(np.eye(len(x)), _axis_scales(hessian), strict=True)):
@@ -97,10 +117,14 @@ def _walk_loose_axes(
 def _walk_inward(
     likelihood: Likelihood, x: np.ndarray, outward: np.ndarray, loss: float
 ) -> tuple[np.ndarray, float]:
-    """Walk back past zero until the loss rises. Also its change: negative, positive or none.
+    """Step back from ``x``, against the direction ``outward`` and past zero, until the loss rises.
 
-    With nothing to gain, stop at the last point that is as good. That keeps an estimate on a
-    boundary strictly inside the support, where NUTS can start.
+    With nothing to gain, the walk stops at the last point that is as good. That keeps an estimate
+    on a boundary strictly inside the support, where NUTS can start.
+
+    Returns:
+        The point, and a change in the loss. The change is negative if the point is better than
+        ``x``, positive if the loss only rose beyond it, and 0 if the loss never changed.
     """
     # A large sum is noisy in its last two digits. At 4 past zero, a sigmoid has covered 98%.
     rounding, distance = 1e-8 + 1e-14 * abs(loss), x @ outward + 4
@@ -117,7 +141,12 @@ def _walk_inward(
 def _examine(
     likelihood: Likelihood, x: np.ndarray, hessian: np.ndarray, at_edge: list[int], held: np.ndarray
 ) -> tuple[Maximum, float, np.ndarray]:
-    """The verdict on ``x``, the log-likelihood still to be had, and where to go on from."""
+    """Judge from the gradient and the Hessian whether ``x`` is a maximum of the likelihood.
+
+    Returns:
+        The ``Maximum`` that describes ``x``; the log-likelihood that a Newton step promises to
+        gain, which is inf at a saddle; and the point from which to search on.
+    """
     loss, gradient = likelihood.loss_and_gradient(x)
     curvatures, directions = _principal_directions(hessian, _axis_scales(hessian), held)
     is_ill_conditioned = bool((np.abs(curvatures) < _ILL_CONDITIONED).any())
@@ -158,11 +187,14 @@ def _examine(
 def _measure_again(
     likelihood: Likelihood, x: np.ndarray, curvatures: np.ndarray, directions: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the eigenvalues and directions of the Hessian in units that its first ones suggest.
+    """Recompute the eigenvalues and directions of an ill-conditioned Hessian more accurately.
 
     A covariate far from zero makes its coefficient nearly collinear with the intercept. Rounding
-    then hides their difference in the Hessian's entries, but not in a derivative along it. The
-    third result is the length of each new direction in the old units.
+    then hides their difference in the Hessian's entries, but not in a derivative along it. So the
+    Hessian is evaluated again along the first directions, each scaled to about unit curvature.
+
+    Returns:
+        The new eigenvalues, the new directions, and the length of each direction in the old units.
     """
     stretches = np.maximum(np.abs(curvatures), _SINGULAR) ** -0.5
     units = directions * stretches[:, None]
@@ -176,7 +208,10 @@ def _measure_again(
 def _is_quadratic(
     likelihood: Likelihood, x: np.ndarray, gradient: np.ndarray, unit: np.ndarray, curvature: float
 ) -> bool:
-    """Whether the gradient changes along ``unit``, both ways, about as ``curvature`` says."""
+    """Say whether the loss is about quadratic along the direction ``unit``, with this curvature.
+
+    It is if a small step each way changes the gradient as predicted, to within a factor of 2.
+    """
     if curvature == 0 or not math.isfinite(curvature):
         return False
     for step in (_PROBE, -_PROBE):
@@ -187,7 +222,7 @@ def _is_quadratic(
 
 
 def _axis_scales(hessian: np.ndarray) -> np.ndarray:
-    """Each coordinate's standard error if the others were known, or 1 where it has none."""
+    """Return each coordinate's standard error if the others were known, or 1 where it has none."""
     curvatures = np.abs(np.diag(hessian))
     return np.where(np.isfinite(curvatures) & (curvatures > 1e-200), curvatures, 1.0) ** -0.5
 
@@ -195,7 +230,10 @@ def _axis_scales(hessian: np.ndarray) -> np.ndarray:
 def _principal_directions(
     hessian: np.ndarray, scale: np.ndarray, held: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The eigenvalues and directions of the Hessian in units of ``scale``, less what is held."""
+    """Return the Hessian's eigenvalues and eigenvectors, in the units that ``scale`` gives.
+
+    The held coordinates are left out. The eigenvectors are returned as rows, in the original units.
+    """
     axes = np.diag(scale)[~held]
     curvatures, vectors = np.linalg.eigh(axes @ np.where(np.isfinite(hessian), hessian, 0) @ axes.T)
     return curvatures, vectors.T @ axes

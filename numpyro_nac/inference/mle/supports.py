@@ -1,4 +1,4 @@
-"""The map from free numbers onto the values that a parameter may take, and their bounds."""
+"""Map unconstrained arrays onto the values that a parameter may take, and find their bounds."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from numpyro.distributions.transforms import ComposeTransform, IndependentTransf
 from numpyro_nac.distributions.transforms import Nested
 from numpyro_nac.inference.model.replay import Site, layers
 
-# For supports that do not state their entries' bounds: those, and a matrix's on its diagonal.
+# Some supports do not state their entries' bounds. Each line has such a support, its entries'
+# bounds, and the bounds on a matrix's diagonal if those differ.
 _ANY, _POSITIVE, _SIGNED = (-np.inf, np.inf), (0.0, np.inf), (-1.0, 1.0)
 _ENTRY_BOUNDS = (
     (constraints.simplex, (0.0, 1.0), None),
@@ -29,13 +30,17 @@ _ENTRY_BOUNDS = (
 
 
 def onto_support(site: Site) -> Transform:
-    """The bijection for a latent or ``param`` site."""
+    """Return the bijection from unconstrained arrays onto a latent or ``param`` site's support."""
     support, steps = _declared(site)
     return ComposeTransform([biject_to(support), *steps]) if steps else biject_to(support)
 
 
 def entry_bounds(site: Site, shape: tuple[int, ...]) -> jax.Array:
-    """The least and the greatest value of each entry by itself, stacked on a last axis."""
+    """Return the least and the greatest value that each entry of a site can take, on a last axis.
+
+    Each entry is considered by itself, so those of a simplex have the bounds 0 and 1. The bounds
+    decide whether its Wald interval is taken on the log or the logit scale.
+    """
     support, steps = _declared(site)
     elementwise: list[Transform] = []
     for step in steps:
@@ -53,6 +58,7 @@ def entry_bounds(site: Site, shape: tuple[int, ...]) -> jax.Array:
 
 
 def _bounds(support: constraints.Constraint, shape: tuple[int, ...]) -> tuple[ArrayLike, ArrayLike]:
+    """Return the lower and the upper bounds of the entries of a value in this support."""
     if isinstance(support, constraints.independent):
         return _bounds(support.base_constraint, shape)
     if isinstance(support, Nested):  # a child's bound is the family's, since its parent may move
@@ -69,16 +75,17 @@ def _bounds(support: constraints.Constraint, shape: tuple[int, ...]) -> tuple[Ar
 
 
 def _declared(site: Site) -> tuple[constraints.Constraint, list[Transform]]:
+    """Return a latent or ``param`` site's support, as a constraint and its transforms."""
     if site["type"] == "param":
         return site["kwargs"].get("constraint", constraints.real), []
     return _support_and_steps(site["fn"])
 
 
 def _support_and_steps(fn: dist.Distribution) -> tuple[constraints.Constraint, list[Transform]]:
-    """A distribution lives on the image of this support under these transforms.
+    """Return a constraint and some transforms, whose image is the distribution's true support.
 
-    NumPyro declares the last transform's codomain, which for a shifted HalfNormal is the whole
-    line. That is the image only if the transform's input ranges over all numbers.
+    NumPyro declares the last transform's codomain, which for a shifted HalfNormal is the entire
+    real line. That is the image only if the transform's input ranges over all real numbers.
     """
     *_, base = layers(fn)
     if type(base).support is not dist.TransformedDistribution.support:
@@ -93,6 +100,7 @@ def _support_and_steps(fn: dist.Distribution) -> tuple[constraints.Constraint, l
 
 
 def _is_real(support: constraints.Constraint) -> bool:
+    """Say whether a constraint allows all real numbers in every entry."""
     if isinstance(support, constraints.independent):
         return _is_real(support.base_constraint)
     return isinstance(support, type(constraints.real))

@@ -1,8 +1,9 @@
-"""Covariances and intervals, from the observed information or the sandwich.
+"""A fit's covariances and Wald intervals, from the observed information or from the sandwich.
 
-With directions U that are each one standard error long, the inverse Hessian is U'U. If the rows'
-scores along them have the products M, the sandwich is U'MU (White 1982). So either is a matrix
-root in those directions: the identity, or that of M.
+The rows of U are the maximum's curved *directions*, each one standard error long, so the inverse
+Hessian is U'U. If M is the sum of the outer products of the rows' gradients along them, the
+sandwich is U'MU (White 1982). So either covariance is given by a matrix root in those directions:
+the identity, or the root of M. An argument named ``variance`` is the index of a covariance.
 """
 
 from __future__ import annotations
@@ -42,10 +43,15 @@ _GRID = np.linspace(-4, 4, 321)
 
 
 class DrawnQuantiles:
-    """The quantiles of some deterministic sites, under normal draws of the free numbers.
+    """The quantiles of some deterministic sites, under normal draws of the unconstrained vector.
 
-    The model is traced at once, since its data and the names that it reads may change later. It is
-    compiled only for a table, or for a pickle, which then holds neither a program nor any data.
+    The model has already been traced, since its data and the names that it reads may change later.
+    It is compiled only for a table, or for a pickle, which then holds neither a program nor data.
+
+    Args:
+        traced: Gives the sites' entries at each of a batch of vectors.
+        x: The vector at the maximum.
+        roots: For each of the fit's covariances, a matrix R such that R'R is that covariance.
     """
 
     def __init__(
@@ -56,7 +62,7 @@ class DrawnQuantiles:
         self._quantiles: list[np.ndarray] = []
 
     def at(self, score: float, variance: int) -> np.ndarray:
-        """Each entry's quantile at the probability of this normal score."""
+        """Return each entry's quantile at the probability of this standard normal score."""
         return np.array([np.interp(score, _GRID, entry) for entry in self._computed()[variance].T])
 
     def without(self, entries: np.ndarray) -> DrawnQuantiles:
@@ -66,6 +72,7 @@ class DrawnQuantiles:
         return blanked
 
     def _computed(self) -> list[np.ndarray]:
+        """Return the quantiles on the grid for each covariance, computing them the first time."""
         if values_at := self._traced:
             x, roots = self._x, self._roots
             normal, levels = _normal_draws(len(roots[0])), scipy.special.ndtr(_GRID)
@@ -83,19 +90,20 @@ class DrawnQuantiles:
 
 @dataclass(frozen=True, eq=False)
 class Uncertainty:
-    """What a fit keeps for its table.
+    """What a maximum-likelihood fit keeps so as to give tables, covariances and draws later.
 
     Attributes:
         slopes: By site, each entry's derivative along each direction.
-        free, directions: By parameter, its free numbers, and its part of each direction.
+        free: By parameter, its unconstrained estimate.
+        directions: By parameter, its part of each direction.
         ranges: By parameter, its entries' lower and upper bounds.
-        sandwich: The root of M, or why there is none.
-        drawn: For the deterministic sites in ``slopes``, if there are any.
-        weighting: Whether the rows' weights are all 1, whole or fractional. A pickle from before
-            weights had two readings has None here and in the fields below.
+        sandwich: The root of M, or a message that says why there is none.
+        drawn: The quantiles of the deterministic sites in ``slopes``, if there are any.
+        weighting: Whether the rows' weights are all 1, whole numbers or fractional. A pickle from
+            before weights had two readings has None here and in the fields below.
         other_sandwich: The root of M under the other reading of the weights, if there are any.
         has_error: By site, whether each entry has a standard error.
-        profiles: For intervals and draws where the normal approximation is poor.
+        profiles: The profiles, for intervals and draws where the normal approximation is poor.
     """
 
     slopes: Arrays
@@ -141,12 +149,15 @@ class Uncertainty:
         return root
 
     def root(self, names: list[str], variance: int) -> np.ndarray:
-        """A matrix R, with a row for each entry of these sites, whose R R' is their covariance."""
+        """Return a root R of these sites' covariance R R', with a row for each of their entries."""
         slopes = np.concatenate([self.slopes[name] for name in names]) if names else np.eye(0)
         return slopes @ self.middle(variance) if slopes.size else slopes
 
     def draws(self, program: Program, count: int, key: jax.Array) -> Arrays:
-        """Draw the parameters, on their own scales, under the fit's default covariance."""
+        """Draw the parameters, on their own scales, under the fit's default covariance.
+
+        ``program`` is the model with its arguments, which maps the draws onto the supports.
+        """
         if not self.free:
             return {}
         variance, sizes = self.choose(), [x.size for x in self.free.values()]
@@ -158,6 +169,7 @@ class Uncertainty:
         rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,))))
 
         def constrain(point: jax.Array) -> dict[str, jax.Array]:
+            """Return the parameters' values at one unconstrained vector."""
             parts = zip(self.free.items(), jnp.split(point, np.cumsum(sizes)[:-1]), strict=True)
             sites = trace_free(program, {name: y.reshape(x.shape) for (name, x), y in parts})
             return {name: sites[name]["value"] for name in self.free}
@@ -169,7 +181,7 @@ class Uncertainty:
 def measure_uncertainty(
     likelihood: Likelihood, maximum: Maximum, slopes: Arrays, errors: Arrays
 ) -> Uncertainty:
-    """Collect what the table needs from what the search has computed: nothing more is compiled.
+    """Collect what a fit's table needs from what the search has computed. Nothing is compiled.
 
     Args:
         likelihood: The model's likelihood.
@@ -216,7 +228,11 @@ def measure_uncertainty(
 def wald_limit(
     estimate: np.ndarray, step: np.ndarray, low: np.ndarray, high: np.ndarray
 ) -> np.ndarray:
-    """``estimate + step`` to first order, but taken on the log or logit scale of its bounds."""
+    """Return one limit of a Wald interval that stays between the bounds ``low`` and ``high``.
+
+    To first order it is ``estimate + step``. The step is taken on the log scale for an entry with
+    one finite bound, and on the logit scale for an entry with two.
+    """
     below, above = estimate - low, high - estimate
     with np.errstate(all="ignore"):  # in the cases that are not selected
         logit = np.log(below / above) + step * (1 / below + 1 / above)
@@ -235,6 +251,10 @@ def wald_limit(
 def _sandwich_root(
     likelihood: Likelihood, x: np.ndarray, directions: np.ndarray, are_counts: bool
 ) -> np.ndarray | str:
+    """Return the root of M along these directions, or a message that says why there is none.
+
+    ``are_counts`` says whether the rows' weights count repeated rows or are sampling weights.
+    """
     if not len(directions):
         return np.eye(0)
     try:
@@ -249,6 +269,10 @@ def _sandwich_root(
 
 
 def _normal_draws(dim: int) -> np.ndarray:
-    """Sobol's points under a seeded shift: their quantiles are closer than independent draws'."""
+    """Return quasi-random standard normal vectors, the same at every call.
+
+    They are Sobol's points under a seeded shift, whose quantiles are more accurate than those of
+    independent draws.
+    """
     points = scipy.stats.qmc.Sobol(dim, scramble=False).random_base2(_LOG2_DRAWS)
     return scipy.special.ndtri((points + np.random.default_rng(0).random(dim)) % 1)

@@ -91,7 +91,7 @@ class Program:
 
 
 class OneKey(Messenger):
-    """A handler that answers every ``numpyro.prng_key()`` with one key, as NumPyro's samplers do."""
+    """A handler that answers each ``numpyro.prng_key()`` with one key, as NumPyro's MCMC does."""
 
     def process_message(self, msg: Site) -> None:
         if msg["type"] == "prng_key" and msg["value"] is None:

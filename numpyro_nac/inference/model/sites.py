@@ -126,13 +126,13 @@ def is_derived(site: Site) -> bool:
 
 
 def is_imputed(site: Site) -> bool:
-    """Say whether a site is the latent one that ``obs_mask`` adds to fill the cells without data."""
+    """Say whether a site is the latent one that ``obs_mask`` adds for cells without data."""
     is_named = is_latent(site) and site["name"].endswith("_unobserved")
     return is_named and any(isinstance(fn, dist.MaskedDistribution) for fn in layers(site["fn"]))
 
 
 def stand_in(site: Site) -> jax.Array:
-    """Return an arbitrary value in a sample site's support, for a run in which any value will do."""
+    """Return an arbitrary value in a sample site's support, for a run in which any will do."""
     fn = site["fn"]
     value = fn.support.feasible_like(jnp.zeros(value_shape(site)))
     return jnp.asarray(value, int if fn.support.is_discrete else float)

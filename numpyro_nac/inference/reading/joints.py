@@ -83,7 +83,7 @@ class FittedJoint:
         guide_key, self._key, numpy_key = jax.random.split(key, 3)
         self.rng = np.random.default_rng(np.asarray(jax.random.bits(numpy_key, (4,))))
         posterior = read_fit(fit, args, kwargs, num_samples, guide_key, caller="the plot")
-        self._posterior, self._trace, self._name = latents.settle(
+        self._posterior, self._trace, self._name = latents.resolve_latents(
             posterior.thinned(num_samples),
             site,
             needs_value=needs != "joint",
@@ -205,7 +205,7 @@ class FittedJoint:
         return flat[self._copy_numbers, self.positions]
 
     def mean_over_rows(self, by_node: Array) -> Array:
-        """Return the weighted mean over the kept rows of an array with the nodes on its last axis."""
+        """Return the weighted mean over the kept rows of an array whose last axis is the nodes'."""
         if by_node.ndim == 1:
             return by_node
         return jnp.average(self.node_rows(by_node), axis=0, weights=self.weights)
@@ -340,7 +340,7 @@ class FittedJoint:
 
 
 def generators_by_row(joint: NestedArchimedean) -> NodeGenerators:
-    """Return a copula's generators in a shape that broadcasts over its rows, even after ``scan``."""
+    """Return a copula's generators, shaped to broadcast over its rows even after ``scan``."""
     generators = parts_of(joint).generators
     groups = (
         g.map_parameters(lambda x, dim: copies.by_row(joint, x, dim + 1)) for g in generators.groups

@@ -26,7 +26,7 @@ from numpyro_nac.inference.reading.unrecorded import refuse_forgotten_arguments
 Trace = Mapping[str, Site]
 
 
-def settle(
+def resolve_latents(
     posterior: FitDraws, site: str | None, *, needs_value: bool, can_redraw: bool
 ) -> tuple[FitDraws, Trace, str]:
     """Find a fit's joint site, and decide what to do about each latent site without usable draws.

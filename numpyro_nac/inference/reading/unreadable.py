@@ -31,7 +31,7 @@ def refuse_unreadable(fit: object, posterior: FitDraws) -> None:
 
 
 def _refuse_reversed_scans(trace: Mapping[str, Site]) -> None:
-    """Raise a ValueError for a latent site in a reversed ``scan``, whose draws' order is unknown."""
+    """Raise a ValueError for a latent site in a reversed ``scan``, whose order is unknown."""
     for name, site in trace.items():
         if is_latent(site) and (step := scan_step(site)) and step.is_reversed:
             raise ValueError(
