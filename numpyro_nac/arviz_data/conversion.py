@@ -37,6 +37,7 @@ from numpyro_nac.inference.model.sites import (
     row_shape,
 )
 from numpyro_nac.inference.model.weights import weight
+from numpyro_nac.inference.posterior import Posterior
 from numpyro_nac.inference.reading.entry_points import takes_fit
 from numpyro_nac.inference.reading.latents import differs
 from numpyro_nac.inference.reading.reader import Fit, FitDraws, read_fit
@@ -128,16 +129,21 @@ def to_arviz(
     posterior = read_fit(fit, model_args, model_kwargs, count, key, caller="to_arviz")
     if num_samples is not None and posterior.kind != "svi":
         raise ValueError(
-            f"num_samples is {num_samples!r}, but it sets the number of draws from an SVI guide, "
-            "and an MCMC keeps all of its own, as does the pair (model, draws). Leave it out."
+            f"num_samples is {num_samples!r}, but it sets the number of draws from (svi, result), "
+            "and an MCMC keeps all of its own, as do a result of fit_nuts or fit_svi and the pair "
+            "(model, draws). Leave it out."
         )
 
-    # An MCMC has stored its deterministic sites, so only the other groups need every latent.
+    # A sampler has stored its deterministic sites, so the model must run again at each draw only
+    # for the other groups, or for a Posterior that is given other arguments.
     is_mcmc, first = posterior.kind == "mcmc", posterior.draw(0)
-    needs_replay = bool(log_likelihood or log_prior or posterior_predictive or not is_mcmc)
+    is_stale = isinstance(fit, Posterior) and bool(model_args or model_kwargs)
+    needs_replay = any([log_likelihood, log_prior, posterior_predictive, is_stale, not is_mcmc])
     trace_at = partial(FitDraws.trace, needs_every_latent=needs_replay)
     watch = KeyWatch(posterior.model.fn)
-    trace = trace_at(_with(posterior, fn=watch), first, check_shapes=posterior.kind == "draws")
+    # NumPyro's own fits are refused below if their rows are new. Any other may be given new rows.
+    allows_new_rows = posterior.kind == "draws" or posterior.unchecked_fit is None
+    trace = trace_at(_with(posterior, fn=watch), first, check_shapes=allows_new_rows)
     observed = observed_sites(trace)
     factors = row_factors(trace, observed) if log_likelihood else {}
     if log_likelihood:
@@ -181,8 +187,9 @@ def to_arviz(
     pointwise = {name: x for name, x in pointwise.items() if name not in latent_data}
     densities = {name: values.pop(_PRIOR + name) for name in priors}
     data = {name: _observed_value(trace[name]) for name in observed if not is_factor(trace[name])}
-    # Without the fit's arguments, an MCMC's draws can be converted but not vouched for.
-    attributes = call_attributes(posterior.model, data.values()) if needs_replay else {}
+    # An MCMC's draws can be converted without checking its arguments, which are then not recorded.
+    is_checked = posterior.unchecked_fit is None
+    attributes = call_attributes(posterior.model, data.values()) if is_checked else {}
     if latent_data or not log_likelihood:
         last = trace_at(posterior, posterior.draw(len(posterior) - 1))
         data = {n: _without_latent_cells(x, _observed_value(last[n])) for n, x in data.items()}

@@ -103,7 +103,7 @@ class Chart:
         return direction
 
     def _distances(self, x: np.ndarray) -> np.ndarray:
-        """Return each coordinate's distance from its boundary, which means nothing if it has none."""
+        """Return each coordinate's distance from its boundary, where it has one."""
         logs = -self.outward * (x - self._origin)
         return np.where(self._has_two_ends, special.expit(logs), np.exp(logs))
 

@@ -39,11 +39,8 @@ def takes_fit(function: Callable[P, R]) -> Callable[P, R]:
         with jax.enable_x64(True), jax.set_mesh(None):
             args, kwargs = widen_floats(gather_shards((args, kwargs)))
             result: Any = function(*args, **kwargs)
-        return (
-            keep_in_float64(result)
-            if isinstance(result, JointDistribution) and not is_double()
-            else result
-        )
+        would_be_rounded = isinstance(result, JointDistribution) and not is_double()
+        return keep_in_float64(result) if would_be_rounded else result
 
     return wrapper
 

@@ -1,7 +1,8 @@
-"""The one reader of fits: an MCMC, an SVI result, a maximum of the likelihood, or draws.
+"""Read any kind of fit into one form: its draws, and the model that they belong to.
 
-``read_fit`` gives the draws, and the model's sites at each. ``joints.py`` goes on from there to a
-``NestedArchimedean`` at each draw.
+``read_fit`` takes our own results, NumPyro's MCMC and SVI, ArviZ data and plain draws. The
+``FitDraws`` that it returns can run the model at each draw. ``joints.py`` goes on from there to the
+copula at each draw.
 """
 
 from __future__ import annotations
@@ -47,35 +48,49 @@ Kind: TypeAlias = Literal["mcmc", "svi", "mle", "draws"]
 
 @dataclass(frozen=True)
 class FitDraws:
-    """Draws on one leading axis, chain after chain, and the model that they belong to.
+    """A fit's draws, and the model with the arguments at which to evaluate them.
 
-    A maximum-likelihood estimate is a single draw.
+    Attributes:
+        kind: "mcmc" for an MCMC or a ``Posterior``, whose deterministic sites are stored with the
+            draws. "svi" for draws from the guide of NumPyro's SVI, "mle" for a point estimate,
+            which is a single draw, and "draws" for those that the user supplied.
+        model: The model, with its arguments and the values of its ``param`` sites.
+        draws: Arrays by site, with the draws on one leading axis, chain after chain.
+        shape: The number of chains, and the number of draws in each.
+        stats: The sampler's statistics, in that shape.
+        redrawn: Latent sites that have no usable draws, and are drawn from their priors.
+        unused: Latent sites that have no usable draws, and for which any value will do.
+        unchecked_fit: The original fit, if it does not record its call and the model's arguments
+            have yet to be checked against it.
     """
 
     kind: Kind
     model: Program
     draws: Arrays
-    shape: tuple[int, int]  # chains, draws a chain
-    stats: Arrays = field(default_factory=dict)  # the sampler's, in that shape
-    redrawn: frozenset[str] = frozenset()  # latent sites that are drawn from their priors
-    unused: frozenset[str] = frozenset()  # latent sites for which any value will do
-    # The fit, if it does not record its call and the model's arguments have yet to be checked.
+    shape: tuple[int, int]
+    stats: Arrays = field(default_factory=dict)
+    redrawn: frozenset[str] = frozenset()
+    unused: frozenset[str] = frozenset()
     unchecked_fit: object = None
 
     def __len__(self) -> int:
         return self.shape[0] * self.shape[1]
 
     def draw(self, index: int) -> Arrays:
+        """Return each site's value at one draw."""
         return {name: values[index] for name, values in self.draws.items()}
 
     def thinned(self, most: int) -> FitDraws:
-        """At most this many draws, evenly spaced over all the chains."""
+        """Return at most this many draws, evenly spaced over all the chains, as one chain."""
         kept = np.linspace(0, len(self) - 1, min(len(self), most)).round().astype(int)
         draws = {name: values[kept] for name, values in self.draws.items()}
         return replace(self, draws=draws, shape=(1, len(kept)), stats={})
 
     def key_at(self, key: jax.Array, position: ArrayLike) -> jax.Array | int:
-        """The model's key at one draw. ``fit_mle`` maximised the likelihood under the seed 0."""
+        """Return the key with which to run the model at the draw in this position.
+
+        For maximum likelihood it is the seed 0, under which ``fit_mle`` maximised the likelihood.
+        """
         return 0 if self.kind == "mle" else model_key(key, position)
 
     def trace(
@@ -86,9 +101,14 @@ class FitDraws:
         check_shapes: bool = False,
         needs_every_latent: bool = True,
     ) -> dict[str, Site]:
-        """The model's sites at one draw, on all rows.
+        """Run the model at one draw, on all rows, and return its sites.
 
-        Unless it ``needs_every_latent``, a site without draws takes some value in its support.
+        Args:
+            draw: The values of the latent sites.
+            key: The key for the model's random numbers, and for the sites that are redrawn.
+            check_shapes: Whether to raise a ValueError for a value of the wrong shape.
+            needs_every_latent: Whether a latent site that the draw lacks is a ValueError. If not,
+                it takes an arbitrary value in its support.
         """
 
         def latent(site: Site) -> jax.Array | None:
@@ -104,7 +124,13 @@ class FitDraws:
         return self._program(draw).trace(latent, key)
 
     def survey(self) -> tuple[dict[str, Site], dict[str, str]]:
-        """The sites at the first draw, and what is wrong with any that had to take a stand-in."""
+        """Run the model at the first draw, and find the latent sites that have no usable draws.
+
+        Such a site takes an arbitrary value, so that the caller can decide whether it matters.
+
+        Returns:
+            The model's sites, and an error message for each of those sites.
+        """
         draw, faults = self.draw(0), {}
 
         def latent(site: Site) -> jax.Array:
@@ -122,9 +148,11 @@ class FitDraws:
             raise
 
     def _program(self, draw: Arrays) -> Program:
+        """Return the model, in which a ``param`` with no fitted value is taken from the draw."""
         return replace(self.model, params={**draw, **self.model.params})
 
     def _fault(self, site: Site, draw: Arrays) -> str | None:
+        """Return why a draw has no usable value for a latent site, or None if there is no fault."""
         name = site["name"]
         if name in draw:
             return _wrong_shape(site, np.shape(draw[name]))
@@ -146,14 +174,21 @@ def read_fit(
     *,
     caller: str,
 ) -> FitDraws:
-    """Any finished fit. Anything else is an error, as are arguments that its model cannot take.
+    """Return the draws of any finished fit, with its model bound to the user's arguments.
 
     Args:
-        fit: What the user passed.
-        args, kwargs: The model's arguments. A fit that remembers its call supplies those that are
-            left out, and the result's ``model`` has them all.
-        num_samples, key: For the draws from an SVI guide. Other fits keep all of their own.
-        caller: What messages call the function that the user called.
+        fit: What the user passed as a fit.
+        args: The model's positional arguments. A fit that remembers its call supplies any arguments
+            that are left out.
+        kwargs: The model's keyword arguments.
+        num_samples: How many draws to take from the guide of NumPyro's SVI. Other fits keep their
+            own.
+        key: The key for those draws.
+        caller: What an error message calls the function that the user called.
+
+    Raises:
+        TypeError: If this is no fit, or its model cannot take the arguments.
+        ValueError: If the fit has no draws, or they do not say what the model's values were.
     """
     require_model(fit)
     if not isinstance(num_samples, Integral) or num_samples < 1:
@@ -190,17 +225,20 @@ def read_fit(
 
 
 def _why_no_fit(fit: Any) -> str:
+    """Return the error message for an object that was passed as a fit and is none."""
     found = f"of type {type(fit).__name__}"
     if type(fit) in (tuple, list):
         found = f"({', '.join(type(part).__name__ for part in fit)})"
     return (
-        f"fit is {found}. Pass an MCMC that has run, the pair (model, draws) with a mapping or "
-        "ArviZ data, or the pair (svi, result) with result = svi.run(...); then the model's "
-        "arguments. The plots and posterior_joint also take a result of fit_mle."
+        f"fit is {found}. Pass a result of fit_nuts or fit_svi. Or pass an MCMC that has run, the "
+        "pair (model, draws) with a mapping or ArviZ data, or the pair (svi, result) with result = "
+        "svi.run(...); then the model's arguments. The plots and posterior_joint also take a "
+        "result of fit_mle."
     )
 
 
 def _model_of_finished(mcmc: MCMC) -> Model:
+    """Return an MCMC's model, or raise a ValueError if it has no draws or no model."""
     steps = jax.device_get(getattr(mcmc.last_state, "i", None))
     if mcmc.last_state is None or (steps is not None and np.max(steps) <= mcmc.num_warmup):
         raise ValueError("This MCMC has no draws yet. Call mcmc.run(key, ...) first.")
@@ -221,6 +259,7 @@ def _read_posterior(fit: Posterior, model: Program) -> FitDraws:
 
 
 def _read_mcmc(mcmc: MCMC, model: Program) -> FitDraws:
+    """Read the draws and the statistics of one of NumPyro's MCMC runs."""
     draws = jax.device_get(mcmc.get_samples(group_by_chain=True))
     chains, length = jax.tree.leaves(draws)[0].shape[:2]
     flat = {
@@ -235,6 +274,7 @@ def _read_mcmc(mcmc: MCMC, model: Program) -> FitDraws:
 def _read_svi(
     svi: SVI, result: SVIRunResult, model: Program, count: int, key: jax.Array
 ) -> FitDraws:
+    """Take ``count`` draws from the fitted guide of one of NumPyro's SVI runs."""
     params = {**result.params, **(getattr(result.state, "mutable_state", None) or {})}
     model = replace(model, params=params)
     guide = replace(model, fn=svi.guide)
@@ -254,6 +294,7 @@ def _read_svi(
 
 
 def _read_draws(model: Program, given: Mapping[str, ArrayLike]) -> FitDraws:
+    """Read a user's dict of draws, which must all have the same length, as one chain."""
     draws = {name: np.atleast_1d(values) for name, values in given.items()}
     if len(lengths := {len(values) for values in draws.values()}) > 1 or 0 in lengths:
         raise ValueError(
@@ -264,6 +305,11 @@ def _read_draws(model: Program, given: Mapping[str, ArrayLike]) -> FitDraws:
 
 
 def _read_arviz(model: Program, data: Any) -> FitDraws:
+    """Read ArviZ data, and match their variables to the model's sites.
+
+    The data must hold any ``param`` that was fitted, and have the nodes and columns in the order of
+    the model's tree.
+    """
     stored = read_stored(data)
 
     def latent(site: Site) -> jax.Array:
@@ -294,6 +340,7 @@ def _read_arviz(model: Program, data: Any) -> FitDraws:
 
 
 def _wrong_shape(site: Site, found: tuple[int, ...]) -> str | None:
+    """Return an error message if a draw of this shape does not fit the site, and else None."""
     shape = value_shape(site)
     if step := scan_step(site):
         shape = (step.length, *shape)
