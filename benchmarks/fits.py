@@ -110,29 +110,21 @@ def report_mle(model: Any) -> None:
 def immunisation() -> None:
     """Fit a binary outcome of children, within mothers, within communities (mlmRev::guImmun)."""
     table = read_r_data("mlmRev", "guImmun")
-    # The largest families take the first places in each community, so that the tree is small.
-    table["size"] = table.groupby("mom")["kid"].transform("size")
-    table = table.sort_values(["comm", "size", "mom"], ascending=[True, False, True])
-    table["place"] = table.groupby("comm")["mom"].transform(lambda ids: ids.factorize()[0])
-    table["child"] = table.groupby("mom").cumcount()
-    names = ["immun", "kid2p", "rural"]
-    table[names] = (table[names] == "Y").astype(float)
-    wide = table.pivot(index="comm", columns=["place", "child"], values=names)
-    value, is_older, is_rural = (wide[name].sort_index(axis=1).to_numpy(float) for name in names)
-    places = wide["immun"].sort_index(axis=1).columns.get_level_values("place")
-    families = [np.flatnonzero(places == place).tolist() for place in places.unique()]
-    tree = nac.Tree([family if len(family) > 1 else family[0] for family in families])
-    covariates = np.nan_to_num(np.stack([np.ones_like(value), is_older, is_rural], axis=-1))
-    print(f"{len(table)} children in {len(value)} communities; {tree.dim} columns")
+    table["immun"] = table["immun"] == "Y"
+    data = nac.from_frame(
+        table, cluster=["comm", "mom"], value="immun", outcome_covariates=["kid2p", "rural"]
+    )
+    is_older, is_rural = (data.covariates[name] == "Y" for name in ("kid2p", "rural"))
+    covariates = np.stack([np.ones(is_older.shape), is_older, is_rural], axis=-1)
+    print(f"{len(table)} children in {len(data.id)} communities; {data.tree.dim} columns")
 
     def model() -> None:
-        theta = numpyro.sample("theta", nac.nesting_prior(nac.Tree([0, [1, 2]]), nac.Clayton))
+        theta = numpyro.sample("theta", nac.nesting_prior(data.tree, nac.Clayton, tied="depth"))
         effects = numpyro.sample("effects", dist.Normal().expand([3]).to_event(1))
-        generator = nac.Clayton(theta[np.minimum(np.arange(tree.num_nodes), 1)])
         margins = dist.Bernoulli(logits=covariates @ effects)
-        joint = nac.NestedArchimedean(tree, generator, margins, missing=np.isnan(value))
-        with numpyro.plate("community", len(value)):
-            numpyro.sample("immunised", joint, obs=value)
+        joint = nac.NestedArchimedean(data.tree, nac.Clayton(theta), margins, **data.masks)
+        with numpyro.plate("community", len(data.id)):
+            numpyro.sample("immunised", joint, obs=data.value)
 
     report_mle(model)
 

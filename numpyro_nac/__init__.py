@@ -32,6 +32,7 @@ from numpyro_nac.generators.families import (
 from numpyro_nac.generators.nesting import check_nesting
 from numpyro_nac.generators.neural.neural_family import NeuralFamily
 from numpyro_nac.inference.mle import fit_mle
+from numpyro_nac.inference.mle.ratio_test.hypothesis_test import likelihood_ratio_test
 from numpyro_nac.inference.nuts import fit_nuts
 from numpyro_nac.inference.posterior import Posterior
 from numpyro_nac.inference.saving.fit_files import load
@@ -78,6 +79,7 @@ __all__ = [
     "fit_nuts",
     "fit_svi",
     "from_frame",
+    "likelihood_ratio_test",
     "load",
     "nesting_prior",
     "plots",

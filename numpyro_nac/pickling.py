@@ -33,6 +33,8 @@ from numpyro_nac.generators.neural.neural_family import NeuralGenerator
 from numpyro_nac.generators.nodes import NodeGenerators
 from numpyro_nac.inference.mle.corrections import Departures, Profiles
 from numpyro_nac.inference.mle.profile import Path
+from numpyro_nac.inference.mle.ratio_test.fit_outline import LazyOutline
+from numpyro_nac.inference.mle.ratio_test.hypothesis_test import LikelihoodRatioTest
 from numpyro_nac.inference.mle.result import MLEFit
 from numpyro_nac.inference.mle.ridge import Bend
 from numpyro_nac.inference.mle.uncertainty import DrawnQuantiles, Uncertainty
@@ -61,6 +63,8 @@ PARTS: dict[str, Callable[..., Any]] = {
     "FreeCensored": _FreeCensored,
     "Increasing": _Increasing,
     "IncreasingFromZero": _IncreasingFromZero,
+    "LazyOutline": LazyOutline,
+    "LikelihoodRatioTest": LikelihoodRatioTest,
     "MLEFit": MLEFit,
     "Margins": Margins,
     "NamedArray": NamedArray,

@@ -11,6 +11,7 @@ members and one patient of one. Each member takes one cell.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from itertools import zip_longest
 from typing import Any, TypeAlias
@@ -20,8 +21,6 @@ from scipy.optimize import linear_sum_assignment
 
 Shape: TypeAlias = Any
 """An int, or a tuple of shapes that are all nested equally deep."""
-
-_ORDERS_TRIED = 8
 
 
 def size(shape: Shape) -> int:
@@ -46,26 +45,14 @@ def sorted_envelope(shapes: Iterable[Shape]) -> Shape:
     return _in_order(map(sorted_envelope, zip_longest(*shapes)))
 
 
-def matched_envelopes(shapes: Iterable[Shape]) -> list[Shape]:
-    """Return envelopes that may be smaller than the sorted one, for three levels or more.
+def matched_envelope(shapes: Iterable[Shape]) -> Shape:
+    """Return an envelope that may be smaller than the sorted one, for three levels or more.
 
     There, sorting by size may pair sub-clusters of unlike shapes, such as (4,) and (1, 1, 1, 1).
-    Each envelope here is grown by adding one cluster at a time where it adds the fewest cells. That
-    is optimal for two clusters. For more, the result depends on their order, so several are tried.
+    This envelope starts as the largest cluster, and takes in each other one where that adds the
+    fewest cells. That is optimal for two clusters, and seldom more than a cell off for a few more.
     """
-    order, found = list(_in_order(shapes)), []
-    for _ in range(_ORDERS_TRIED):
-        envelope, grew = order[0], []
-        for shape in order[1:]:
-            if (wider := _union(shape, envelope)) != envelope:
-                envelope = wider
-                grew.append(shape)
-        found.append(envelope)
-        if len(order) <= 2 or not grew:
-            break
-        # The clusters that were the last to need room are the most awkward, so they go first next.
-        order = list(dict.fromkeys([*reversed(grew), *order]))
-    return found
+    return functools.reduce(lambda envelope, shape: _union(shape, envelope), _in_order(shapes))
 
 
 def match(shape: tuple[Shape, ...], envelope: tuple[Shape, ...]) -> tuple[dict[int, int], int]:

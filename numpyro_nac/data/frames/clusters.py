@@ -16,7 +16,7 @@ import numpy as np
 from numpyro_nac.data.frames.cluster_shapes import (
     Shape,
     match,
-    matched_envelopes,
+    matched_envelope,
     rank,
     size,
     sorted_envelope,
@@ -158,7 +158,7 @@ def _smallest_envelope(clusters: list[_Nest], names: list[str], labels: Sequence
     envelopes = [sorted_envelope(shapes)]
     # If a cluster is too large by itself, no arrangement helps, and the search would be slow.
     if len(names) > 2 and not any(_excess(shape, names) for shape in shapes):
-        envelopes += matched_envelopes(shapes)
+        envelopes.append(matched_envelope(shapes))
     envelope = min(envelopes, key=lambda shape: (bool(_excess(shape, names)), size(shape)))
     if excess := _excess(envelope, names):
         counts = [size(cluster.shape) for cluster in clusters]

@@ -17,6 +17,7 @@ import numpy as np
 
 from numpyro_nac.inference.mle.errors import sandwich_errors, standard_errors
 from numpyro_nac.inference.mle.likelihood import Likelihood
+from numpyro_nac.inference.mle.ratio_test.fit_outline import start_outline
 from numpyro_nac.inference.mle.result import MLEFit, call_of, normal_draws
 from numpyro_nac.inference.mle.search import maximise
 from numpyro_nac.inference.mle.uncertainty import measure_uncertainty
@@ -141,4 +142,5 @@ def fit_mle(
         _labels=labels,
         _call=remember_call(model, args, kwargs, likelihood.sites),
         _uncertainty=uncertainty,
+        _outline=start_outline(likelihood, maximum) if converged else None,
     )

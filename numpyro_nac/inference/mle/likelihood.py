@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -154,6 +154,7 @@ class Likelihood:
         )
         return finite_or_inf(float(loss), np.asarray(gradient)[self._is_used])
 
+    @cached_property
     def compiled(self) -> CompiledLikelihood:
         """Return the programs that the search has already compiled, for the fit to keep."""
         full = self._all(self.guess)
@@ -233,6 +234,16 @@ class Likelihood:
         points = jax.ShapeDtypeStruct((count, len(self.guess)), float)
         # Lowering copies the arrays that the model reads, which a trace would only refer to.
         return partial(_run, jax.jit(lambda points: jax.lax.map(entries, points)).lower(points))
+
+    def lower_slopes(self, read: Callable[[dict[str, Site]], Any]) -> jax.stages.Lowered:
+        """Trace a program that gives ``read(sites)`` at a vector, and its slopes along a step."""
+
+        def read_at(x: jax.Array) -> Any:
+            full = jnp.zeros(len(self._is_used)).at[np.flatnonzero(self._is_used)].set(x)
+            return read(self._trace_at(full))
+
+        program: Any = jit_for(0, lambda x, step: jax.jvp(read_at, (x,), (step,)))
+        return program.lower(self.guess, self.guess)
 
     def free_by_site(self, x: np.ndarray) -> Arrays:
         """Split vectors, which lie on the last axis, into each parameter's unconstrained array."""

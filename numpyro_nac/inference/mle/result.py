@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from numpyro_nac.inference.mle.corrections import HIGHEST_LEVEL, USUAL_SCORE, normal_score
+from numpyro_nac.inference.mle.ratio_test.fit_outline import LazyOutline
 from numpyro_nac.inference.mle.uncertainty import Uncertainty, wald_limit
 from numpyro_nac.inference.model.call import Call
 from numpyro_nac.inference.model.line_labels import shown_sites
@@ -73,6 +74,7 @@ class MLEFit(StorableFit):
     _labels: dict[str, list[str]] = field(kw_only=True)
     _call: Call | None = field(default=None, kw_only=True)
     _uncertainty: Uncertainty | None = field(default=None, kw_only=True)
+    _outline: LazyOutline | str | None = field(default=None, kw_only=True)
 
     @property
     def aic(self) -> float:
@@ -332,6 +334,19 @@ class MLEFit(StorableFit):
                 is_drawn = score <= normal_score(HIGHEST_LEVEL)
                 limit[count:] = kept.drawn.at(step, variance) if is_drawn else np.nan
         return np.where(np.isnan(error), np.nan, limits).T
+
+
+def outline_of(fit: MLEFit) -> LazyOutline | str:
+    """Return what a likelihood-ratio test needs of a converged fit, or why it cannot be tested."""
+    if fit._weighting == "fractional":
+        return (
+            "it has sampling weights, under which the statistic is not chi-square. Use the "
+            "sandwich intervals of the alternative's table() or profile() instead."
+        )
+    return fit._outline or (
+        "it was stored by an earlier release, which kept no digest of its rows. Fit it again: "
+        "fit_mle(fit.model, *args, init_values=fit.params)."
+    )
 
 
 def call_of(fit: MLEFit) -> Call | None:

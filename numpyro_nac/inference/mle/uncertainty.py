@@ -209,7 +209,7 @@ def measure_uncertainty(
         drawn = DrawnQuantiles(likelihood.traced_values(derived, 2**_LOG2_DRAWS), x, roots)
     if maximum.is_reached and len(x):
         profiles = Profiles(
-            likelihood.compiled(), maximum, list(slopes), variances, drawn.at if drawn else None
+            likelihood.compiled, maximum, list(slopes), variances, drawn.at if drawn else None
         )
     return Uncertainty(
         slopes=slopes,

@@ -19,6 +19,7 @@ from numpyro_nac.generators import families
 from numpyro_nac.generators.neural.neural_family import NeuralFamily
 from numpyro_nac.inference.mle.corrections import Departures, Profiles
 from numpyro_nac.inference.mle.profile import Path
+from numpyro_nac.inference.mle.ratio_test.fit_outline import LazyOutline
 from numpyro_nac.inference.mle.ridge import Bend
 from numpyro_nac.inference.mle.uncertainty import DrawnQuantiles, Uncertainty
 from numpyro_nac.inference.model.call import Call
@@ -32,6 +33,7 @@ _REBUILDABLE: dict[str, type] = {
     "Call": Call,
     "Departures": Departures,
     "DrawnQuantiles": DrawnQuantiles,
+    "LazyOutline": LazyOutline,
     "NeuralFamily": NeuralFamily,
     "Path": Path,
     "Profiles": Profiles,
