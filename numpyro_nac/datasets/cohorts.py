@@ -5,8 +5,12 @@ from __future__ import annotations
 import gzip
 from dataclasses import dataclass
 from importlib import resources
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _EYES = ("treated", "untreated")
 _CONDITIONS = ("diabetes", "htn", "dyslipidemia", "angina", "mi", "heart_failure", "afib", "stroke")
@@ -32,6 +36,32 @@ class SurvivalData:
     columns: tuple[str, ...]
     covariates: dict[str, np.ndarray]
     id: np.ndarray
+
+    def to_frame(self) -> pd.DataFrame:
+        """Return the data as a long table, which `Regression` and `from_frame` can read.
+
+        Returns:
+            A pandas frame with a row for each person and outcome. Its columns are `id`, `outcome`,
+            `time`, `event`, then `prevalent` if any cell is, and then the covariates.
+
+        Example:
+            >>> import numpyro_nac as nac
+            >>> nac.datasets.retinopathy().to_frame().iloc[2:4, :6]
+               id    outcome  time  event  trt  risk
+            2  14    treated  42.5  False    1     8
+            3  14  untreated  31.3   True    0     6
+        """
+        import pandas as pd  # slow to import
+
+        count, width = self.time.shape
+        columns = {"id": self.id, "outcome": np.tile(self.columns, (count, 1))}
+        columns |= {"time": self.time, "event": self.event}
+        if self.prevalent.any():
+            columns["prevalent"] = self.prevalent
+        columns |= self.covariates
+        return pd.DataFrame(
+            {name: x.ravel() if x.ndim == 2 else x.repeat(width) for name, x in columns.items()}
+        )
 
     def __repr__(self) -> str:
         return (
