@@ -42,6 +42,7 @@ from numpyro_nac.margins.times import Cure, PiecewiseExponential, ProportionalHa
 from numpyro_nac.migration import provide_old_paths
 from numpyro_nac.pickling import restore_part, use_public_paths
 from numpyro_nac.prediction.new_rows import posterior_joint
+from numpyro_nac.regression.regression_model import Regression
 from numpyro_nac.tree import Tree
 
 __all__ = [
@@ -68,6 +69,7 @@ __all__ = [
     "PiecewiseExponential",
     "Posterior",
     "ProportionalHazards",
+    "Regression",
     "SplineHazard",
     "TerminalEvent",
     "Tree",

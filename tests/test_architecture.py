@@ -75,7 +75,8 @@ def test_only_the_export_list_imports_a_family():
         for target in imports(module)
         if target[-1] in families.__all__ and path[:2] != ("generators", "families")
     }
-    assert users == {("__init__",)}
+    # A regression has a default family, and treats independence and the networks apart.
+    assert {path[0] for path in users} == {"__init__", "regression"}
 
 
 def is_private(name):

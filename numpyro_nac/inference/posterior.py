@@ -13,6 +13,7 @@ import numpy as np
 from numpyro_nac.inference.diagnostics import diagnose
 from numpyro_nac.inference.model.call import Call
 from numpyro_nac.inference.model.replay import Arrays
+from numpyro_nac.inference.regression_fits import RegressionMethods
 from numpyro_nac.inference.saving.storable import StorableFit
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Posterior(StorableFit):
+class Posterior(StorableFit, RegressionMethods):
     """Draws from a model's posterior, as ``fit_nuts`` and ``fit_svi`` return them.
 
     Print it for a summary. ``to_arviz``, ``posterior_joint`` and the plots all take it, and need

@@ -21,6 +21,7 @@ from numpyro_nac.inference.model.line_labels import shown_sites
 from numpyro_nac.inference.model.precision import in_float64
 from numpyro_nac.inference.model.replay import Arrays, Program
 from numpyro_nac.inference.model.weights import WeightKind
+from numpyro_nac.inference.regression_fits import RegressionMethods
 from numpyro_nac.inference.saving.storable import StorableFit
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ _WEIGHTS_NOTES = {
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class MLEFit(StorableFit):
+class MLEFit(StorableFit, RegressionMethods):
     """What ``fit_mle`` found. Print it for a summary, or ask for its ``table()``.
 
     Attributes:

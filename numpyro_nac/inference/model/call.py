@@ -105,7 +105,7 @@ class Call:
 
     def __getstate__(self) -> dict[str, Any]:
         """Return what a stored call keeps: no data, and only the settings that can be pickled."""
-        settings = {name: x for name, x in self.settings.items() if _can_be_pickled(x)}
+        settings = {name: x for name, x in self.settings.items() if can_be_pickled(x)}
         return vars(self) | {"settings": settings, "data": {}}
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
@@ -295,7 +295,7 @@ def _count_rows(site: Site) -> int:
     return max((1, *shape))
 
 
-def _can_be_pickled(value: object) -> bool:
+def can_be_pickled(value: object) -> bool:
     """Say whether pickle can store a value, by trying it."""
     try:
         pickle.dumps(value)

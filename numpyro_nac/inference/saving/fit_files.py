@@ -16,6 +16,7 @@ import numpy as np
 from numpyro_nac.inference.mle.result import MLEFit
 from numpyro_nac.inference.model.call import Call, Model, bound_keywords, signature_of
 from numpyro_nac.inference.posterior import Posterior
+from numpyro_nac.inference.regression_fits import description_of, restore_regression
 from numpyro_nac.inference.saving.netcdf import Variable, read_file, write_file
 from numpyro_nac.inference.saving.plain_data import (
     describe,
@@ -53,6 +54,8 @@ def save_fit(fit: StorableFit, path: str | os.PathLike[str]) -> None:
         }
     variables: list[Variable] = []
     content = {"kind": kind, "attributes": attributes, "bound": bound}
+    if description := description_of(vars(fit)["model"]):
+        content["regression"] = description.stored(is_plain_data)
     write_file(path, describe(content, variables), variables)
 
 
@@ -70,7 +73,8 @@ def load(path: str | os.PathLike[str], model: Model | None = None) -> MLEFit | P
             partial or the function inside it.
 
     Returns:
-        The same kind of fit as was saved. Its ``model`` is None if none is given.
+        The same kind of fit as was saved. If no model is given, its ``model`` is None, or a
+        ``Regression`` without rows, with which ``coefficients`` and ``predict`` still work.
 
     Raises:
         ValueError: If the file is damaged, is not a saved fit, or has a newer format; or if the
@@ -96,11 +100,20 @@ def load(path: str | os.PathLike[str], model: Model | None = None) -> MLEFit | P
     try:
         content = rebuild(document, arrays)
         cls, attributes, bound = _FITS[content["kind"]], content["attributes"], content["bound"]
+        if (regression := content.get("regression")) and model is None:
+            model = restore_regression(regression, is_from_file=True)
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise ValueError(
             f"{os.fspath(path)!r} holds something that this release of numpyro_nac does not know "
             f"({error!r}). If a newer release saved it, upgrade numpyro_nac."
         ) from error
+    description = description_of(model)
+    if regression and description and not description.matches(regression, is_plain_data):
+        raise ValueError(
+            "This Regression is not the one that was fitted: its arguments differ, or its table "
+            "gives other knots, levels or means. Build it as before, from the fitted table. For "
+            "new rows, use fit.predict."
+        )
     if model is not None and attributes.get("_call"):
         attributes["_call"] = join_calls(_still_to_bind(bound, model), attributes["_call"])
     return with_attributes(cls, attributes | {"model": model})

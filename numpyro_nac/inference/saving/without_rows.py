@@ -18,9 +18,10 @@ from typing import Any
 import numpy as np
 
 from numpyro_nac.inference.mle.uncertainty import Uncertainty
-from numpyro_nac.inference.model.call import Call, Model, arguments_by_name
+from numpyro_nac.inference.model.call import Call, Model, arguments_by_name, can_be_pickled
 from numpyro_nac.inference.model.line_labels import shown_sites
 from numpyro_nac.inference.model.replay import Arrays
+from numpyro_nac.inference.regression_fits import description_of, restore_regression
 
 # A fit from an earlier release has no record of its call. This one has the default rule for rows.
 NO_CALL = Call((), 0, {}, {})
@@ -30,9 +31,13 @@ def attributes_for_pickle(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """Return a fit's attributes with no rows in its deterministic sites or in its model.
 
     A ``functools.partial`` that holds rows is replaced by its function, and its arguments join the
-    fit's call. Any other model that holds rows is replaced by None.
+    fit's call. A ``Regression`` keeps all but its rows. Any other model that holds rows is
+    replaced by None.
     """
     kept, model = without_copied_rows(attributes), attributes["model"]
+    if description := description_of(model):
+        stored = description.stored(can_be_pickled)
+        return kept | {"model": restore_regression(stored, is_from_file=False)}
     call = attributes.get("_call") or NO_CALL
     function, bound = split_partial(model, call)
     if _holds_rows(function, call) or (bound.data and call is NO_CALL):
