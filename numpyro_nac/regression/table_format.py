@@ -64,7 +64,8 @@ class TableFormat:
                 return cluster_layout(table, list(self.cluster), columns, tree, [])
         if self.id is not None and self.outcome is not None and _has(table, [self.outcome]):
             return long_layout(table, self.id, self.outcome, columns, [])
-        if self.outcome is not None and _has(table, map(str, self.sources)):
+        times = [str(x) for x in (self.main, self.event, self.upper) if x is not None]
+        if self.outcome is not None and _has(table, times):
             table[self.outcome]  # which raises, since a time must say whose it is
         if self.id is not None:
             is_blank = Factor(table, self.id).codes < 0

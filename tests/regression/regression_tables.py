@@ -65,3 +65,9 @@ def every_margin(count=300):
         end = rng.uniform(3, 12, count) if name in TIMES else np.inf
         table |= {f"{name}_value": np.minimum(value, end), f"{name}_seen": value <= end}
     return pd.DataFrame(table)
+
+
+def posterior_at(model, values):
+    """A posterior of two equal draws, so that predictions are tested without a fit."""
+    draws = {name: np.array([[x, x]], float) for name, x in values.items()}
+    return nac.Posterior(draws, {}, True, (), model, "svi", {}, _labels={})
