@@ -1,1 +1,1 @@
-"""What comes before a fit: tables, ranks and a learned tree."""
+"""Prepare data for a fit: read tables, rank the columns, and learn a tree from them."""

@@ -1,4 +1,8 @@
-"""Read an array of (rows, columns) and its masks, where there is no distribution to do it."""
+"""Read and check an array of data and its masks, for functions that take no distribution.
+
+``empirical_tau``, ``suggest_tree`` and ``pseudo_observations`` accept the same masks and containers
+as ``NestedArchimedean``, and this module gives them the same checks.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -16,7 +20,16 @@ from numpyro_nac.tree import Column, Tree
 def read_array(
     table: object, columns: Iterable[Column] | None, masks: Mapping[str, Any]
 ) -> tuple[Tree, np.ndarray, Censoring]:
-    """A flat tree of the columns, the values, and their checked masks."""
+    """Convert a user's data and masks to NumPy, and raise if they are inconsistent.
+
+    Args:
+        table: The values, shaped (rows, columns). A masked array's masked cells become missing.
+        columns: The columns' names. By default they are a data frame's own, or else positions.
+        masks: ``NestedArchimedean``'s keywords for censoring, each of which may be None.
+
+    Returns:
+        A flat tree that names the columns in messages, the values as floats, and the checked masks.
+    """
     value = np.asarray(as_float_array(table, "value"), float)
     if value.ndim != 2 or value.size == 0:
         raise ValueError(f"value has the shape {value.shape}. Pass an array of (rows, columns).")
@@ -43,6 +56,7 @@ def read_array(
 
 
 def _read_masks(tree: Tree, rows: int, masks: Mapping[str, Any]) -> Censoring:
+    """Convert the masks to a ``Censoring``, and raise if one has another number of rows."""
     censoring = Censoring.from_arguments(tree, **masks)
     for name, shape in censoring.batch_shapes().items():
         if shape not in ((), (1,), (rows,)):

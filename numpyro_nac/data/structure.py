@@ -1,4 +1,13 @@
-"""A tree learned from the dependence between pairs of columns."""
+"""Learn a tree from Kendall's tau between each pair of columns.
+
+The columns are clustered into a binary tree, and then nodes that are not clearly more dependent
+than their parents are merged away.
+
+The evidence on a pair of columns is kept as a *tally*, shaped (2, batches). It counts the
+concordant and the discordant partners of the rows in each batch, divided by the number of rows that
+are seen in both columns. Adding tallies pools their taus, as in the Mantel-Haenszel estimator, and
+leaving out one batch at a time gives a jackknife standard error.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +25,12 @@ from scipy.special import comb, ndtri
 from numpyro_nac.data.concordance import Order, count_earlier, read_orders
 from numpyro_nac.tree import Column, Tree
 
-# Complete columns reach this with 21 rows, and heavily censored ones with about 10 events.
+# A tau counts as known from this much information. Complete columns reach it with 21 rows, and
+# heavily censored ones with about 10 events.
 _LEAST_INFORMATION = 10.0
 # Past this many rows times pairs, the jackknife leaves out a batch of rows at a time.
 _MOST_STORED, _FEWEST_BATCHES = 2**23, 100
-# The ratio between two columns' shares of orderable rows past which censoring counts as uneven.
+# Censoring is uneven if one column can order this many times as many pairs of rows as another.
 _UNEVEN = 1.1  # empirical
 
 
@@ -36,7 +46,7 @@ def suggest_tree(
     alpha: float = 0.01,
     min_gap: float = 0.02,
 ) -> Tree:
-    """A ``Tree`` whose groups are the columns that depend on each other most.
+    """Propose a ``Tree`` whose groups are the columns that depend on each other most.
 
     Columns are clustered by average linkage on ``empirical_tau``. A node is then merged into its
     parent unless its tau is clearly higher. The same data always give the same tree.
@@ -45,18 +55,33 @@ def suggest_tree(
     of censoring so uneven that the bias of ``empirical_tau`` may itself have formed groups.
 
     Args:
-        value: The data, shaped ``(rows, dim)``. The masks and ``upper`` are as in
-            ``NestedArchimedean``.
-        columns: The columns' names. By default, a data frame's own, or their positions.
-        alpha: Roughly the most chance of keeping a group that is only noise. Lower is flatter.
-        min_gap: The least by which a group's tau must exceed its parent's. Higher is flatter.
+        value: The data, shaped ``(rows, dim)``.
+        columns: The columns' names. By default they are a data frame's own, or else positions.
+        right_censored: True where X > value.
+        left_censored: True where X <= value.
+        interval_censored: True where value < X <= upper.
+        upper: The upper ends of the intervals.
+        missing: True where nothing is known of the cell.
+        alpha: Approximately the largest probability of keeping a group that is only noise. A lower
+            value gives a flatter tree.
+        min_gap: The least by which a group's tau must exceed its parent's. A higher value gives a
+            flatter tree.
 
-    >>> rng = np.random.default_rng(0)
-    >>> value = rng.normal(size=(500, 5)) + rng.normal(size=(500, 2))[:, [0, 1, 0, 1, 1]]
-    >>> suggest_tree(value, columns=["a", "b", "c", "d", "e"])
-    root
-    ├── node1: a, c
-    └── node2: b, d, e
+    Returns:
+        A tree of all the columns, whose groups are named ``node1``, ``node2`` and so on.
+
+    Raises:
+        ValueError: If ``alpha`` or ``min_gap`` is out of range, or the masks do not fit the data.
+
+    Example:
+        >>> import numpy as np
+        >>> import numpyro_nac as nac
+        >>> rng = np.random.default_rng(0)
+        >>> value = rng.normal(size=(500, 5)) + rng.normal(size=(500, 2))[:, [0, 1, 0, 1, 1]]
+        >>> nac.suggest_tree(value, columns=["a", "b", "c", "d", "e"])
+        root
+        ├── node1: a, c
+        └── node2: b, d, e
     """
     if not 0 < alpha < 1:
         raise ValueError(f"alpha is {alpha!r}. Pass a probability between 0 and 1, such as 0.01.")
@@ -86,10 +111,9 @@ def suggest_tree(
 
 
 def _tally_pairs(orders: list[tuple[Order, Order]]) -> np.ndarray:
-    """A tally for each pair of columns, in SciPy's condensed order.
+    """Return the tally of every pair of columns, in the order of SciPy's condensed matrices.
 
-    A tally, shaped (2, batches), counts the concordant and the discordant partners of each batch's
-    rows, per row seen in both columns. Adding tallies pools their taus, as in Mantel and Haenszel.
+    ``orders`` has each column's ascending and descending order of the rows.
     """
     count, rows = len(orders) * (len(orders) - 1) // 2, len(orders[0][0].start)
     batches = min(rows, max(_MOST_STORED // count, _FEWEST_BATCHES))
@@ -107,16 +131,23 @@ def _tally_pairs(orders: list[tuple[Order, Order]]) -> np.ndarray:
 
 
 def _is_seen(order: Order) -> np.ndarray:
+    """Mark the rows that a column can put before or after at least one other row."""
     return (order.start > 0) | (order.end < order.start.max())
 
 
 def _is_known(tally: np.ndarray) -> np.ndarray:
-    """Whether there are data enough: one more row moves tau by up to about 1 / information."""
+    """Whether a tally has enough ordered pairs of rows to estimate a tau from.
+
+    Its information is half of its sum, and one more row moves tau by up to about 1 / information.
+    """
     return tally.sum(axis=(-2, -1)) / 2 >= _LEAST_INFORMATION
 
 
 def _tau(tally: np.ndarray) -> tuple[float, np.ndarray]:
-    """Tau, and its jackknife moves, one for each batch. Their squares sum to its variance."""
+    """Return a tally's tau, and the change in that tau when each batch of rows is left out.
+
+    The squares of those changes sum to the jackknife variance of tau.
+    """
     net, total = tally[0] - tally[1], tally[0] + tally[1]
     tau = net.sum() / total.sum()
     # Each pair of rows is in the tally twice, once for each row, hence the half.
@@ -124,12 +155,19 @@ def _tau(tally: np.ndarray) -> tuple[float, np.ndarray]:
 
 
 def _standard_error(moves: np.ndarray) -> float:
+    """Return the jackknife standard error, given the change from leaving out each batch."""
     return np.sqrt(moves @ moves + np.finfo(float).eps)  # a tau of 1 or -1 does not move
 
 
 @dataclass(eq=False)
 class _Node:
-    """A group, with the pooled tally of the pairs of columns that meet in it."""
+    """A group in the tree that is being learned.
+
+    Attributes:
+        leaves: The positions of the columns that hang directly from it.
+        children: The groups directly below it.
+        tally: The sum of the tallies of the pairs of columns whose lowest common node it is.
+    """
 
     leaves: list[int]
     children: list[_Node]
@@ -137,24 +175,31 @@ class _Node:
 
     @property
     def size(self) -> int:
+        """The number of leaves and groups directly below this node."""
         return len(self.leaves) + len(self.children)
 
     def absorb(self, child: _Node) -> None:
+        """Merge a child into this node, which takes over its leaves, children and tally."""
         self.children.remove(child)
         self.children += child.children
         self.leaves += child.leaves
         self.tally += child.tally
 
     def first_leaf(self) -> int:
+        """Return the lowest position of any column in this group, by which siblings are sorted."""
         return min(self.leaves + [child.first_leaf() for child in self.children])
 
     def spec(self, columns: tuple[Column, ...]) -> list[Column | list]:
+        """Return this group as the nested lists of column names that ``Tree`` takes."""
         children = sorted(self.children, key=_Node.first_leaf)
         return [columns[leaf] for leaf in self.leaves] + [child.spec(columns) for child in children]
 
 
 def _cluster(tallies: np.ndarray, placed: np.ndarray) -> list[_Node]:
-    """The nodes of a binary tree over the placed columns, with the root last."""
+    """Cluster columns by average linkage on tau, and return the binary tree's nodes, root last.
+
+    ``placed`` has the positions of the columns that have a known tau with at least one other.
+    """
     index = squareform(np.arange(len(tallies)))[np.ix_(placed, placed)]
     known = squareform([_tau(tally)[0] if _is_known(tally) else np.nan for tally in tallies])
     tau = known[np.ix_(placed, placed)]
@@ -174,7 +219,11 @@ def _cluster(tallies: np.ndarray, placed: np.ndarray) -> list[_Node]:
 
 
 def _collapse(nodes: list[_Node], alpha: float, min_gap: float) -> _Node:
-    """Merge the least distinct node into its parent, until all that remain are distinct."""
+    """Merge away the groups that the data do not support, and return the root.
+
+    The node that is least distinct from its parent is merged into it, until all that remain pass
+    the test at level ``alpha`` and exceed their parents' tau by ``min_gap``.
+    """
     while len(nodes) > 1:
         edges = [(parent, child) for parent in nodes for child in parent.children]
         scores = np.array([_separation(*edge, min_gap) for edge in edges])
@@ -196,7 +245,10 @@ def _collapse(nodes: list[_Node], alpha: float, min_gap: float) -> _Node:
 
 
 def _separation(parent: _Node, child: _Node, min_gap: float) -> float:
-    """By how many standard errors the child's tau exceeds the parent's; negative if by little."""
+    """Return the number of standard errors by which a child's tau exceeds its parent's.
+
+    The result is not positive if the gap is at most ``min_gap``, or if the child's tau is unknown.
+    """
     if not _is_known(child.tally):
         return -np.inf
     tau, moves = _tau(child.tally)
@@ -205,13 +257,14 @@ def _separation(parent: _Node, child: _Node, min_gap: float) -> float:
     base = max(base, 0.0)
     if tau - base <= min_gap:
         return tau - base - min_gap
-    # On Fisher's scale, or a tau that is high by luck would also seem precise.
+    # Compare on Fisher's scale, since otherwise a tau that is high by luck would also seem precise.
     tau = min(tau, np.nextafter(1.0, 0.0))
     moves = moves / (1 - tau**2) - base_moves / (1 - base**2)
     return (np.arctanh(tau) - np.arctanh(base)) / _standard_error(moves)
 
 
 def _warn_of_unplaced(flat: Tree, placed: np.ndarray) -> None:
+    """Warn of the columns that are not in ``placed``, because none of their taus is known."""
     if names := [name for column, name in enumerate(flat.columns) if column not in placed]:
         warnings.warn(
             f"The data say too little to place the columns {names}, so they hang from the root. "
@@ -221,6 +274,7 @@ def _warn_of_unplaced(flat: Tree, placed: np.ndarray) -> None:
 
 
 def _warn_of_negative(flat: Tree, tallies: np.ndarray) -> None:
+    """Warn if some pair of columns has a clearly negative tau, which no nested tree can model."""
     # By Bonferroni's rule, independent columns set this off about once in 10,000 tables at most.
     negative, needed = {}, ndtri(1e-4 / len(tallies))
     for names, tally in zip(combinations(flat.columns, 2), tallies, strict=True):
@@ -240,18 +294,23 @@ def _warn_of_negative(flat: Tree, tallies: np.ndarray) -> None:
 
 
 def _warn_of_uneven_censoring(orders: dict[Column, Order]) -> None:
-    shares = {
+    """Warn if some column can order a much smaller fraction of the pairs of rows than another.
+
+    Censoring biases ``empirical_tau``, so the most censored columns may then look like a group.
+    """
+    orderable = {
         name: count_earlier(order, order).sum() / comb(_is_seen(order).sum(), 2)
         for name, order in orders.items()
     }
-    # Roughly two standard errors, as a factor, of a share that rests on this many rows.
+    # About two standard errors, as a factor, of a fraction that rests on this many rows.
     margin = {name: np.exp(2 / np.sqrt(len(order.predecessors))) for name, order in orders.items()}
-    best = max(shares, key=lambda name: shares[name] / margin[name])
-    worst = min(shares, key=lambda name: shares[name] * margin[name])
-    if shares[best] / margin[best] > _UNEVEN * shares[worst] * margin[worst]:
+    best = max(orderable, key=lambda name: orderable[name] / margin[name])
+    worst = min(orderable, key=lambda name: orderable[name] * margin[name])
+    if orderable[best] / margin[best] > _UNEVEN * orderable[worst] * margin[worst]:
         warnings.warn(
-            f"Censoring or ties are uneven: {shares[best]:.0%} of pairs of rows can be ordered in "
-            f"column {best!r}, but {shares[worst]:.0%} in {worst!r}. Unless the copula is close to "
-            "Clayton, that alone can form groups, so compare this tree's fit with a simpler one's.",
+            f"Censoring or ties are uneven: {orderable[best]:.0%} of pairs of rows can be "
+            f"ordered in column {best!r}, but {orderable[worst]:.0%} in {worst!r}. Unless the "
+            "copula is close to Clayton, that alone can form groups, so compare this tree's fit "
+            "with a simpler one's.",
             stacklevel=3,
         )

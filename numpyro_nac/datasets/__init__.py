@@ -1,4 +1,7 @@
-"""Two censored cohorts from R's survival package (LGPL >= 2; see NOTICE beside the data)."""
+"""Two right-censored cohorts from R's survival package, for examples and tests.
+
+The data are under the LGPL, version 2 or later: see NOTICE beside them.
+"""
 
 from numpyro_nac.datasets.cohorts import SurvivalData, nafld, retinopathy
 

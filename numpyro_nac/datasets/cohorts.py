@@ -1,4 +1,4 @@
-"""The embedded tables as arrays of times and events."""
+"""Load the tables that are installed with the package, as arrays of times and events."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _DAYS_A_YEAR = 365.25
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class SurvivalData:
-    """Right-censored times, with one row a person and one column an outcome.
+    """Right-censored times, with a row for each person and a column for each outcome.
 
     Attributes:
         time: ``(n, d)`` floats: the time from entry to the event, or to the end of follow-up.
@@ -28,6 +28,12 @@ class SurvivalData:
         columns: The ``d`` outcomes' names.
         covariates: Arrays with ``n`` rows, by name.
         id: ``(n,)`` integers: each person's number in the source.
+
+    Example:
+        >>> import numpyro_nac as nac
+        >>> data = nac.datasets.retinopathy()
+        >>> data.columns, data.event.sum(axis=0).tolist()
+        (('treated', 'untreated'), [54, 101])
     """
 
     time: np.ndarray
@@ -72,15 +78,22 @@ class SurvivalData:
 
 
 def retinopathy() -> SurvivalData:
-    """Months to loss of vision in both eyes of 197 patients, one eye treated by laser.
+    """Load the months to loss of vision in both eyes of 197 patients with diabetes.
 
-    From Huster, Brookmeyer and Self (1989). The covariates are ``trt`` and ``risk`` (one an
-    eye), ``eye`` (the treated side), ``age`` (at diagnosis of diabetes), ``laser`` and ``type``.
+    One eye of each patient was treated by laser. The data are from Huster, Brookmeyer and Self
+    (1989).
 
-    >>> retinopathy()
-    SurvivalData(197 rows, 61% of cells censored
-      columns: treated, untreated
-      covariates: trt, risk, eye, age, laser, type)
+    Returns:
+        The columns ``treated`` and ``untreated``. The covariates are ``trt`` and ``risk``, which
+        have an entry for each eye, and ``eye`` (the treated side), ``age`` (at diagnosis of
+        diabetes), ``laser`` and ``type``.
+
+    Example:
+        >>> import numpyro_nac as nac
+        >>> nac.datasets.retinopathy()
+        SurvivalData(197 rows, 61% of cells censored
+          columns: treated, untreated
+          covariates: trt, risk, eye, age, laser, type)
     """
     table = _read("retinopathy.csv")
 
@@ -106,17 +119,25 @@ def retinopathy() -> SurvivalData:
 
 
 def nafld(*, include_prevalent: bool = False) -> SurvivalData:
-    """Years to the first diagnosis of eight conditions, in a study of fatty liver disease.
+    """Load the years to first diagnosis of eight conditions, in a study of fatty liver disease.
 
-    From Allen et al. (2018). Death and the end of follow-up both censor. The covariates at entry
-    are ``age``, ``male``, ``bmi`` (NaN if unknown), ``nafld`` and ``case_id`` (the matched case;
-    NaN if unknown). ``follow_up`` (years) and ``died`` say how follow-up ended.
+    The data are from Allen et al. (2018). Death and the end of follow-up both censor.
 
     Args:
-        include_prevalent: False gives the 7,486 people free of all eight at entry. True gives
-            all 17,549. A condition present at entry then has ``prevalent`` and ``event`` true,
-            and the time of its diagnosis, which is zero or negative: pass
-            ``missing=data.prevalent``, or model the age at diagnosis.
+        include_prevalent: False gives the 7,486 people free of all eight at entry. True gives all
+            17,549. A condition present at entry then has ``prevalent`` and ``event`` true, and the
+            time of its diagnosis, which is zero or negative: pass ``missing=data.prevalent``, or
+            model the age at diagnosis.
+
+    Returns:
+        A column for each condition. The covariates at entry are ``age``, ``male``, ``bmi`` (NaN if
+        unknown), ``nafld`` and ``case_id`` (the matched case; NaN if unknown). ``follow_up``
+        (years) and ``died`` say how follow-up ended.
+
+    Example:
+        >>> import numpyro_nac as nac
+        >>> nac.datasets.nafld().time.shape
+        (7486, 8)
     """
     table = _read("nafld.csv.gz")
     days = np.column_stack([_floats(table[condition]) for condition in _CONDITIONS])
@@ -144,7 +165,7 @@ def nafld(*, include_prevalent: bool = False) -> SurvivalData:
 
 
 def _read(name: str) -> dict[str, np.ndarray]:
-    """An embedded table's columns, as text."""
+    """Read one of the installed CSV files, and return each column as an array of text, by name."""
     content = resources.files("numpyro_nac.datasets").joinpath(name).read_bytes()
     text = (gzip.decompress(content) if name.endswith(".gz") else content).decode()
     columns = zip(*(line.split(",") for line in text.splitlines()), strict=True)
@@ -152,4 +173,5 @@ def _read(name: str) -> dict[str, np.ndarray]:
 
 
 def _floats(cells: np.ndarray) -> np.ndarray:
+    """Convert an array of text to floats, with NaN for an empty string."""
     return np.where(cells == "", "nan", cells).astype(float)

@@ -1,4 +1,9 @@
-"""A prior on the parameters that nest validly, set on Kendall's scale."""
+"""``nesting_prior``: a prior on the parameters that nest validly, set on Kendall's scale.
+
+A parameter's *height* is -log(1 - f), where f is the fraction of the family's range of tau that it
+reaches. Heights run from 0 at the weakest dependence to infinity, so a tree nests validly if each
+node's height is its parent's plus a positive step. The prior makes those steps exponential.
+"""
 
 from __future__ import annotations
 
@@ -28,30 +33,47 @@ from numpyro_nac.tree import Tree, depths
 
 
 def nesting_prior(tree: Tree, family: type[Generator], tied: Tied = None) -> Distribution:
-    """A weakly informative prior on the parameters of ``family`` that nest validly in ``tree``.
+    """Return a weakly informative prior on the parameters of a family that nest validly.
 
-    It is set on Kendall's scale, so it means the same for every family. Each node takes a
-    Beta(1, levels + 1) share of the tau that its parent leaves, where ``levels`` counts the nodes
-    on the longest path through it. A family with several parameters gets a trailing axis for them.
-    With ``tied="depth"`` the nodes of one depth have the same parameters.
+    It is set on Kendall's scale, so it means the same for every family. Each node takes a Beta(1,
+    levels + 1) fraction of the tau that its parent leaves, where ``levels`` counts the nodes on the
+    longest path through it. NUTS, the autoguides and ``fit_mle`` never leave its support.
 
-    >>> from numpyro_nac import BB1, Clayton, Tree
-    >>> tree = Tree([[0, 1], [2, 3]])
-    >>> nesting_prior(tree, Clayton).event_shape, nesting_prior(tree, BB1).event_shape
-    ((3,), (3, 2))
+    Args:
+        tree: The tree whose nodes the parameters belong to.
+        family: The class of a family with scalar parameters, such as ``Clayton``.
+        tied: ``"depth"`` gives the nodes of one depth the same parameters. ``fit_mle`` then counts
+            one set for each depth. By default each node has its own.
+
+    Returns:
+        A distribution whose value has an entry for each node, whether or not they are tied. For a
+        family with several parameters, it has a trailing axis for those.
+
+    Raises:
+        TypeError: If ``tree`` is not a ``Tree``, or ``family`` is not the class of such a family.
+        ValueError: If the family does not nest in this tree, or ``tied`` has another value.
+
+    Example:
+        >>> import numpyro_nac as nac
+        >>> tree = nac.Tree([[0, 1], [2, 3]])
+        >>> nac.nesting_prior(tree, nac.Clayton, tied="depth").event_shape
+        (3,)
+        >>> nac.nesting_prior(tree, nac.BB1).event_shape
+        (3, 2)
     """
     return _NestingPrior(tree, family, tied)
 
 
 class _Height(NamedTuple):
-    """-log of the share of the family's tau that a parameter leaves unused, and its inverse."""
+    """The map from one parameter's values to their heights (``of``), and its ``inverse``."""
 
     of: Callable[[Array], Array]
     inverse: Callable[[Array], Array]
     scale: float | None = None
-    """If there is one, the slope is e^-height / scale."""
+    """Where it is given, the slope has the closed form e^-height / scale."""
 
     def with_log_slope(self, value: Array) -> tuple[Array, Array]:
+        """Return the heights of some values, and log |d height / d value| for the density."""
         if self.scale:
             height = self.of(value)
             return height, -height - math.log(self.scale)
@@ -60,10 +82,10 @@ class _Height(NamedTuple):
 
 
 class _NestingPrior(Distribution):
-    """Each node's height is its parent's plus an exponential step.
+    """The distribution that ``nesting_prior`` returns.
 
-    A step s uses up the share 1 - e^-s of the tau that is left, and if s is Exponential(rate), that
-    share is Beta(1, rate).
+    Each node's height is its parent's plus an exponential step. A step s uses up the fraction 1 -
+    e^-s of the tau that is left, and if s is Exponential(rate), that fraction is Beta(1, rate).
     """
 
     pytree_aux_fields = ("tree", "family", "tied")
@@ -88,7 +110,11 @@ class _NestingPrior(Distribution):
         return _log_prob(self, parts, nested(value), cells=parts[0].size)
 
     def _rates(self, coordinate: Coordinate) -> np.ndarray:
-        """One more than the steps on the longest path through each node: depth adds no strength."""
+        """Return the rate of the exponential step for each free value of one parameter.
+
+        It is one more than the number of steps on the longest path through the node, over all the
+        family's parameters. So a deep tree has small steps, and depth adds little dependence.
+        """
         tree = self.support.free_tree
         below = np.zeros(tree.num_nodes)
         for node in range(tree.num_nodes - 1, 0, -1):
@@ -99,6 +125,11 @@ class _NestingPrior(Distribution):
         return (steps + np.ones_like(levels))[: coordinate.size(tree)]
 
     def _height(self, coordinate: Coordinate) -> _Height:
+        """Return the map to heights for one parameter.
+
+        It is exact if the family declares ``prior_scales`` or ``tau_range``. For any other family,
+        it is matched to Kendall's scale at the middle of the range only.
+        """
         family, exact = self.family, self.family.prior_scales.get(coordinate.name)
         if not exact and (taus := getattr(family, "tau_range", None)):
             low, span = max(taus.low, 0.0), taus.high - max(taus.low, 0.0)
@@ -116,12 +147,13 @@ class _NestingPrior(Distribution):
 
 @eager_jit(2)
 def _sample(prior: _NestingPrior, key: Array, sample_shape: tuple[int, ...]) -> Array:
+    """Draw from the prior: sum exponential steps down the tree, and map heights to parameters."""
     nested, values = prior.support, []
     keys = jax.random.split(key, len(nested.coordinates))
     for key, coordinate in zip(keys, nested.coordinates, strict=True):
         rates = prior._rates(coordinate)
         steps = jax.random.exponential(key, (*sample_shape, len(rates))) / rates
-        # Keep tau a share of sqrt(eps) from both ends of its range, where theta may be invalid.
+        # Keep tau a fraction sqrt(eps) from both ends of its range, where theta may be invalid.
         limit = -math.log(jnp.finfo(steps.dtype).eps) / 2
         heights = jnp.clip(sum_from_root(steps, nested.free_tree), math.exp(-limit), limit)
         values.append(prior._height(coordinate).inverse(heights))
@@ -130,6 +162,11 @@ def _sample(prior: _NestingPrior, key: Array, sample_shape: tuple[int, ...]) -> 
 
 @eager_jit()
 def _log_prob(prior: _NestingPrior, parts: list[Array], is_valid: Array) -> Array:
+    """Return the prior's log density, or -inf where ``is_valid`` is false.
+
+    ``parts`` has each parameter's values by node. The density is that of the free values only, so a
+    value that several nodes have in common counts once.
+    """
     nested, total = prior.support, jnp.zeros(())
     for coordinate, values in zip(nested.coordinates, parts, strict=True):
         rates = prior._rates(coordinate)
@@ -143,7 +180,11 @@ def _log_prob(prior: _NestingPrior, parts: list[Array], is_valid: Array) -> Arra
 
 
 def _halfway(family: type[Generator]) -> float:
-    """The distance at which a family with one parameter is halfway through its range of tau."""
+    """Return the scale for the heights of a family that declares none.
+
+    That is the ``Coordinate.distance`` at which its one parameter is halfway through its range of
+    tau. It is 1 for a family with several parameters.
+    """
     if len(family.arg_constraints) > 1:
         return 1.0
     distances, taus = tau_by_distance(family, is_double())

@@ -1,4 +1,12 @@
-"""The parameters of one family that nest validly: a constraint, and a bijection onto it."""
+"""The parameters of one family that nest validly in a tree: a constraint, and a bijection onto it.
+
+Each parameter is mapped to a *distance* in (0, inf) from the weak end of its range, where the
+dependence is least. A tree nests validly if no child's distance is less than its parent's. So the
+bijection makes each distance the parent's plus exp(x), for a real number x.
+
+Some values are not *free*: BB1's theta must be equal at all nodes, and with ``tied="depth"`` the
+nodes of one depth are equal. The bijection takes one real number for each free value.
+"""
 
 from __future__ import annotations
 
@@ -21,14 +29,21 @@ from numpyro_nac.jax_utils.eager import eager_jit, without_gradient
 from numpyro_nac.numerics.logspace import materialize
 from numpyro_nac.tree import Tree, depths, require_tree
 
-# Empirical: up to this many nodes, a mask of each one's ancestors compiles to less than indices do.
+# Up to this many nodes, selecting ancestors by a mask compiles to a smaller program than gathering
+# them by index does. The number is empirical.
 _FEW_NODES = 16
 
 Tied = Literal["depth"] | None
 
 
 class Coordinate(NamedTuple):
-    """One parameter, as a distance from its weak end that grows from parent to child."""
+    """One parameter of a family, with the map between its values and their distances.
+
+    Attributes:
+        name: The parameter's name.
+        allowed: Its range in a nested tree.
+        order: How it changes from parent to child: "increasing", "decreasing" or "equal".
+    """
 
     name: str
     allowed: Range
@@ -36,14 +51,19 @@ class Coordinate(NamedTuple):
 
     @property
     def is_shared(self) -> bool:
+        """Whether all nodes must have the same value."""
         return self.order == "equal"
 
     def size(self, tree: Tree) -> int:
-        """How many free numbers it has in the tree."""
+        """Return the number of its free values in a tree with no tied nodes."""
         return 1 if self.is_shared else tree.num_nodes
 
     def distance(self, value: Array) -> Array:
-        """The range mapped onto (0, inf): the odds between two ends, or the gap to a single one."""
+        """Map values onto (0, inf), so that a child's result is at least its parent's.
+
+        That is the odds between two finite ends, the gap above a lower end, the reciprocal of the
+        gap below an upper end, or else the exponential. It is inverted for a decreasing order.
+        """
         low, high = self.allowed[:2]
         odds: Any
         if (low, high) == (-math.inf, math.inf):
@@ -55,7 +75,7 @@ class Coordinate(NamedTuple):
         return 1 / odds if self.order == "decreasing" else odds
 
     def value(self, distance: Array) -> Array:
-        """The inverse of ``distance``."""
+        """Return the parameter's values at these distances. This is the inverse of ``distance``."""
         low, high = self.allowed[:2]
         odds = 1 / distance if self.order == "decreasing" else distance
         if high == math.inf:
@@ -63,7 +83,7 @@ class Coordinate(NamedTuple):
         return high - 1 / odds if low == -math.inf else low + (high - low) * (odds / (1 + odds))
 
     def log_slope(self, distance: Array) -> Array:
-        """log |d value / d distance|"""
+        """Return log |d value / d distance|, for the bijection's Jacobian."""
         low, high = self.allowed[:2]
         log_distance = jnp.log(distance)
         log_odds = -log_distance if self.order == "decreasing" else log_distance
@@ -76,15 +96,21 @@ class Coordinate(NamedTuple):
         return math.log(high - low) + log_odds - 2 * jax.nn.softplus(log_odds) - log_distance
 
     def is_ordered(self, parent: AnyArray, child: AnyArray) -> AnyArray:
+        """Whether each child's value keeps this parameter's order with its parent's."""
         if self.is_shared:
             return parent == child
         return parent <= child if self.order == "increasing" else parent >= child
 
     def undo_rounding(self, values: Array, tree: Tree) -> Array:
-        """Move a value that was rounded onto an open end, or past its parent's, back."""
+        """Return a value for each node that is valid in spite of rounding.
+
+        Rounding may put a free value on an open end of the range, or just past its parent's, and
+        the likelihood would then be -inf. Such a value is moved back. A single value is repeated
+        for all nodes.
+        """
         low, high, includes_low, includes_high, _ = self.allowed
         eps = float(jnp.finfo(values.dtype).eps)
-        # eps^4 moves an end that is 0. Any tiny number whose reciprocal is finite would do.
+        # The term eps^4 moves a value off an end at 0. It is tiny, but has a finite reciprocal.
         if not includes_low and math.isfinite(low):
             values = jnp.where(values <= low, low + eps * abs(low) + eps**4, values)
         if not includes_high and math.isfinite(high):
@@ -97,7 +123,11 @@ class Coordinate(NamedTuple):
 
 
 class _OnTree:
-    """What is defined by a tree and a family alone, and so is static under ``jit``."""
+    """The part that the constraint and the bijection have in common: a tree and a family.
+
+    It holds no arrays, so it is static under ``jit``. ``coordinates`` describes the family's
+    parameters.
+    """
 
     tied: Tied = None  # for pickles from before it was an argument
 
@@ -129,16 +159,18 @@ class _OnTree:
 
     @property
     def event_shape(self) -> tuple[int, ...]:
+        """The shape of the parameters: (nodes,), or (nodes, parameters) if there are several."""
         count = len(self.coordinates)
         return (self.tree.num_nodes,) if count == 1 else (self.tree.num_nodes, count)
 
     def split(self, parameters: ArrayLike) -> list[Any]:
-        """Each parameter's values, by node."""
+        """Check the shape of an array of parameters, and return each parameter's values by node."""
         array = _with_shape(parameters, self.event_shape, self.tree)
         count = len(self.coordinates)
         return [array] if count == 1 else [array[..., index] for index in range(count)]
 
     def assemble(self, free: list[Array]) -> Array:
+        """Build the array of parameters for all nodes from each parameter's free values."""
         tree = self.free_tree
         values = [c.undo_rounding(v, tree) for c, v in zip(self.coordinates, free, strict=True)]
         if self.tied:
@@ -150,6 +182,7 @@ class _OnTree:
         return (), ((), {name: getattr(self, name) for name in names})
 
     def eq(self, other: object, static: bool = False) -> bool:
+        """Whether another constraint or transform is the same. NumPyro's ``==`` calls this."""
         is_alike = isinstance(other, _OnTree) and type(other) is type(self)
         return is_alike and self.tree_flatten() == other.tree_flatten()  # type: ignore[attr-defined]
 
@@ -158,7 +191,10 @@ class _OnTree:
 
 
 class Nested(_OnTree, constraints.Constraint):
-    """The parameters that are in range, and in order along every edge."""
+    """The support of ``nesting_prior``: parameters that are in range and in order on every edge.
+
+    If depths are tied, the nodes of one depth must also be exactly equal.
+    """
 
     @property
     def event_dim(self) -> int:
@@ -177,6 +213,7 @@ class Nested(_OnTree, constraints.Constraint):
         return is_valid
 
     def feasible_like(self, prototype: ArrayLike) -> Array:
+        """Return valid parameters of the prototype's shape, from which NumPyro can start."""
         transform = NestingTransform(self.tree, self.family, self.tied)
         return transform(jnp.zeros(transform.inverse_shape(jnp.shape(prototype))))
 
@@ -185,17 +222,32 @@ class Nested(_OnTree, constraints.Constraint):
 
 
 class NestingTransform(_OnTree, Transform):
-    """A bijection from R^num_nodes onto the parameters that nest validly.
+    """A bijection from real vectors onto the parameters of a family that nest validly.
 
-    A node's theta is its parent's plus exp(x), and the root starts from the weak end of the range.
-    Where theta is bounded, as for AMH, that sum is its odds. A family with several parameters
-    takes their free numbers one after the other, and gives a trailing axis: BB1 maps its one theta
-    and then each node's delta, ``num_nodes + 1`` numbers, to the shape ``(num_nodes, 2)``.
-    With ``tied="depth"`` it takes a number for each depth in place of one for each node.
+    Use it for a prior of your own, or to let dependence vary with covariates: any real input gives
+    a valid tree. A node's theta is its parent's plus exp(x), and the root starts from the weak end
+    of the range. Where theta is bounded, as for AMH, that sum is its odds.
 
-    >>> from numpyro_nac import Gumbel, Tree
-    >>> NestingTransform(Tree([0, [1, 2]]), Gumbel)(jnp.zeros(2)).tolist()
-    [2.0, 3.0]
+    A family with several parameters takes their numbers one after the other, and gives a trailing
+    axis. BB1 maps its one theta and then each node's delta, ``num_nodes + 1`` numbers, to the shape
+    ``(num_nodes, 2)``.
+
+    Args:
+        tree: The tree whose nodes the parameters belong to.
+        family: The class of a family with scalar parameters, such as ``Clayton``.
+        tied: With ``"depth"``, it takes a number for each depth in place of one for each node. The
+            result still has an entry for each node.
+
+    Raises:
+        TypeError: If ``tree`` is not a ``Tree``, or ``family`` is not the class of such a family.
+        ValueError: If the family does not nest in this tree, or ``tied`` has another value.
+
+    Example:
+        >>> import numpy as np
+        >>> import numpyro_nac as nac
+        >>> tree = nac.Tree([[0, 1], [2, 3]])
+        >>> nac.NestingTransform(tree, nac.Gumbel)(np.zeros(3)).tolist()
+        [2.0, 3.0, 3.0]
     """
 
     domain = constraints.real_vector
@@ -205,6 +257,17 @@ class NestingTransform(_OnTree, Transform):
         return Nested(self.tree, self.family, self.tied)
 
     def __call__(self, x: ArrayLike) -> Array:
+        """Map real numbers to parameters that nest. ``transform.inv`` is the inverse.
+
+        Args:
+            x: The real numbers, on the last axis. Any axes before it are rows.
+
+        Returns:
+            The parameters, shaped ``(..., num_nodes)`` or ``(..., num_nodes, parameters)``.
+
+        Raises:
+            ValueError: If the last axis of ``x`` has the wrong length.
+        """
         free = self._free(x)
         return _constrain(self, free, cells=free.size)
 
@@ -215,20 +278,34 @@ class NestingTransform(_OnTree, Transform):
     def log_abs_det_jacobian(
         self, x: ArrayLike, y: ArrayLike, intermediates: object = None
     ) -> Array:
+        """Return the log of the Jacobian determinant of the free values with respect to ``x``.
+
+        Args:
+            x: The real numbers.
+            y: The parameters that they map to. NumPyro passes them, but they are not needed.
+            intermediates: Not needed either.
+
+        Returns:
+            One number for each row of ``x``.
+        """
         free = self._free(x)
         return _log_jacobian(self, free, cells=free.size)
 
     def forward_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the shape of the parameters that an input of this shape maps to."""
         return (*shape[:-1], *self.event_shape)
 
     def inverse_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the shape of the input that maps to parameters of this shape."""
         size = sum(coordinate.size(self.free_tree) for coordinate in self.coordinates)
         return (*shape[: -len(self.event_shape)], size)
 
     def _free(self, x: ArrayLike) -> Any:
+        """Return the input as an array of floats, and raise if its last axis is wrong."""
         return _with_shape(x, self.inverse_shape(self.event_shape), self.tree, self.tied)
 
     def _distances(self, x: ArrayLike) -> list[tuple[Coordinate, Array]]:
+        """Return each parameter with the distances of its free values, for the input ``x``."""
         free = jnp.asarray(x)
         # Neither 0 nor inf is a valid step. The fourth root leaves room for sums and products.
         limit = math.log(jnp.finfo(free.dtype).max) / 4
@@ -243,11 +320,13 @@ biject_to.register(Nested, lambda nested: NestingTransform(nested.tree, nested.f
 
 @eager_jit()
 def _constrain(transform: NestingTransform, x: Array) -> Array:
+    """Map real numbers to parameters, as one compiled program."""
     return transform.assemble([c.value(distances) for c, distances in transform._distances(x)])
 
 
 @eager_jit()
 def _unconstrain(transform: NestingTransform, parameters: Array) -> Array:
+    """Map parameters back to real numbers: the log of each distance less its parent's."""
     tree = transform.free_tree
     steps = [
         _less_parents(c.distance(jnp.asarray(transform.free_values(c, values))), tree)
@@ -258,6 +337,7 @@ def _unconstrain(transform: NestingTransform, parameters: Array) -> Array:
 
 @eager_jit()
 def _log_jacobian(transform: NestingTransform, x: Array) -> Array:
+    """Return the log of the Jacobian determinant of ``_constrain``, as one compiled program."""
     # A node depends only on its ancestors, so the Jacobian is triangular, with e^x times the slope
     # on its diagonal.
     slopes = (c.log_slope(distances).sum(axis=-1) for c, distances in transform._distances(x))
@@ -265,19 +345,26 @@ def _log_jacobian(transform: NestingTransform, x: Array) -> Array:
 
 
 def sum_from_root(steps: Array, tree: Tree) -> Array:
-    """Each node's total along its path. A single step, shared by all nodes, stays as it is."""
+    """Return, for each node, the sum of the steps on the path from the root down to it.
+
+    The last axis runs over the nodes. If it has one entry, which stands for all nodes, that is
+    returned as it is.
+    """
     return steps if steps.shape[-1] == 1 else _along_paths(steps, tree, 0.0).sum(axis=-2)
 
 
 def _less_parents(totals: Array, tree: Tree) -> Array:
-    """The inverse of ``sum_from_root``."""
+    """Subtract from each node's total its parent's. This is the inverse of ``sum_from_root``."""
     parents = np.array(tree.parents[: totals.shape[-1]])
     return totals - jnp.where(parents < 0, 0.0, totals[..., parents])
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _max_from_root(tree: Tree, values: Array) -> Array:
-    """The largest value on each node's path, where only rounding keeps that from being its own."""
+    """Raise each node's value to the largest among its ancestors', to repair rounding.
+
+    Only rounding can make an ancestor's value the larger, so the derivative is the identity.
+    """
     return _along_paths(materialize(values), tree, -jnp.inf).max(axis=-2)
 
 
@@ -285,7 +372,11 @@ _max_from_root.defjvp(lambda tree, values, changes: (_max_from_root(tree, *value
 
 
 def _along_paths(values: Array, tree: Tree, filler: float) -> Array:
-    """Each node's value and its ancestors', among fillers, on a new axis before the nodes'."""
+    """Gather each node's value and its ancestors', so that a reduction can run along paths.
+
+    The result has a new axis before the nodes' axis. Places on it that hold neither the node nor an
+    ancestor have ``filler``, which should be the identity of the reduction.
+    """
     parents, nodes = np.array([*tree.parents, -1]), np.arange(tree.num_nodes)
     above = [nodes]
     for _ in range(depths(tree).max()):
@@ -298,7 +389,13 @@ def _along_paths(values: Array, tree: Tree, filler: float) -> Array:
 
 @functools.cache
 def tau_by_distance(family: type[Generator], _is_double: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Kendall's tau over the range of a family's one parameter, where it can be computed."""
+    """Tabulate Kendall's tau for a family with one parameter, to see how it varies.
+
+    Returns:
+        A grid of distances from the lower end of the range, and tau at each. Points where tau
+        cannot be computed are left out. The second argument only keeps the cache apart by
+        precision.
+    """
     ((name, constraint),) = family.arg_constraints.items()
     rising, distances = (
         Coordinate(name, _range(family, constraint), "increasing"),
@@ -318,6 +415,10 @@ def tau_by_distance(family: type[Generator], _is_double: bool) -> tuple[np.ndarr
 
 
 def _coordinates(tree: Tree, family: type[Generator]) -> tuple[Coordinate, ...]:
+    """Describe each parameter of a family, and raise if the family cannot nest in the tree.
+
+    If a family of one parameter declares no ``nesting_order``, it is read from how tau varies.
+    """
     if not (isinstance(family, type) and issubclass(family, Generator)):
         raise TypeError(
             f"family is {family!r:.80}. Pass the class of a family, such as Clayton. The weights "
@@ -345,6 +446,7 @@ def _coordinates(tree: Tree, family: type[Generator]) -> tuple[Coordinate, ...]:
 
 
 def _range(family: type[Generator], constraint: constraints.Constraint) -> Range:
+    """Return a parameter's range in a nested tree: ``theta_range``, or else its constraint's."""
     if hasattr(family, "theta_range"):
         return family.theta_range
     low = float(getattr(constraint, "lower_bound", -math.inf))
@@ -353,6 +455,7 @@ def _range(family: type[Generator], constraint: constraints.Constraint) -> Range
 
 
 def _with_shape(values: ArrayLike, shape: tuple[int, ...], tree: Tree, tied: Tied = None) -> Any:
+    """Return ``values`` as floats, and raise if their shape does not end in ``shape``."""
     array = as_float_array(values, "The parameters")
     if array.shape[-len(shape) :] != shape:
         raise ValueError(

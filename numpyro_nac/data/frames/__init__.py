@@ -1,9 +1,14 @@
-"""A long, wide or clustered data frame as values, masks and covariates.
+"""Read a long, wide or clustered data frame as values, masks and covariates.
 
-``_read`` runs the steps. ``_table`` finds a column by name, and ``_columns`` reads it as numbers
-or as a factor. ``_layout`` arranges columns as ``(n, d)`` cells, from which ``_events`` and
-``_censoring`` make the masks, which ``_blanks`` checks. ``_covariates`` and ``_ties`` come last.
-``_data`` is the result, and ``_ordered`` is the array for an ordered covariate.
+``read`` holds ``from_frame``, which runs these steps:
+
+1. ``table`` finds a column by its name, and ``typed_columns`` reads it as numbers or as labels.
+2. ``table_layout`` and ``clusters`` decide which row of the table each cell of the result is from.
+3. ``censoring_columns`` makes the masks, with ``events`` to decode the event column, and ``blanks``
+   to refuse blanks that would bias a fit.
+4. ``covariates`` reads the covariates, and ``ties`` warns of heavy ties.
+
+``result_arrays`` and ``ordered`` define the objects that are returned.
 """
 
 from numpyro_nac.data.frames.read import from_frame

@@ -9,9 +9,9 @@ import scipy  # loads its slow stats module only on first use
 
 from numpyro_nac.data.frames.table_layout import Layout, Source
 
-# A pattern in one outcome counts from this many cells, and a pattern in the whole table from two.
+# The fewest blank cells that make a pattern: within one outcome, and within the entire table.
 _FEWEST_IN_OUTCOME, _FEWEST_IN_TABLE = 5, 2
-# Blanks that fall at random are refused in about this share of outcomes.
+# Blanks that fall at random are refused in about this fraction of outcomes.
 _SIGNIFICANCE = 1e-4
 
 
@@ -22,7 +22,15 @@ def refuse_meaningful_blanks(
     is_event_blank: np.ndarray,
     sources: list[Source],
 ) -> None:
-    """Raise if the blank times or events follow the outcome, in the table or in one column."""
+    """Raise if blank times or events depend on the outcome, in all columns or in any one.
+
+    Args:
+        layout: The table's layout, for the message.
+        value: The (n, d) times, with NaN where blank.
+        events: 1 for an event, 0 for a censored time, and NaN where that is not known.
+        is_event_blank: The cells whose event is blank, and not coded as unknown.
+        sources: The columns of times and of events.
+    """
     has_time, columns = ~np.isnan(value), np.arange(len(layout.outcomes))
     groups: list[tuple[slice, int]] = [(slice(None), _FEWEST_IN_TABLE)]
     if not layout.is_clustered:  # the members of a cluster all have the same outcome

@@ -1,4 +1,8 @@
-"""Turn times, events, bounds and entries into values and masks."""
+"""Turn a table's times, events, bounds and entries into ``NestedArchimedean``'s values and masks.
+
+All arrays are shaped (n, d), with a row for each id and a column for each outcome. A ``Source``
+names the table's column or columns that an array was read from, so that a message can quote them.
+"""
 
 import numpy as np
 
@@ -12,6 +16,11 @@ Masks = dict[str, np.ndarray]
 
 
 def read_numbers(layout: Layout, source: Source, unit: str | None, is_time: bool) -> np.ndarray:
+    """Return a source's cells as floats, with NaN where they are blank or absent.
+
+    Durations are converted to ``unit``. With ``is_time`` a negative number is refused. Without it,
+    booleans and ordered categories are accepted too.
+    """
     read = numbers if is_time else measurements
     found = layout.gather(source, lambda name: read(layout.table, name, unit))
     layout.refuse(
@@ -27,7 +36,12 @@ def read_numbers(layout: Layout, source: Source, unit: str | None, is_time: bool
 def masks_from_events(
     layout: Layout, value: np.ndarray, main: Source, event: Source | None, event_label: object
 ) -> Masks:
-    """The masks of values that are exact, or right-censored where there was no event."""
+    """Return the masks of values that are exact, or right-censored where there was no event.
+
+    ``main`` is the source of ``value``. Without an ``event``, every value that is not blank is
+    exact. A cell that has only one of a time and an event is missing, with a warning, unless such
+    blanks follow a pattern, which is an error.
+    """
     fix = "Give the end of follow-up for a censored time, and leave an unknown one blank."
     layout.refuse(np.isinf(value), [main], "A value is infinite", fix)
     if event is None:
@@ -47,7 +61,11 @@ def masks_from_events(
 def masks_from_bounds(
     layout: Layout, lower: np.ndarray, upper: np.ndarray, sources: list[Source], is_time: bool
 ) -> tuple[np.ndarray, Masks]:
-    """The values and masks of cells in (lower, upper], where either end may be open."""
+    """Return the values and masks of cells that are given as intervals (lower, upper].
+
+    Equal bounds are an exact value. A blank or infinite bound is open, and so is a lower bound of 0
+    if ``is_time``. A cell's value is its lower bound, or its upper one if it is left-censored.
+    """
     fix = "Give the lower bound first. For no upper bound, leave it blank or give inf."
     layout.refuse(lower > upper, sources, "A lower bound is above its upper bound", fix)
     is_empty = (lower == np.inf) | (upper == -np.inf) | is_time & (upper == 0)
@@ -68,11 +86,14 @@ def masks_from_bounds(
 def checked_entry(
     layout: Layout, entry: np.ndarray, value: np.ndarray, masks: Masks, sources: list[Source]
 ) -> np.ndarray:
-    """The entries, with -inf for a missing cell that has none."""
+    """Return the entry times for the ``entry`` mask, and raise if one is blank or too late.
+
+    Only a missing cell may lack an entry. It gets -inf, and so plays no part in the selection.
+    """
     is_present = ~masks["missing"]
     fix = "Give 0 for a row that was followed from the start."
     layout.refuse(is_present & np.isnan(entry), sources, "A time has no entry", fix)
-    # An event needs time at risk before it; these cells only say that it came later.
+    # An event must come strictly after its entry, but the lower bound of one may equal the entry.
     may_equal = masks.get("right_censored", False) | masks.get("interval_censored", False)
     layout.refuse(
         (value < entry) | (value == entry) & ~np.asarray(may_equal) | (entry == np.inf),
@@ -84,12 +105,13 @@ def checked_entry(
 
 
 def is_observed(masks: Masks) -> np.ndarray:
-    """The cells that are neither censored nor missing."""
+    """Mark the cells that are neither censored nor missing."""
     return ~np.any([mask for mask in masks.values() if mask.dtype == bool], axis=0)
 
 
 def warn_of_empty_outcomes(layout: Layout, missing: np.ndarray) -> None:
-    # A place in a cluster is no outcome: a tree may well have more of them than were filled.
+    """Warn of each outcome whose cells are all missing."""
+    # A cluster's columns are not outcomes, and a given tree may have more of them than are filled.
     is_empty = missing.all(axis=0) & (missing.all() or not layout.is_clustered)
     if empty := [layout.outcomes[index] for index in np.flatnonzero(is_empty)]:
         warn(f"The table has no data for {listed(empty)}, so every such cell is missing.")

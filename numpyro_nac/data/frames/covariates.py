@@ -1,4 +1,8 @@
-"""Covariates, with one entry an id or one a cell."""
+"""Read a table's covariates as arrays, with one entry for each id or one for each cell.
+
+A covariate holds floats with NaN for a blank, or labels with None. *Padding* is a cell of the
+result for which the table has no row.
+"""
 
 from collections.abc import Sequence
 
@@ -13,6 +17,15 @@ from numpyro_nac.data.frames.typed_columns import covariate, label_order
 def read_covariates(
     layout: Layout, by_id: Sequence[str], by_outcome: Sequence[str]
 ) -> dict[str, np.ndarray]:
+    """Return the covariates by name, and warn of blanks and padding that the user must fill.
+
+    A cluster's padding needs no warning, since it is filled with the value of one of its members.
+
+    Args:
+        layout: The table's layout.
+        by_id: The columns to return as (n,) arrays.
+        by_outcome: The columns, or patterns such as "{}_dose", to return as (n, d) arrays.
+    """
     found = {name: _by_id(layout, name) for name in by_id}
     sources = {name: name for name in by_id}
     for source in by_outcome:
@@ -42,7 +55,7 @@ def read_covariates(
 
 
 def _with_order(layout: Layout, source: str, values: np.ndarray) -> np.ndarray:
-    """A covariate that remembers the order of its categories, if its columns have one."""
+    """Return ``values`` as ``OrderedLabels`` if the source's columns are ordered categoricals."""
     names = list(dict.fromkeys(layout.names(source)))
     order, *others = {label_order(layout.table, name) for name in names}
     if others:
@@ -54,19 +67,23 @@ def _with_order(layout: Layout, source: str, values: np.ndarray) -> np.ndarray:
 
 
 def _some_ids(layout: Layout, is_marked: np.ndarray) -> str:
+    """Return a phrase for a message: how many ids have a marked cell, and the first few."""
     ids = layout.id[is_marked.reshape(len(layout.id), -1).any(axis=1)]
     return f"{len(ids):,} of the {layout.noun}s, such as {listed(ids[:3].tolist())}"
 
 
 def _is_blank(cells: np.ndarray) -> np.ndarray:
+    """Mark the blank cells, which are None among labels and NaN among numbers."""
     return cells == None if cells.dtype == object else np.isnan(cells)  # noqa: E711
 
 
 def _first_filled(cells: np.ndarray) -> np.ndarray:
+    """Return each row's first cell that is not blank, or a blank if it has none."""
     return cells[np.arange(len(cells)), _is_blank(cells).argmin(axis=1)]
 
 
 def _cells(layout: Layout, source: str) -> np.ndarray:
+    """Return a covariate as (n, d) cells, in which padding is blank."""
     cells = layout.gather(source, lambda name: covariate(layout.table, name))
     if cells.dtype == object:
         cells[cells != cells] = None
@@ -74,7 +91,10 @@ def _cells(layout: Layout, source: str) -> np.ndarray:
 
 
 def _by_id(layout: Layout, name: str) -> np.ndarray:
-    """The one entry that an id's rows have, which may be written on only some of them."""
+    """Return a covariate with one entry for each id, and raise if it varies within an id.
+
+    It is enough that the entry is written on one of the id's rows, with the others blank.
+    """
     if "{}" in name:
         raise ValueError(
             f"{name!r} names a column for each outcome: pass it in outcome_covariates."

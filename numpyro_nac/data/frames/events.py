@@ -1,4 +1,4 @@
-"""Tell events from censored times, however the table codes them."""
+"""Decode a table's event column, which tells events from censored times by codes of its own."""
 
 import re
 from collections import Counter
@@ -18,9 +18,16 @@ _NAMED_FOR_CENSORING = re.compile(r"(?<![a-z])(cens|cnsr)")
 def read_events(
     layout: Layout, event: Source, event_label: object
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each cell's event, and a mask of those that are blank.
+    """Decode the event of each cell, and raise for a code whose meaning is not certain.
 
-    An event is 1, a censored time is 0, and a blank or a code that means missing is NaN.
+    Args:
+        layout: The table's layout.
+        event: The column or columns of event codes.
+        event_label: As given to ``from_frame``.
+
+    Returns:
+        An (n, d) array with 1 for an event, 0 for a censored time, and NaN for a blank or a code
+        that means missing; and a mask of the cells that are blank.
     """
     names = layout.names(event)
     factors = {name: Factor(layout.table, name) for name in dict.fromkeys(names)}
@@ -29,6 +36,7 @@ def read_events(
     meanings, cause, fix = _coding([factors[name] for name in names], event_label)
 
     def decode(name: str) -> np.ndarray:
+        """Return one column's events for each row of the table."""
         keys = map(_key, factors[name].levels)
         events = (_BLANK if key is None else meanings.get(key, _UNKNOWN_CODE) for key in keys)
         return factors[name].by_row(events, _BLANK)
@@ -39,7 +47,12 @@ def read_events(
 
 
 def _coding(factors: list[Factor], event_label: object) -> tuple[dict[Hashable, float], str, str]:
-    """What each known code means, by its key; and the cause and fix to give for any other code."""
+    """Work out what each event code means, from the codes in use and from ``event_label``.
+
+    Returns:
+        By ``_key``, each known code's meaning: 1 for an event, 0 for censored or NaN for missing.
+        Then the cause and the remedy for the error that any other code gets.
+    """
     if isinstance(event_label, Mapping):
         meanings = {_key(label): _meaning(label, event_label[label]) for label in event_label}
         return (
@@ -79,12 +92,16 @@ def _coding(factors: list[Factor], event_label: object) -> tuple[dict[Hashable, 
 
 
 def _key(level: object) -> Hashable:
-    """One key for 1, 1.0, "1", True and "TRUE"; None for a word such as NA."""
+    """Return a code's canonical form, so that 1, 1.0, "1", True and "TRUE" compare equal.
+
+    It is None for a word that stands for a blank, such as "NA".
+    """
     number = TRUTH.get(fold(level), as_number(level))
     return composed(level) if number is None else None if np.isnan(number) else number
 
 
 def _meaning(label: object, meaning: object) -> float:
+    """Convert the True, False or None that ``event_label`` maps a code to into 1, 0 or NaN."""
     is_number = isinstance(meaning, Real | np.bool_) and not isinstance(meaning, np.timedelta64)
     if meaning is not None and not (is_number and meaning in (True, False)):
         raise ValueError(
@@ -95,6 +112,7 @@ def _meaning(label: object, meaning: object) -> float:
 
 
 def _refuse_reversed_name(names: list[str]) -> None:
+    """Raise if an event column has a name such as "censored", since its 1 may mean no event."""
     for name in names:
         if _NAMED_FOR_CENSORING.search(name.lower()):
             raise ValueError(

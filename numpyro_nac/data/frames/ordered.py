@@ -1,4 +1,4 @@
-"""The labels of an ordered categorical covariate."""
+"""The array that ``from_frame`` returns for a covariate with ordered categories."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ class OrderedLabels(np.ndarray):
         return self._positions(self)
 
     def _positions(self, labels: Any) -> np.ndarray:
+        """Return the position of each label among the categories, and raise if it is not one."""
         position = {category: index for index, category in enumerate(self.categories)}
         try:
             return np.vectorize(position.__getitem__, [int])(np.asarray(labels, object))
@@ -66,7 +67,7 @@ class OrderedLabels(np.ndarray):
 
 
 def in_order(labels: np.ndarray, categories: Categories) -> OrderedLabels:
-    """The same labels, ordered as ``categories`` is."""
+    """Return a view of an array of labels as ``OrderedLabels`` with these categories."""
     view = labels.view(OrderedLabels)
     view.categories = categories
     return view

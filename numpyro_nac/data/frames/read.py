@@ -1,4 +1,4 @@
-"""``from_frame`` and its arguments."""
+"""``from_frame``, which checks its arguments and then runs each step of reading a table."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -40,20 +40,20 @@ def from_frame(
     covariates: Sequence[str] = (),
     outcome_covariates: Sequence[str] = (),
 ) -> FrameData:
-    """A pandas, Polars or pyarrow table as the values and masks for ``NestedArchimedean``.
+    """Read a pandas, Polars or pyarrow table as the values and masks for ``NestedArchimedean``.
 
     A long table has one row for each ``id`` and ``outcome``, and the other arguments name its
-    columns. A wide table has one row an id. There they are patterns such as ``"{}_time"``, or
+    columns. A wide table has a row for each id. There they are patterns such as ``"{}_time"``, or
     mappings from outcome to column, or the name of a column that all outcomes share. A clustered
-    table has one row a member of a ``cluster``, and needs no ``id`` or ``outcome``.
+    table has a row for each member of a ``cluster``, and needs no ``id`` or ``outcome``.
 
-    Absent rows and empty cells are missing. Whatever could be read in two ways raises a
-    ``ValueError`` that names the first such rows, by position from 0.
+    Absent rows and empty cells are missing.
 
     Args:
         frame: The table.
         columns: A ``Tree``, or the outcomes in the order wanted. By default they are all of the
-            table's: sorted if it is long, and in its order if it is wide.
+            table's: sorted if it is long, and in its order if it is wide. With several levels of
+            clusters, it is a tree to pad them to, such as an earlier result's.
         id: Whose row it is. A long table needs it, and comes back sorted by it.
         outcome: Which outcome a row is for. Giving it says that the table is long.
         cluster: The column that says which cluster a row is a member of, or a list of such
@@ -73,17 +73,31 @@ def from_frame(
         entry: When follow-up began, if the row was only seen because no event came before.
         unit: What durations are converted to: ``"seconds"``, ``"minutes"``, ``"hours"``,
             ``"days"``, ``"weeks"``, ``"months"`` or ``"years"`` (of 365.25 days).
-        covariates: Columns with one entry an id, to return as ``(n,)`` arrays.
-        outcome_covariates: Columns with one entry a cell, to return as ``(n, d)`` arrays. With
-            ``cluster`` they are the members', and the padding repeats the first member's.
+        covariates: Columns with one entry for each id, to return as ``(n,)`` arrays.
+        outcome_covariates: Columns with an entry for each cell, to return as ``(n, d)`` arrays.
+            With ``cluster`` they are the members', and the padding repeats a member's.
 
-    >>> import pandas as pd
-    >>> table = pd.DataFrame(
-    ...     {"id": [7, 7, 9], "eye": ["L", "R", "R"], "months": [4, 6, 2], "blind": [1, 0, 1]}
-    ... )
-    >>> data = from_frame(table, id="id", outcome="eye", time="months", event="blind")
-    >>> data.value.tolist(), data.masks["right_censored"].tolist()
-    ([[4.0, 6.0], [nan, 2.0]], [[False, True], [False, False]])
+    Returns:
+        An object with the ``(n, d)`` array ``value``, the dict ``masks`` to pass on as keywords,
+        and ``columns``, ``id``, ``covariates`` and ``tree``. Its ``table_rows`` has the position in
+        the table of each cell's row, or -1, and its ``inner_ids`` has each cell's ids at the inner
+        levels of ``cluster``. Index it to select rows.
+
+    Raises:
+        ValueError: If anything could be read in two ways, or is impossible, such as a negative
+            time. The message names the first such rows, by position from 0. Also if the clusters'
+            padded tree would pass a limit of size.
+        TypeError: If ``frame`` is not a table, or another argument has the wrong type.
+
+    Example:
+        >>> import pandas as pd
+        >>> import numpyro_nac as nac
+        >>> table = pd.DataFrame(
+        ...     {"id": [7, 7, 9], "eye": ["L", "R", "R"], "months": [4, 6, 2], "blind": [1, 0, 1]}
+        ... )
+        >>> data = nac.from_frame(table, id="id", outcome="eye", time="months", event="blind")
+        >>> data.value.tolist(), data.masks["right_censored"].tolist()
+        ([[4.0, 6.0], [nan, 2.0]], [[False, True], [False, False]])
     """
     if time is not None and value is not None:
         raise ValueError("Pass time for times or value for other measurements, but not both.")
@@ -162,6 +176,7 @@ def from_frame(
 
 
 def _names(names: Sequence[str] | None) -> list[str]:
+    """Return an argument that names no column, one or several as a list of names."""
     if names is None:
         return []
     is_several = np.iterable(names) and not isinstance(names, str)
@@ -169,6 +184,7 @@ def _names(names: Sequence[str] | None) -> list[str]:
 
 
 def _outcomes(columns: Tree | Iterable[Hashable] | None) -> Outcomes | None:
+    """Return the ``columns`` argument as a tuple of distinct outcomes, or None if it is None."""
     if columns is None:
         return None
     given = columns.columns if isinstance(columns, Tree) else columns

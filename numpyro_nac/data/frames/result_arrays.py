@@ -1,4 +1,4 @@
-"""What ``from_frame`` returns."""
+"""The object that ``from_frame`` returns, and its arrays, which remember their columns' names."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from numpyro_nac.tree import Tree
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class FrameData:
-    """A table as arrays, with one row an id and one column an outcome.
+    """A table as arrays, with a row for each id or cluster and a column for each outcome.
 
     ``data[rows]`` selects rows by a slice, by positions or by a boolean mask.
 
@@ -53,6 +53,7 @@ class FrameData:
         return self._tree or Tree([], cast(Any, self.columns))
 
     def __getitem__(self, rows: int | slice | list[int] | np.ndarray) -> FrameData:
+        """Return the data of some rows, with the same columns and the same tree."""
         if isinstance(rows, str | tuple):
             raise TypeError(
                 f"data[{rows!r}] does not select rows. Pass a slice, positions or a boolean mask; "
@@ -78,14 +79,14 @@ class FrameData:
 
     def __repr__(self) -> str:
         kinds = {"observed": is_observed(self.masks)} | self.masks
-        shares = [
+        fractions = [
             f"{mask.mean():.1%} {name.replace('_', '-')}"
             for name, mask in kinds.items()
             if mask.dtype == bool and mask.any()
         ]
         lines = [
             f"FrameData({len(self.value):,} rows, {len(self.columns):,} columns",
-            f"cells: {', '.join(shares)}",
+            f"cells: {', '.join(fractions)}",
             f"columns: {listed(self.columns)}",
         ]
         if self.covariates:
@@ -122,6 +123,7 @@ class NamedArray(np.ndarray):
         return named, (np.asarray(self), self.columns)
 
     def _like(self, array: np.ndarray) -> np.ndarray:
+        """Return ``array`` with this array's column names, if it has any."""
         return named(array, self.columns) if self.columns else array
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
@@ -132,13 +134,17 @@ class NamedArray(np.ndarray):
 
 
 def _selects_rows(key: Any) -> bool:
-    """Whether an index is ``[rows]``, ``[rows, :]`` or ``[rows, ...]``, and no mask of cells."""
+    """Whether an index selects only rows, so that the result keeps all columns in their order.
+
+    It does if it is ``[rows]``, ``[rows, :]`` or ``[rows, ...]``, and is not a mask of cells.
+    """
     rows, *rest = key if isinstance(key, tuple) and key else (key,)
-    is_whole = (x is ... or (isinstance(x, slice) and x == slice(None)) for x in rest)
-    return all(is_whole) and np.ndim(rows) < 2
+    is_full_slice = (x is ... or (isinstance(x, slice) and x == slice(None)) for x in rest)
+    return all(is_full_slice) and np.ndim(rows) < 2
 
 
 def named(array: np.ndarray, columns: Outcomes | None) -> NamedArray:
+    """Return a view of an array as a ``NamedArray`` with these column names."""
     view = array.view(NamedArray)
     view.columns = columns
     return view

@@ -1,4 +1,4 @@
-"""Find a frame's columns, and name its rows in messages."""
+"""Find a data frame's columns by name, and quote its rows in error messages."""
 
 from __future__ import annotations
 
@@ -16,7 +16,12 @@ _ROWS_SHOWN, _NAMES_SHOWN = 3, 8
 
 
 class Table:
-    """A pandas, Polars or pyarrow table, whose columns go by their names as text."""
+    """A pandas, Polars or pyarrow table, behind one interface that looks columns up by name.
+
+    Attributes:
+        names: For each column's name as text, its name as the frame has it, which may be a number.
+        num_rows: The number of rows.
+    """
 
     def __init__(self, frame: IntoDataFrame) -> None:
         try:
@@ -40,7 +45,7 @@ class Table:
             self._spellings.setdefault(fold(name), []).append(name)
 
     def __getitem__(self, name: str) -> nw.Series[IntoSeries]:
-        """The column of this name, whatever its case and spaces, if no other could be meant."""
+        """Return the column of this name, ignoring case and spaces. Raise if that is ambiguous."""
         alike = self._spellings.get(fold(name), [])
         if not alike:
             raise ValueError(f"The table has no column {name!r}. {self._hint(name)}")
@@ -60,7 +65,7 @@ class Table:
         return self._frame.get_column(alike[0])
 
     def describe(self, rows: np.ndarray, names: Iterable[str]) -> str:
-        """The first of some rows, by position, with what they hold in the named columns."""
+        """Return text that quotes the first few of ``rows``, with their entries in some columns."""
         names = list(dict.fromkeys(names))
         shown = [
             f"row {row} ({', '.join(f'{name}={self._show(name, row)}' for name in names)})"
@@ -69,12 +74,15 @@ class Table:
         return _joined(shown, len(rows))
 
     def refuse(self, rows: np.ndarray, names: Iterable[str], cause: str, fix: str) -> None:
-        """Raise if ``rows``, a boolean mask or positions, selects any row."""
+        """Raise a ValueError if ``rows``, a boolean mask or positions, selects any row.
+
+        The message gives the ``cause``, the first rows' entries in ``names``, and the ``fix``.
+        """
         if (rows := np.arange(self.num_rows)[rows]).size:
             raise ValueError(f"{cause}: {self.describe(rows, names)}. {fix}")
 
     def contents(self) -> str:
-        """The columns, and what they suggest went wrong in reading the file."""
+        """Return sentences that list the columns, with a hint if the file seems to be misread."""
         found = f"It has {listed([*self.names])}."
         if len(self.names) == 1 and set(*self.names) & set(";\t|,"):
             return (
@@ -86,6 +94,7 @@ class Table:
         return found
 
     def _show(self, name: str, row: int) -> str:
+        """Return one entry of the table as short text for a message."""
         cell = self[name][row : row + 1]
         if cell.is_null().all():
             return "blank"
@@ -93,6 +102,7 @@ class Table:
         return f"{item!r:.40}" if isinstance(item, str) else f"{item!s:.40}"
 
     def _hint(self, name: str) -> str:
+        """Return advice for a column that is not found: it may be the index, or misspelled."""
         if name in getattr(nw.maybe_get_index(self._frame), "names", ()):
             return "That is its index, so pass frame.reset_index()."
         close = difflib.get_close_matches(name, self.names, n=1)
@@ -100,24 +110,29 @@ class Table:
 
 
 def fold(label: object) -> str:
-    """A name without its case, its spaces, its invisible characters or a final full stop."""
+    """Return a name without its case, spaces, invisible characters or final full stop.
+
+    Two names that fold to the same text are taken to be spellings of one name.
+    """
     text = unicodedata.normalize("NFKC", str(label)).casefold()
     return "".join(c for c in text if c.isprintable() and not c.isspace()).rstrip(".")
 
 
 def is_unnamed(name: str) -> bool:
-    """Whether pandas or Polars found no header for a column."""
+    """Whether this is the name that pandas or Polars gives to a column with no header."""
     return bool(re.fullmatch(r"\s*|Unnamed: \d+|_duplicated_\d+", name))
 
 
 def listed(labels: Sequence[object]) -> str:
+    """Return the first few labels as text for a message, with a count of the rest."""
     return _joined([f"{label!r:.60}" for label in labels[:_NAMES_SHOWN]], len(labels))
 
 
 def _joined(shown: list[str], total: int) -> str:
+    """Join the items that are shown with commas, and say how many of ``total`` are left out."""
     return ", ".join(shown) + (f" and {total - len(shown):,} more" if total > len(shown) else "")
 
 
 def warn(message: str) -> None:
-    """Warn at the user's line, from a function that ``from_frame`` calls."""
+    """Issue a warning that points at the user's line, from a function that ``from_frame`` calls."""
     warnings.warn(message, stacklevel=4)

@@ -1,4 +1,11 @@
-"""Where each cell of the result lies in a long, a wide or a clustered table."""
+"""Decide which row of a table each cell of ``from_frame``'s result comes from.
+
+The result has a row for each id and a column for each outcome. A *long* table has a row for each
+such cell, and a *wide* table has a row for each id. ``clusters`` lays out the third kind of table.
+
+A *source* says where one quantity, such as the time, is found. It is a column's name, or in a wide
+table a pattern such as "{}_time" or a mapping from outcome to column.
+"""
 
 import functools
 import re
@@ -12,40 +19,57 @@ from numpyro_nac.data.frames.table import Table, fold, is_unnamed, listed
 from numpyro_nac.data.frames.typed_columns import Factor, identifiers
 from numpyro_nac.tree import Tree
 
-# A column's name; or, in a wide table, a pattern such as "{}_time" or a mapping by outcome.
 Source = str | Mapping[Any, str]
 Outcomes = tuple[Hashable, ...]
 
 
 @dataclass(frozen=True)
 class Layout:
-    """``rows[i, j]`` is the table's row for ``id[i]`` and ``outcomes[j]``, or -1 if it has none."""
+    """The map from the cells of the result to the rows of a table.
+
+    Attributes:
+        table: The table.
+        id: The id or the outermost cluster of each row of the result.
+        outcomes: The name of each column of the result.
+        rows: For each cell, the position of its row in the table, or -1 if there is none.
+        keys: The table's columns that identify a row, which messages quote.
+        is_clustered: Whether the ids are clusters, and the outcomes are places for their members.
+        tree: The clusters' tree, if there is one.
+        inner_ids: By name, each cell's id at the inner levels of clusters.
+    """
 
     table: Table
     id: np.ndarray
     outcomes: Outcomes
     rows: np.ndarray
-    keys: tuple[str, ...]  # the columns that say whose row it is
-    is_clustered: bool = False  # the ids are clusters, and the outcomes their members
+    keys: tuple[str, ...]
+    is_clustered: bool = False
     tree: Tree | None = None
     inner_ids: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def noun(self) -> str:
-        """What messages call a row of the result."""
+        """The word that messages use for a row of the result."""
         return "cluster" if self.is_clustered else "id"
 
     def names(self, source: Source) -> list[str]:
+        """Return the name of the table's column that holds a source for each outcome."""
         return column_names(source, self.outcomes)
 
     def gather(self, source: Source, read: Callable[[str], np.ndarray]) -> np.ndarray:
-        """A source's cells as an ``(n, d)`` array, with NaN where the table has no row."""
+        """Return a source's cells as an (n, d) array, with NaN where the table has no row.
+
+        ``read`` takes a column's name, and returns one entry for each row of the table.
+        """
         padded = functools.cache(lambda name: np.append(read(name), np.nan))
         pairs = zip(self.names(source), self.rows.T, strict=True)
         return np.column_stack([padded(name)[rows] for name, rows in pairs])
 
     def describe(self, cells: np.ndarray, *sources: Source) -> str:
-        """The first rows of the marked cells; in a wide table, of the first outcome with any."""
+        """Return text that quotes the table's rows for the first of the marked cells.
+
+        In a wide table they are those of the first outcome with any, and the rest are counted.
+        """
         by_outcome = list(zip(*map(self.names, sources), strict=True))
         names = by_outcome[cells.any(axis=0).argmax()]
         is_shown = np.array([other == names for other in by_outcome])
@@ -54,12 +78,13 @@ class Layout:
         return f"{text}, and {others:,} in other columns" if others else text
 
     def refuse(self, cells: np.ndarray, sources: Sequence[Source], cause: str, fix: str) -> None:
+        """Raise a ValueError if any cell is marked, and quote those cells' ``sources`` in it."""
         if cells.any():
             raise ValueError(f"{cause}: {self.describe(cells, *sources)}. {fix}")
 
 
 def column_names(source: Source, outcomes: Sequence[Hashable]) -> list[str]:
-    """The table's column for each outcome."""
+    """Return the name of the table's column that holds a source for each of these outcomes."""
     if not isinstance(source, Mapping):
         return [str(source).replace("{}", str(outcome)) for outcome in outcomes]
     if lacking := [outcome for outcome in outcomes if outcome not in source]:
@@ -70,7 +95,11 @@ def column_names(source: Source, outcomes: Sequence[Hashable]) -> list[str]:
 def long_layout(
     table: Table, id: str, outcome: str, columns: Outcomes | None, sources: Sequence[Source]
 ) -> Layout:
-    """One row an id and outcome. Ids are sorted, so the table's order does not matter."""
+    """Return the layout of a table with a row for each id and outcome.
+
+    The ids are sorted, so the order of the table's rows does not matter. ``columns`` has the
+    outcomes in the order wanted, or is None to take all, sorted.
+    """
     for source in sources:
         if is_by_outcome(source):
             raise ValueError(
@@ -92,7 +121,11 @@ def long_layout(
 def wide_layout(
     table: Table, id: str | None, columns: Outcomes | None, sources: list[Source], others: list[str]
 ) -> Layout:
-    """One row an id, in the table's order. ``others`` are the covariates, which are no outcomes."""
+    """Return the layout of a table with a row for each id, which keeps the table's order.
+
+    If ``columns`` is None, the outcomes are found from the sources' patterns. ``others`` names the
+    covariates, so that their columns are not taken for outcomes.
+    """
     outcomes = columns or _wide_outcomes(table, id, sources, others)
     if not any(map(is_by_outcome, sources)):
         raise ValueError(
@@ -118,7 +151,11 @@ def wide_layout(
 def _wide_outcomes(
     table: Table, id: str | None, sources: Sequence[Source], covariates: Sequence[str]
 ) -> Outcomes:
-    """The outcomes whose columns fit the first pattern, and are not there for something else."""
+    """Find a wide table's outcomes, when the user has not listed them.
+
+    They come from the first source that varies by outcome: a mapping's keys, or what stands for
+    "{}" in the columns that fit a pattern. Columns that are used for something else do not count.
+    """
     main = next(filter(is_by_outcome, sources), sources[0])
     others = [source for source in sources if source is not main] + list(covariates)
     if isinstance(main, Mapping):
@@ -158,6 +195,7 @@ def _wide_outcomes(
 
 
 def _refuse_unlikely_outcome(table: Table, name: str) -> None:
+    """Raise if a column that would be read as an outcome has no header, or is named as an id."""
     if is_unnamed(name):
         raise ValueError(
             f"Column {name!r} had no header, so it may not be an outcome. Drop it, or name the "
@@ -171,11 +209,15 @@ def _refuse_unlikely_outcome(table: Table, name: str) -> None:
 
 
 def is_by_outcome(source: Source) -> bool:
+    """Whether a source names a column for each outcome, as a pattern or a mapping does."""
     return isinstance(source, Mapping) or "{}" in str(source)
 
 
 def _positions(labels: Factor, outcomes: Outcomes) -> np.ndarray:
-    """Each row's position among the outcomes."""
+    """Return, for each row of a long table, its outcome's position in ``outcomes``.
+
+    It is -1 for a blank. An outcome that is not listed is an error.
+    """
     position = {fold(outcome): index for index, outcome in enumerate(outcomes)}
     unknown = [level for level in labels.levels if fold(level) not in position]
     labels.refuse(
@@ -189,7 +231,10 @@ def _positions(labels: Factor, outcomes: Outcomes) -> np.ndarray:
 def refuse_unlabelled(
     table: Table, is_unlabelled: np.ndarray, keys: list[str], used: list[str]
 ) -> None:
-    """Only a row that is empty, as a spreadsheet's often are, may lack its keys."""
+    """Raise if a row lacks one of its ``keys`` but has an entry in a ``used`` column.
+
+    Rows that are empty throughout, as a spreadsheet's last ones often are, are allowed.
+    """
     if is_unlabelled.all():
         raise ValueError(f"No row has an entry in {' and '.join(map(repr, keys))}.")
     for name in dict.fromkeys(used) if is_unlabelled.any() else ():
@@ -203,6 +248,6 @@ def refuse_unlabelled(
 
 
 def _repeats(codes: np.ndarray) -> np.ndarray:
-    """The rows that share their code with another, side by side."""
+    """Return the positions of the rows whose code occurs more than once, grouped by code."""
     rows = np.flatnonzero((codes >= 0) & (np.bincount(codes + 1)[codes + 1] > 1))
     return rows[np.argsort(codes[rows], kind="stable")]

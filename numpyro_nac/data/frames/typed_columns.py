@@ -1,4 +1,9 @@
-"""Read one column as a factor, as numbers or as a covariate."""
+"""Read one column of a table as labels, as numbers or as a covariate.
+
+Tables from files hold numbers as text, several spellings of a label, and words that stand for
+blanks. These functions accept whatever has only one reading, in the same way for pandas, Polars and
+pyarrow, and raise an error that quotes the rows for anything else.
+"""
 
 import datetime
 import re
@@ -44,9 +49,14 @@ _DURATION = datetime.timedelta | np.timedelta64
 
 
 class Factor:
-    """A column as in R: its distinct ``levels``, and ``codes`` into them, -1 where blank.
+    """A column as its distinct values and a code for each row, like a factor in R.
 
-    The levels are sorted, in the order of the column's own categories if it has one.
+    Attributes:
+        table: The table.
+        name: The column's name.
+        levels: The distinct values that are not blank, as plain Python values. They are sorted, in
+            the order of the column's own categories if those are ordered.
+        codes: Each row's position in ``levels``, or -1 where it is blank.
     """
 
     def __init__(self, table: Table, name: str) -> None:
@@ -76,12 +86,12 @@ class Factor:
         self.codes[is_filled] = np.fromiter(map(code_of.get, items), int)[inverse]
 
     def by_row(self, by_level: Iterable[object], blank: object) -> np.ndarray:
-        """One item a row, from one a level."""
+        """Spread one item for each level over the rows, with ``blank`` in the blank rows."""
         items = [*by_level, blank]
         return (np.fromiter(items, object) if blank is None else np.array(items))[self.codes]
 
     def level_array(self) -> np.ndarray:
-        """The levels as numbers or text, or as objects if that would change them."""
+        """Return the levels as an array of numbers or text, or else of objects."""
         if all(isinstance(level, int | float | str) for level in self.levels):
             array = np.array(self.levels)
             if array.dtype.kind == "U" or array.tolist() == self.levels:
@@ -89,19 +99,23 @@ class Factor:
         return np.fromiter(self.levels, object)
 
     def refuse(self, is_bad: Callable[[Any], object], contents: str, fix: str) -> None:
-        """Raise if any level is bad, saying that the column holds ``contents``."""
+        """Raise if ``is_bad`` holds for any level, saying that the column holds ``contents``."""
         rows = self.by_row(map(bool, map(is_bad, self.levels)), False)
         self.table.refuse(rows, [self.name], f"Column {self.name!r} holds {contents}", fix)
 
 
 def label_order(table: Table, name: str) -> tuple[Hashable, ...] | None:
-    """An ordered column's categories, spelled as its ``Factor`` spells them; None if unordered."""
+    """Return an ordered column's categories, spelled as its ``Factor`` spells them; else None."""
     declared = ordered_categories(table[name])
     return None if declared is None else tuple(x for x in map(_plain, declared) if x is not None)
 
 
 def categories(table: Table, name: str) -> Factor:
-    """A factor with no level that is a spreadsheet's error, or could be another's misspelling."""
+    """Read a column of labels as a ``Factor``.
+
+    It raises if a label is a spreadsheet's error, such as "#REF!", or if two labels differ only in
+    case or spaces, since one may be a misspelling of the other.
+    """
     column = Factor(table, name)
     if any(isinstance(level, str) for level in column.levels):
         fix = "Correct the formula that gave it."
@@ -120,7 +134,11 @@ def categories(table: Table, name: str) -> Factor:
 
 
 def identifiers(table: Table, name: str) -> Factor:
-    """``categories`` that have kept all their digits, and include no spreadsheet's total."""
+    """Read a column of ids or outcomes as a ``Factor``, checking that each label is one thing.
+
+    Beyond the checks of ``categories``, it refuses a row of totals, dates in mixed spellings, and
+    floats so large that different ids may have been rounded together.
+    """
     column, dtype = categories(table, name), table[name].dtype
     column.refuse(
         lambda level: isinstance(level, str) and fold(level) in _SUMMARIES,
@@ -157,7 +175,10 @@ def _refuse_mixed_dates(column: Factor) -> None:
 
 
 def measurements(table: Table, name: str, unit: str | None) -> np.ndarray:
-    """An outcome that is no time as floats. It may also hold booleans or ordered categories."""
+    """Read an outcome that is not a time as floats, with NaN where it is blank.
+
+    Besides numbers, it may hold booleans, which become 0 and 1, or ordered categories.
+    """
     if unit is None and not table[name].dtype.is_numeric():
         if (ordinal := ordinal_numbers(table[name])) is not None:
             return ordinal
@@ -168,7 +189,10 @@ def measurements(table: Table, name: str, unit: str | None) -> np.ndarray:
 
 
 def numbers(table: Table, name: str, unit: str | None) -> np.ndarray:
-    """A column as floats, with NaN where it is blank."""
+    """Read a column of numbers, or of durations, as floats with NaN where it is blank.
+
+    Durations need a ``unit``, to which they are converted. Plain numbers must have none.
+    """
     series = table[name]
     if series.dtype.is_numeric():
         found = series.cast(nw.Float64).to_numpy().astype(float)
@@ -198,9 +222,9 @@ def numbers(table: Table, name: str, unit: str | None) -> np.ndarray:
 
 
 def covariate(table: Table, name: str) -> np.ndarray:
-    """A column's labels with None where blank, or its numbers as floats with NaN.
+    """Read a covariate as labels with None where blank, or as floats with NaN where blank.
 
-    The column's type decides which, so that a subset of the rows is read as the whole table is.
+    The column's type decides which, so that a subset of the rows is read as the entire table is.
     """
     series = table[name]
     if series.dtype.is_numeric():
@@ -218,7 +242,10 @@ def covariate(table: Table, name: str) -> np.ndarray:
 
 
 def _refuse_spoiled_numbers(column: Factor, parsed: list[float | None]) -> None:
-    """Raise for a covariate that may be numbers which a few cells have turned into text."""
+    """Raise if a covariate seems to be numbers that a few cells have turned into text.
+
+    ``parsed`` has each level as a number, or None where it is not one.
+    """
     fix = "If it holds labels, make it a categorical column."
     if not all(isinstance(level, str) for level in column.levels):
         column.refuse(
@@ -237,7 +264,7 @@ def _refuse_spoiled_numbers(column: Factor, parsed: list[float | None]) -> None:
 
 
 def as_number(item: object) -> float | None:
-    """What an entry says as a number: NaN for a word such as NA, and None if it is no number."""
+    """Return an entry as a float: NaN for a word such as "NA", and None if it is not a number."""
     if isinstance(item, str):
         if fold(item) in _NO_VALUE:
             return np.nan
@@ -254,12 +281,15 @@ def as_number(item: object) -> float | None:
 
 
 def composed(label: object) -> str:
-    """A label as text, with no spaces around it, and one encoding for each accented letter."""
+    """Return a label as text, stripped of outer spaces, with one encoding for each accent."""
     return unicodedata.normalize("NFC", str(label)).strip()
 
 
 def _plain(item: Hashable) -> Hashable:
-    """A Python value: None for blank text; an int for 7.0, since a blank turns ints to floats."""
+    """Convert an entry to a canonical Python value, so that equal entries become one level.
+
+    Blank text becomes None. 7.0 becomes 7, since a blank turns a column of integers into floats.
+    """
     if item is np.ma.masked:
         return None
     if isinstance(item, np.timedelta64):  # a np.number, whose item() may be a count of nanoseconds
@@ -285,6 +315,7 @@ def _has_nanoseconds(series: nw.Series[Any]) -> bool:
 
 
 def _sorted(levels: set[Hashable]) -> list[Hashable]:
+    """Sort a column's distinct values, numbers before text, or by repr if they do not compare."""
     try:
         return sorted(levels, key=lambda level: (isinstance(level, str), level))
     except (TypeError, ValueError, OverflowError):  # as for dates beside numbers
@@ -292,7 +323,7 @@ def _sorted(levels: set[Hashable]) -> list[Hashable]:
 
 
 def _seconds(duration: datetime.timedelta | np.timedelta64) -> float | None:
-    """None for NumPy's months, years and bare counts, which have no fixed length."""
+    """Return a duration in seconds, or None if it has no fixed length, as NumPy's months do not."""
     if isinstance(duration, datetime.timedelta):
         return duration / datetime.timedelta(seconds=1)
     if np.datetime_data(duration.dtype)[0] in ("Y", "M", "generic"):
@@ -301,7 +332,10 @@ def _seconds(duration: datetime.timedelta | np.timedelta64) -> float | None:
 
 
 def _parse(column: Factor) -> np.ndarray:
-    """A column of text or objects as numbers, with durations in seconds."""
+    """Convert a column of text or objects to a float for each row, with durations in seconds.
+
+    It raises for dates, and for any other entry that is not a number.
+    """
     _refuse_ambiguous(column)
     column.refuse(
         lambda level: (
@@ -323,6 +357,7 @@ def _parse(column: Factor) -> np.ndarray:
 
 
 def _refuse_ambiguous(column: Factor) -> None:
+    """Raise for entries that could be two numbers: "1,250", or a duration in months or years."""
     column.refuse(
         lambda level: isinstance(level, _DURATION) and _seconds(level) is None,
         "durations of no fixed length",
