@@ -29,6 +29,10 @@ class ModelDescription(ABC):
         """Return the result of ``fit.predict``."""
 
     @abstractmethod
+    def why_not_nested_in(self, other: Any) -> str | None:
+        """Return why this model is not a special case of another one's description, or None."""
+
+    @abstractmethod
     def stored(self, can_store: Callable[[Any], bool]) -> dict[str, Any]:
         """Return the description in built-in containers, less what ``can_store`` rejects."""
 

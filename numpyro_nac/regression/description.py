@@ -26,6 +26,7 @@ from numpyro_nac.regression.forecasts import forecast
 from numpyro_nac.regression.formula_syntax import is_safe
 from numpyro_nac.regression.margin_kinds import Baseline
 from numpyro_nac.regression.parameter_sites import Parameter, elementwise
+from numpyro_nac.regression.special_cases import why_not_nested
 from numpyro_nac.regression.specification import Effect, Specification
 from numpyro_nac.regression.table_format import TableFormat
 from numpyro_nac.regression.variables import Variable
@@ -77,6 +78,10 @@ class Description(ModelDescription):
                     f"arithmetic and the usual transforms, so it is not run. {_GIVE_THE_MODEL}"
                 )
         return forecast(spec, fit, frame, times, **options)
+
+    def why_not_nested_in(self, other: Any) -> str | None:
+        """Return why this model is not a special case of another ``Description``, or None."""
+        return why_not_nested(self.specification, other.specification)
 
     def stored(self, can_store: Callable[[Any], bool]) -> dict[str, Any]:
         """Return the description in built-in containers, less what ``can_store`` rejects.

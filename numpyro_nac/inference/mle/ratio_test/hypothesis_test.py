@@ -21,6 +21,7 @@ from numpyro_nac.inference.mle.ratio_test.restrictions import (
     find_restrictions,
 )
 from numpyro_nac.inference.mle.result import MLEFit, outline_of
+from numpyro_nac.inference.regression_fits import description_of
 
 # Two searches that end at the same maximum may differ by this much in the log-likelihood: a little
 # if they end inside the support, and more if one only approaches a boundary.
@@ -65,9 +66,10 @@ def likelihood_ratio_test(null: MLEFit, alternative: MLEFit) -> LikelihoodRatioT
     the chi-square p-value is too large. The test finds such parameters by comparing the two models,
     and then uses the right mixture of chi-squares. Pickled and loaded fits can be tested too.
 
-    The null must be a special case of the alternative. The test checks that of the copulas, but it
-    cannot see whether the margins of two hand-written models are nested. Parameters that both
-    models estimate are taken to lie inside their range. Whole weights count repeated rows.
+    The null must be a special case of the alternative. The test checks that of the copulas, and of
+    two ``Regression`` models' margins and formulas, but it cannot see whether hand-written margins
+    are nested. Parameters that both models estimate are taken to lie inside their range. Whole
+    weights count repeated rows.
 
     Args:
         null: The result of ``fit_mle`` for the smaller model.
@@ -104,6 +106,9 @@ def likelihood_ratio_test(null: MLEFit, alternative: MLEFit) -> LikelihoodRatioT
     restrictions = find_restrictions(simple, full)
     if df == 0:
         raise ValueError(NOT_NESTED.format(f"both have {null.num_params} parameters"))
+    own, other = description_of(null.model), description_of(alternative.model)
+    if own and other and (cause := own.why_not_nested_in(other)):
+        raise ValueError(NOT_NESTED.format(cause))
     gain = alternative.log_likelihood - null.log_likelihood
     if gain < -_SAME_ON_BOUNDARY:
         raise ValueError(
