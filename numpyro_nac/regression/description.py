@@ -179,7 +179,7 @@ def _flatten(value: Any, keep: Callable[[Any], Any]) -> Any:
 def _unflatten(value: Any) -> Any:
     """Undo ``_flatten``."""
     match value:
-        case (str(tag), dict(fields)) if tag in _CLASSES:
+        case tuple((str(tag), dict(fields))) if tag in _CLASSES:
             return _CLASSES[tag](**_unflatten(fields))
         case dict():
             return {key: _unflatten(item) for key, item in value.items()}
