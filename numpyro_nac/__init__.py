@@ -35,7 +35,7 @@ from numpyro_nac.inference.mle import fit_mle
 from numpyro_nac.inference.mle.ratio_test.hypothesis_test import likelihood_ratio_test
 from numpyro_nac.inference.nuts import fit_nuts
 from numpyro_nac.inference.posterior import Posterior
-from numpyro_nac.inference.saving.fit_files import load
+from numpyro_nac.inference.saving.loading import load
 from numpyro_nac.inference.sharding import shard_rows
 from numpyro_nac.inference.svi import fit_svi
 from numpyro_nac.margins.times import Cure, PiecewiseExponential, ProportionalHazards, SplineHazard

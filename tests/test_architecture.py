@@ -23,7 +23,6 @@ NUMPYRO_HOOKS = {"_batch_shape", "_event_shape", "_inverse", "_validate_args"}
 # Imports that close a cycle and have yet to be removed, as (importer, imported). Add none.
 KNOWN_CYCLES = {
     (("inference", "reading", "unreadable"), ("inference", "reading", "reader")),  # for a type
-    (("inference", "saving", "storable"), ("inference", "saving", "fit_files")),  # inside save()
 }
 
 

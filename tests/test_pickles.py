@@ -1,9 +1,11 @@
 """Pickles from earlier releases open whole, and new ones name only public paths."""
 
+import functools
 import pickle
 import pickletools
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,8 @@ from public_objects import make_objects, measure
 
 import numpyro_nac as nac
 from numpyro_nac import migration, pickling
+from numpyro_nac.generators.edges import is_built_in
+from numpyro_nac.inference.reading.float64_joints import keep_in_float64
 
 RELEASES = sorted((Path(__file__).parent / "releases").glob("*.pkl"))
 PUBLIC = {
@@ -39,9 +43,10 @@ def names_in(value):
     return {(module, name) for module, name in found if module.startswith("numpyro_nac")}
 
 
-def near_a_boundary(y):
+def near_a_boundary(y, shift=None):
     """A model whose fit keeps profiles, since the estimate of its shift is 0."""
-    shift = numpyro.sample("shift", dist.HalfNormal())
+    if shift is None:
+        shift = numpyro.sample("shift", dist.HalfNormal())
     numpyro.deterministic("twice", 2 * shift)
     numpyro.sample("y", dist.Normal(shift), obs=y)
 
@@ -50,12 +55,23 @@ def near_a_boundary(y):
 def objects():
     grade = pd.Categorical(["low", "high"], ["low", "high"], ordered=True)
     table = pd.DataFrame({"a": [1.0, 2.0], "b": [2.0, 1.0], "grade": grade})
-    return make_objects() | {
+    released, y = make_objects(), np.array([-0.3, 0.5, 0.1])
+    profiled = nac.fit_mle(near_a_boundary, y)
+    null = nac.fit_mle(functools.partial(near_a_boundary, shift=0.0), y)
+    rng = np.random.default_rng(0)
+    cohort = pd.DataFrame({"days": rng.exponential(size=24), "age": rng.normal(size=24)})
+    cohort = cohort.assign(ward=np.arange(24) // 3, grade=grade[np.arange(24) % 2])
+    regression = nac.Regression(cohort, "scale(age) + grade", cluster="ward", time="days")
+    tied = nac.nesting_prior(released["tree"], nac.Clayton, tied="depth")
+    posterior = nac.Posterior({"x": np.ones((1, 4))}, {}, True, (), None, "svi", {}, _labels={})
+    return released | {
         "ordered covariate": nac.from_frame(table, ["a", "b"], covariates=["grade"]),
-        "posterior": nac.Posterior(
-            {"x": np.ones((1, 4))}, {}, True, (), near_a_boundary, "svi", {}, _labels={"x": ["x"]}
-        ),
-        "profiled fit": nac.fit_mle(near_a_boundary, np.array([-0.3, 0.5, 0.1])),
+        "tied prior": [tied, tied.support, dist.biject_to(tied.support)],
+        "joints of a float32 program": [keep_in_float64(released[x]) for x in ("joint", "mixture")],
+        "profiled fit": profiled,
+        "test": nac.likelihood_ratio_test(null, profiled),
+        "regression": regression,
+        "posteriors": [replace(posterior, model=x) for x in (near_a_boundary, regression)],
     }
 
 
@@ -112,6 +128,4 @@ def test_a_pickle_from_a_newer_release_says_to_upgrade():
 
 
 def test_a_public_path_does_not_make_a_family_look_like_a_user_s():
-    from numpyro_nac.generators.edges import is_built_in
-
     assert is_built_in(nac.Clayton(1.0))

@@ -8,6 +8,7 @@ import os
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import arviz as az
 import h5py
@@ -261,6 +262,18 @@ def test_a_fit_from_a_script_opens_in_a_new_process(maximum, path):
     code = "import sys, numpyro_nac as nac; print(nac.load(sys.argv[1]).table().upper['ratio'])"
     found = subprocess.check_output([sys.executable, "-c", code, path], text=True)
     assert float(found) == maximum.table().upper["ratio"]
+
+
+def test_the_files_of_format_1_still_open():
+    """They hold fits of y ~ Normal(mean, 1) to 1, 2 and 6, under a Normal(0, 100) prior."""
+    folder = Path(__file__).parents[1] / "releases"
+    maximum, posterior = (nac.load(folder / f"format_1_{x}.nc") for x in ("mle", "nuts"))
+    error, score = 1 / np.sqrt(3), 1.959964
+    expected = np.array([3, error, 3 - score * error, 3 + score * error])
+    assert_allclose(maximum.table(), [expected, 2 * expected], rtol=1e-3)
+    assert_allclose(maximum.covariance(robust=True), [[14 / 9]], rtol=1e-6)
+    assert_allclose(posterior.table().loc["mean"][:2], expected[:2], atol=0.2)
+    assert posterior.summary().startswith("NUTS: ")
 
 
 def test_a_failed_save_leaves_the_older_file_whole(maximum, posterior, path, monkeypatch):

@@ -36,8 +36,8 @@ class StorableFit:
             ...     nac.load(pathlib.Path(folder, "fit.nc")).table().equals(fit.table())
             True
         """
-        # That module imports the fits' classes, which import this one.
-        from numpyro_nac.inference.saving.fit_files import save_fit
+        # That module needs parts of the mle package, which imports this module for its result.
+        from numpyro_nac.inference.saving.writing import save_fit
 
         save_fit(self, path)
 

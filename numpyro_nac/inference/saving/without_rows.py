@@ -93,6 +93,8 @@ def without_copied_rows(attributes: Mapping[str, Any]) -> dict[str, Any]:
     parameters. A site of a posterior that has no other entries is left out instead.
     """
     kept = dict(attributes)
+    if description_of(kept["model"]):  # whose constant sites are fixed parameters, and never data
+        return kept
     long_sites = (attributes.get("_call") or NO_CALL).long_sites
     if "draws" in kept:
         draws = kept["draws"] = dict(kept["draws"])

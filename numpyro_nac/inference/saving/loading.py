@@ -1,9 +1,4 @@
-"""Save a fit as a netCDF file, and load it again.
-
-A file describes the fit's attributes as plain data, apart from the model, which is code. If the
-model was a ``functools.partial``, the file also notes the arguments that were bound to it. A
-posterior's draws and statistics are stored in the groups in which ArviZ looks for them.
-"""
+"""Read a saved fit, and join it to its model again. ``writing.py`` says what the file holds."""
 
 from __future__ import annotations
 
@@ -11,52 +6,24 @@ import inspect
 import os
 from typing import Any
 
-import numpy as np
-
 from numpyro_nac.inference.mle.result import MLEFit
 from numpyro_nac.inference.model.call import Call, Model, bound_keywords, signature_of
 from numpyro_nac.inference.posterior import Posterior
 from numpyro_nac.inference.regression_fits import description_of, restore_regression
-from numpyro_nac.inference.saving.netcdf import Variable, read_file, write_file
+from numpyro_nac.inference.saving.netcdf import read_file
 from numpyro_nac.inference.saving.plain_data import (
     describe,
     is_plain_data,
     rebuild,
     with_attributes,
 )
-from numpyro_nac.inference.saving.storable import StorableFit
 from numpyro_nac.inference.saving.without_rows import (
     NO_CALL,
     join_calls,
     split_partial,
-    without_copied_rows,
 )
 
 _FITS = {"mle": MLEFit, "posterior": Posterior}
-# For each kind of fit, the netCDF group that holds each of its main attributes.
-_GROUPS = {
-    "mle": {"params": "estimates", "std_errors": "std_errors"},
-    "posterior": {"draws": "posterior", "sample_stats": "sample_stats"},
-}
-
-
-def save_fit(fit: StorableFit, path: str | os.PathLike[str]) -> None:
-    """Write a fit to a file. This is the body of ``fit.save``."""
-    kind = next(key for key, cls in _FITS.items() if isinstance(fit, cls))
-    attributes = without_copied_rows(vars(fit))
-    _, bound = split_partial(attributes.pop("model"), attributes.get("_call") or NO_CALL)
-    leading = ("chain", "draw") if kind == "posterior" else ()
-    for field, group in _GROUPS[kind].items():
-        labels = {} if field == "sample_stats" else attributes["_labels"]
-        attributes[field] = {
-            name: _as_variable(name, np.asarray(x), group, leading, labels.get(name, []))
-            for name, x in attributes[field].items()
-        }
-    variables: list[Variable] = []
-    content = {"kind": kind, "attributes": attributes, "bound": bound}
-    if description := description_of(vars(fit)["model"]):
-        content["regression"] = description.stored(is_plain_data)
-    write_file(path, describe(content, variables), variables)
 
 
 def load(path: str | os.PathLike[str], model: Model | None = None) -> MLEFit | Posterior:
@@ -78,7 +45,7 @@ def load(path: str | os.PathLike[str], model: Model | None = None) -> MLEFit | P
 
     Raises:
         ValueError: If the file is damaged, is not a saved fit, or has a newer format; or if the
-            model is bound to other settings than the fitted one was.
+            model is a partial or a ``Regression`` that differs from the fitted one.
         TypeError: If ``model`` is not callable.
         OSError: If the file cannot be opened.
 
@@ -117,22 +84,6 @@ def load(path: str | os.PathLike[str], model: Model | None = None) -> MLEFit | P
     if model is not None and attributes.get("_call"):
         attributes["_call"] = join_calls(_still_to_bind(bound, model), attributes["_call"])
     return with_attributes(cls, attributes | {"model": model})
-
-
-def _as_variable(
-    name: str, values: np.ndarray, group: str, leading: tuple[str, ...], lines: list[str]
-) -> Variable:
-    """Return a site's array as a variable whose axes have the labels that the fit's table shows.
-
-    ``lines`` are the site's lines of that table, such as "tau[root]", if it has any. ``leading``
-    names the axes of chains and draws, which come before the site's own.
-    """
-    shape = values.shape[len(leading) :]
-    entries = [line[len(name) + 1 : -1].split(", ", len(shape) - 1) for line in lines]
-    labels = [list(dict.fromkeys(axis)) for axis in zip(*entries, strict=False)]
-    # A label with a comma in it may have been split in the wrong place.
-    are_right = tuple(map(len, labels)) == shape
-    return Variable(values, name, group, leading, labels if are_right else ())
 
 
 def _still_to_bind(bound: Call, model: Model) -> Call:
