@@ -12,6 +12,7 @@ import os
 
 import numpy as np
 
+from numpyro_nac.inference.reading.stored import variable_names
 from numpyro_nac.inference.regression_fits import description_of
 from numpyro_nac.inference.saving.netcdf import Variable, write_file
 from numpyro_nac.inference.saving.plain_data import (
@@ -39,10 +40,11 @@ def save_fit(fit: object, path: str | os.PathLike[str]) -> None:
     leading = ("chain", "draw") if kind == "posterior" else ()
     for field, group in _GROUPS[kind].items():
         labels = {} if field == "sample_stats" else attributes["_labels"]
-        attributes[field] = {
-            name: _as_variable(name, np.asarray(x), group, leading, labels.get(name, []))
-            for name, x in attributes[field].items()
-        }
+        names, arrays = variable_names(attributes[field]), attributes[field]
+        attributes[field] = stored = {}
+        for site, values in arrays.items():
+            axes = _axis_labels(site, np.shape(values)[len(leading) :], labels.get(site, []))
+            stored[site] = Variable(np.asarray(values), names[site], group, leading, axes)
     variables: list[Variable] = []
     content = {"kind": kind, "attributes": attributes, "bound": bound}
     if description := description_of(vars(fit)["model"]):
@@ -50,17 +52,12 @@ def save_fit(fit: object, path: str | os.PathLike[str]) -> None:
     write_file(path, describe(content, variables), variables)
 
 
-def _as_variable(
-    name: str, values: np.ndarray, group: str, leading: tuple[str, ...], lines: list[str]
-) -> Variable:
-    """Return a site's array as a variable whose axes have the labels that the fit's table shows.
+def _axis_labels(site: str, shape: tuple[int, ...], lines: list[str]) -> list[list[str]]:
+    """Return the labels along each axis of a site, or an empty list if they are not known.
 
-    ``lines`` are the site's lines of that table, such as "tau[root]", if it has any. ``leading``
-    names the axes of chains and draws, which come before the site's own.
+    They are read from ``lines``, the site's lines of the fit's table, such as "tau[root]".
     """
-    shape = values.shape[len(leading) :]
-    entries = [line[len(name) + 1 : -1].split(", ", len(shape) - 1) for line in lines]
+    entries = [line[len(site) + 1 : -1].split(", ", len(shape) - 1) for line in lines]
     labels = [list(dict.fromkeys(axis)) for axis in zip(*entries, strict=False)]
     # A label with a comma in it may have been split in the wrong place.
-    are_right = tuple(map(len, labels)) == shape
-    return Variable(values, name, group, leading, labels if are_right else ())
+    return labels if tuple(map(len, labels)) == shape else []
