@@ -172,3 +172,15 @@ def test_saved_arviz_data_remember_the_call(tmp_path):
     foreign = model, data.posterior["rate"].to_dataset().drop_attrs()
     with pytest.raises(ValueError, match="leaves out the model's 'power'"):
         score(foreign, TIME, dist.HalfNormal)
+
+
+def test_sharded_data_are_remembered_as_arrays_that_need_no_mesh():
+    def model(time, missing):
+        numpyro.sample("time", dist.Exponential(), obs=time)
+
+    sites = numpyro.handlers.trace(model).get_trace(TIME, None)
+    mesh = jax.make_mesh((jax.device_count(),), ("rows",))
+    with jax.set_mesh(mesh):
+        call = remember_call(model, (), nac.shard_rows(mesh, time=TIME), sites)
+    assert isinstance(call.data["time"].sharding, jax.sharding.SingleDeviceSharding)
+    np.testing.assert_array_equal(call.data["time"][: len(TIME)], TIME)

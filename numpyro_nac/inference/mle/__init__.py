@@ -27,8 +27,10 @@ from numpyro_nac.inference.model.call import refuse_shared_keywords, remember_ca
 from numpyro_nac.inference.model.line_labels import entry_labels, shown_sites
 from numpyro_nac.inference.model.notices import warn
 from numpyro_nac.inference.model.precision import in_float64
+from numpyro_nac.inference.model.sharded_arguments import ShardedArguments
 from numpyro_nac.inference.model.sites import is_derived
 from numpyro_nac.inference.model.weights import count_rows, with_readable_weights
+from numpyro_nac.jax_utils.concrete import is_concrete
 
 __all__ = ["MLEFit", "call_of", "fit_mle", "normal_draws"]
 
@@ -95,6 +97,11 @@ def fit_mle(
         raise TypeError(f"init_values is {init_values!r:.80}. Pass a dict of values by site name.")
     if not (isinstance(max_steps, Integral) and max_steps > 0):
         raise ValueError(f"max_steps is {max_steps!r}. Pass a whole number, from 1.")
+    if not is_concrete(ShardedArguments(args, kwargs).arrays):
+        raise ValueError(
+            "fit_mle cannot take data that are spread over several processes. Pass it the plain "
+            "arrays, or use fit_nuts or fit_svi."
+        )
     args, kwargs = widen_floats(with_readable_weights(model, args, kwargs))
     likelihood = Likelihood(model, args, kwargs, init_values or {})
     places = [at for name, at in likelihood.slices.items() if name not in (init_values or {})]

@@ -147,7 +147,8 @@ def remember_call(
         is_data = rule.holds_rows(value)
         # The copy protects the fit from an array that is later changed in place.
         if is_data or not isinstance(value, Hashable):
-            with contextlib.suppress(Exception):  # such as a generator, which cannot be copied
+            # Under a mesh, a JAX array's copy would be placed on it. A generator has no copy.
+            with jax.set_mesh(None), contextlib.suppress(Exception):
                 value = copy.deepcopy(value)
         (data if is_data else settings)[name] = value
     long_sites = [
