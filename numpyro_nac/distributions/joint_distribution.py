@@ -317,9 +317,11 @@ class JointDistribution(copies.Stackable):
         joint, value = self._read_value(value)
         index = arguments.column_index(self.tree, column)
         points = arguments.read_points(times, self._row_shape_with(value), "times")
-        return copies.for_each(
-            joint, lambda one, x: one._likelihood.conditional_survival(x, index, points), value
-        )
+
+        def of_copy(one: JointDistribution, rows: Array, own_times: AnyArray) -> Array:
+            return one._likelihood.conditional_survival(rows, index, own_times)
+
+        return copies.for_each(joint, of_copy, value, points)
 
     def cumulative_incidence(
         self, value: ArrayLike, column: Column, times: ArrayLike, terminal: Iterable[Column]
@@ -532,10 +534,10 @@ class JointDistribution(copies.Stackable):
         name, raised = step.function.__name__, [(column,), *terminal]
         arguments.refuse_discrete(self.tree, self._are_discrete, sum(raised, ()), name)
 
-        def of_copy(one: JointDistribution, rows: Array) -> Array:
-            return one._condition_on(rows, raised).predict(step, points, column, *terminal)
+        def of_copy(one: JointDistribution, rows: Array, own_points: AnyArray) -> Array:
+            return one._condition_on(rows, raised).predict(step, own_points, column, *terminal)
 
-        found = copies.for_each(self, of_copy, value)
+        found = copies.for_each(self, of_copy, value, points)
         if is_concrete(plain := without_gradient(found)):
             has_failed = np.isnan(plain[..., :-1]).any(axis=-1) & (plain[..., -1] == 1)
             if (row := first_index(has_failed)) is not None:

@@ -1,6 +1,7 @@
 """Refuse components of a mixture that have different margins or masks.
 
-Only what can be read counts: traced numbers, and those inside a user's own class, pass as equal.
+Only numbers that can be read are compared. Traced numbers, and those inside a user's own class, are
+taken to be equal.
 """
 
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from numpyro_nac.margins.columns import Margins
 
 
 def refuse_disagreement(components: Sequence[tuple[Margins, Censoring]]) -> None:
+    """Raise if any component's margins, masks or bounds are known to differ from the first's."""
     first_margins, first_censoring = components[0]
     for index, (margins, censoring) in enumerate(components[1:], 1):
         name = _differing_argument(first_censoring, censoring)
@@ -28,6 +30,7 @@ def refuse_disagreement(components: Sequence[tuple[Margins, Censoring]]) -> None
 
 
 def _margins_differ(first: Margins, second: Margins) -> bool:
+    """Return whether two components' margins are known to differ, in family or in parameters."""
     if first.are_uniform or second.are_uniform:
         return first.are_uniform != second.are_uniform
     ones, others = ([_unexpanded(m) for m in x.each or (x.joint,)] for x in (first, second))
@@ -37,7 +40,7 @@ def _margins_differ(first: Margins, second: Margins) -> bool:
 
 
 def _differing_argument(first: Censoring, second: Censoring) -> str | None:
-    """The name of a mask or a bound that differs. A mask that is absent is false."""
+    """Name a mask or a bound that is known to differ, or return None. An absent mask is false."""
     for name in MASKS:
         one, other = (x.mask(name) for x in (first, second))
         is_absent = [getattr(x, name) is None for x in (first, second)]
@@ -53,10 +56,12 @@ def _differing_argument(first: Censoring, second: Censoring) -> str | None:
 
 
 def _unexpanded(margin: Distribution) -> Distribution:
+    """Strip NumPyro's ``expand`` from a margin, since it changes only the shape."""
     return margin.base_dist if isinstance(margin, ExpandedDistribution) else margin
 
 
 def _distributions_differ(first: Distribution, second: Distribution) -> bool:
+    """Return whether two margins are known to differ, in their class or in a parameter."""
     if type(first) is not type(second):
         return True
     if first is second or not (
@@ -68,6 +73,7 @@ def _distributions_differ(first: Distribution, second: Distribution) -> bool:
 
 
 def _arrays_differ(first: ArrayLike, second: ArrayLike) -> bool:
+    """Return whether two arrays can both be read, and differ by more than float32's rounding."""
     if first is second or not is_concrete(first, second):
         return False
     try:

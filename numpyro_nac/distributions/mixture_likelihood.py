@@ -92,9 +92,11 @@ class MixtureLikelihood(NamedTuple):
 
     def conditional_survival(self, value: Array, column: int, times: AnyArray) -> Array:
         """Average the components' survival curves, with the weights updated by each row."""
-        curves = self._each(
-            lambda c, x: likelihood_of(c).conditional_survival(x, column, times), value
-        )
+
+        def of_copy(component: NestedArchimedean, rows: Array, own_times: AnyArray) -> Array:
+            return likelihood_of(component).conditional_survival(rows, column, own_times)
+
+        curves = self._each(of_copy, value, times)
         return jnp.minimum(average(self.weights_given(value)[..., None, :], curves), 1.0)
 
     def rosenblatt(self, value: Array, at: Array | None = None) -> tuple[Array, Array]:
@@ -137,11 +139,16 @@ class MixtureLikelihood(NamedTuple):
         log_seen = self._each(_log_seen, np.zeros(self.dim)) if has_entry else jnp.zeros(())
         return posterior_weights(self._usable_weights(), log_seen)
 
-    def _each(self, method: Callable[[NestedArchimedean, Array], Array], value: AnyArray) -> Array:
-        """Return ``method(component, value)`` for every component, along a new last axis."""
+    def _each(
+        self, method: Callable[..., Array], value: AnyArray, times: AnyArray | None = None
+    ) -> Array:
+        """Return ``method(component, value)`` for every component, along a new last axis.
+
+        If there are ``times``, the method gets them as a third argument.
+        """
 
         def of_copies(component: NestedArchimedean, x: AnyArray) -> Array:
-            return copies.for_each(component, method, x)
+            return copies.for_each(component, method, x, times)
 
         return _map_components(of_copies, self.components, value, self.weights, self.can_flatten)
 

@@ -1,4 +1,10 @@
-"""The values that a row may hold, as a constraint for NumPyro."""
+"""The values that a row may hold, as a constraint for NumPyro.
+
+NumPyro uses a distribution's support in three ways. Its mixtures give -inf to a value outside it,
+``biject_to`` maps a latent site onto it, and ``mask`` replaces each masked row by the support's
+``feasible_like``. That stand-in row is called the *filler* here, and it must have a finite
+likelihood. ``low`` and ``high`` are the ends of each margin's own support.
+"""
 
 import math
 from typing import Any
@@ -17,16 +23,18 @@ from numpyro_nac.margins.support import Atoms, column_support
 def row_support(
     low: End, high: End, censoring: Censoring, atoms: Atoms | None = None
 ) -> constraints.Constraint:
-    """The margins' support, which a censored cell's bound and a missing cell need not be in.
+    """Build the ``support`` of a ``NestedArchimedean``, from its margins' ends and its masks.
 
-    NumPyro's mixtures give -inf to whatever it leaves out, and they go by its type.
+    An observed cell must lie in its margin's support, but a censored cell's bound and a missing
+    cell need not. NumPyro's mixtures accept or refuse a support by its type, so the plainest type
+    that is right is used. ``atoms`` says which columns have point masses.
     """
     cells, filler = column_support(low, high, None, atoms), _filler(low, high, censoring, atoms)
     has_masks = any(not is_concrete(x) or np.any(x) for x in map(censoring.mask, MASKS))
     if cells is constraints.real and not has_masks:
         return _with_filler(_own_real_vector(), filler)
     # MixtureSameFamily takes only a support that is free of parameters, so that it cannot vary
-    # along the components' axis. Ends that go only by column cannot either.
+    # along the components' axis. Ends that vary only by column cannot vary along it either.
     is_free = isinstance(cells, constraints.ParameterFreeConstraint)
     by_column = max(np.ndim(low), np.ndim(high)) <= 1
     if has_masks or (by_column and not is_free):
@@ -37,7 +45,7 @@ def row_support(
 def _filler(
     low: End, high: End, censoring: Censoring, atoms: Atoms | None
 ) -> constraints.Constraint:
-    """The support whose ``feasible_like`` also fits the entry and the intervals."""
+    """Build a support for the cells whose filler is above the entry and below each ``upper``."""
     example = censoring.example(low, high)
     if example is not None and atoms is not None:
         is_whole = np.array(atoms.are_discrete) & ~censoring.mask("interval_censored")
@@ -46,7 +54,11 @@ def _filler(
 
 
 def _own_real_vector() -> constraints.Constraint:
-    """A multivariate normal's support, as an object apart from NumPyro's singleton."""
+    """Make a new instance of NumPyro's ``real_vector``, on which a filler can be set.
+
+    It has the type of a multivariate normal's support, so ``MixtureGeneral`` can mix the two.
+    NumPyro's own instance is a singleton, which must not be changed.
+    """
     rows = object.__new__(type(constraints.real_vector))
     rows.__init__()
     rows.__reduce_ex__ = lambda _: (type(rows), ())  # or a copy's state would go to the singleton
@@ -56,7 +68,11 @@ def _own_real_vector() -> constraints.Constraint:
 def _with_filler(
     rows: constraints.Constraint, cells: constraints.Constraint
 ) -> constraints.Constraint:
-    """Set on the instance, since ``MixtureGeneral`` would tell a subclass from NumPyro's own."""
+    """Make the constraint ``rows`` take its filler from ``cells``, and return it.
+
+    The method is set on the instance, since ``MixtureGeneral`` would take a subclass for another
+    kind of support.
+    """
     rows.feasible_like = FeasibleRow(cells)
     return rows
 
@@ -72,7 +88,7 @@ class FeasibleRow:
 
 
 def _feasible_like(cells: constraints.Constraint, prototype: ArrayLike) -> ArrayLike:
-    """The row that NumPyro puts in place of a masked one."""
+    """Return the filler that NumPyro puts in place of masked rows shaped like ``prototype``."""
     # ``mask`` calls this with the data, then ``jnp.where``, which drops the data's own mask
     # if it has already been compiled for that shape.
     if np.ma.is_masked(prototype):
@@ -87,7 +103,11 @@ def _feasible_like(cells: constraints.Constraint, prototype: ArrayLike) -> Array
 
 
 class _Censored(constraints.Constraint):
-    """``complete``, except that a marked cell's range need only meet it."""
+    """The support of cells that may be censored or missing.
+
+    An observed cell must satisfy ``complete``, the margins' own constraint. Any other cell passes
+    if its range overlaps the margin's support.
+    """
 
     def __init__(
         self, complete: constraints.Constraint, low: End, high: End, censoring: Censoring
@@ -138,10 +158,11 @@ class _Censored(constraints.Constraint):
 
 
 class _FreeCensored(_Censored, constraints.ParameterFreeConstraint):
-    pass
+    """``_Censored``, marked as free of parameters so that ``MixtureSameFamily`` accepts it."""
 
 
 def _by_column(mask: AnyArray, in_all_rows: bool) -> Mask:
+    """Reduce a mask to one flag for each column: whether it is set in all rows, or else in any."""
     axes = tuple(range(mask.ndim - 1))
     return mask.all(axis=axes) if in_all_rows else mask.any(axis=axes)
 
@@ -149,4 +170,5 @@ def _by_column(mask: AnyArray, in_all_rows: bool) -> Mask:
 @transforms.biject_to.register(_Censored)
 @transforms.biject_to.register(_FreeCensored)
 def _to_complete(censored: _Censored) -> transforms.Transform:
+    """Map the real numbers onto the margins' own support, for a latent site that has masks."""
     return transforms.biject_to(censored.complete)

@@ -16,7 +16,7 @@ from numpyro_nac.inference.reading.joints import FittedJoint
 from numpyro_nac.inference.reading.reader import Fit
 from numpyro_nac.jax_utils.concrete import as_float_array
 from numpyro_nac.plots import canvas
-from numpyro_nac.prediction.new_rows import on_one_scale, patient_bands, patient_times
+from numpyro_nac.prediction.patient_curves import on_one_scale, patient_bands, patient_times
 from numpyro_nac.tree import Column
 
 if TYPE_CHECKING:

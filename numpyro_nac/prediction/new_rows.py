@@ -1,13 +1,11 @@
-"""A fit's joint distribution for new rows, and one row's survival curves."""
+"""Build a fit's joint distribution for new rows, with one copy for each draw."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -16,15 +14,12 @@ from numpyro_nac.distributions.joint_distribution import JointDistribution
 from numpyro_nac.distributions.mixture import Mixture, components_of
 from numpyro_nac.distributions.nested import parts_of
 from numpyro_nac.generators import nesting
-from numpyro_nac.inference.draw_intervals import Interval, central_interval
 from numpyro_nac.inference.mle import MLEFit, normal_draws
 from numpyro_nac.inference.model.replay import Arrays, count_cells, is_latent
 from numpyro_nac.inference.reading.entry_points import takes_fit
 from numpyro_nac.inference.reading.joints import (
-    FittedJoint,
     generators_by_row,
     joint_and_value,
-    refuse_nan,
 )
 from numpyro_nac.inference.reading.latents import resolve_latents
 from numpyro_nac.inference.reading.reader import Fit, FitDraws, read_fit
@@ -42,15 +37,18 @@ def posterior_joint(
     rng_key: Array | None = None,
     **model_kwargs: Any,
 ) -> JointDistribution:
-    """The model's joint distribution at these arguments, such as new patients', at each draw.
+    """Build the model's joint distribution for new rows, such as new patients, at each draw.
 
-    Its ``batch_shape`` is ``(draws, *rows)``, and it has the masks that the model gives it. So
-    ``joint.conditional_survival(time, "death", years).mean(axis=0)`` is each row's predicted curve.
+    The model is run on the arguments given here, so the distribution has their covariates and
+    masks. Then ``joint.conditional_survival(time, "death", years).mean(axis=0)`` is each row's
+    predicted curve.
 
     Args:
-        fit: An ``MCMC`` that has run, ``(svi, result)``, a result of ``fit_mle``, or ``(model,
-            draws)`` with ArviZ data or with the draws by site name, on one leading axis.
-        *model_args: The model's arguments. The site's ``obs`` may be None.
+        fit: A result of ``fit_nuts``, ``fit_svi`` or ``fit_mle``, an ``MCMC`` that has run, or
+            ``(svi, result)``. It may also be ``(model, draws)``, with ArviZ data or with the draws
+            by site name, on one leading axis.
+        *model_args: The model's arguments. The site's ``obs`` may be None. With no arguments, one
+            of this package's fits uses those that it was fitted with.
         site: The name of the joint's site, if the model has several.
         num_samples: The most draws to use, evenly spaced over the chains. By default that is all
             of them, or 1,000 from an SVI guide. A result of ``fit_mle`` is one draw by default,
@@ -58,6 +56,27 @@ def posterior_joint(
             sampling distribution, whose quantiles are confidence limits.
         rng_key: The key for whatever is random; a fixed one by default.
         **model_kwargs: The model's keyword arguments.
+
+    Returns:
+        A ``NestedArchimedean`` or a ``Mixture``, whose ``batch_shape`` is ``(draws, *rows)``.
+
+    Raises:
+        TypeError: If a margin of your own class does not survive being stacked over the draws.
+        ValueError: If the draws do not suit the model at these arguments, or if draws around a
+            maximum-likelihood fit are not a copula.
+
+    Example:
+        >>> import numpy as np
+        >>> import numpyro
+        >>> import numpyro.distributions as dist
+        >>> import numpyro_nac as nac
+        >>> def model(u):
+        ...     theta = numpyro.sample("theta", dist.LogNormal(0.0, 1.0))
+        ...     pair = nac.NestedArchimedean(nac.Tree([0, 1]), nac.Clayton(theta))
+        ...     numpyro.sample("u", pair, obs=u)
+        >>> draws = {"theta": np.array([1.0, 2.0, 3.0])}
+        >>> nac.posterior_joint((model, draws), np.full((5, 2), 0.5)).batch_shape
+        (3, 5)
     """
     key = jax.random.key(0) if rng_key is None else rng_key
     count = 1000 if num_samples is None else num_samples
@@ -74,6 +93,7 @@ def posterior_joint(
     rows = np.broadcast_shapes(value.shape[:-1], copies.full_shape(first), outer)
 
     def at(draw: Arrays, position: Array) -> JointDistribution:
+        """Run the model at one draw, whose position picks its random key, and return its joint."""
         return joint_and_value(posterior.trace(draw, posterior.key_at(key, position))[name])[0]
 
     inputs = {n for n, found in trace.items() if is_latent(found) or found["type"] == "param"}
@@ -97,6 +117,7 @@ def _around_estimates(fit: MLEFit, point: FitDraws, count: int, key: Array) -> F
 
 
 def _refuse_draws_that_do_not_nest(joint: JointDistribution) -> None:
+    """Raise if a draw around the estimates has generators that do not make a copula."""
     for one in components_of(joint):
         if not nesting.is_valid(one.tree, generators_by_row(one)).all():
             raise ValueError(
@@ -105,54 +126,11 @@ def _refuse_draws_that_do_not_nest(joint: JointDistribution) -> None:
             )
 
 
-def patient_bands(
-    fitted: FittedJoint, row: int, columns: Sequence[int], times: np.ndarray
-) -> tuple[np.ndarray, Interval | None]:
-    """The mean curves as (columns, times), and their pointwise band if there are several draws.
-
-    A maximum of the likelihood has its own curves, and the band of normal draws around it.
-    """
-    around = fitted.around_maximum()
-    curves = _curves(around or fitted, row, columns, times)
-    centre, draws = (curves[0], curves[1:]) if around else (curves.mean(axis=0), curves)
-    return centre, central_interval(draws) if len(draws) > 1 else None
-
-
-def _curves(fitted: FittedJoint, row: int, columns: Sequence[int], times: np.ndarray) -> np.ndarray:
-    """P(X > t) given all that one of ``fitted.rows`` says, as (draws, columns, times)."""
-    names, position = fitted.tree.columns, fitted.positions[row]
-
-    def curves(joint: JointDistribution, value: Array, _: Array) -> Array:
-        each = (joint.conditional_survival(value, names[column], times) for column in columns)
-        full = (jnp.broadcast_to(x, (*fitted.row_shape, len(times))) for x in each)
-        return jnp.stack([x.reshape(-1, len(times))[position] for x in full])
-
-    found = np.array(list(fitted.each(curves, passes=len(columns) * len(times))))
-    return refuse_nan(found, "This patient's survival")
-
-
-def patient_times(fitted: FittedJoint, row: int, columns: Sequence[int], count: int) -> np.ndarray:
-    """Even steps that cover the row's history, and most of its margins' finite mass."""
-    draws = np.array([table[row, columns] for table in fitted.tables(200, margins_only=True)])
-    known = fitted.data()[row][~fitted.mask("missing")[row] & on_one_scale(fitted, columns)]
-    draws, known = draws[np.isfinite(draws)], known[np.isfinite(known)]
-    if not draws.size:
-        raise ValueError("Nearly every row is cured, so the curves have no scale. Pass times.")
-    low, high = np.quantile(draws, [0.005, 0.8])
-    return np.linspace(min(low, 0.0), max(high, 2 * known.max(initial=0.0)), count)
-
-
-def on_one_scale(fitted: FittedJoint, columns: Sequence[int]) -> np.ndarray:
-    """Which columns may share an axis with these: a count or a signed value is no time."""
-    margins = parts_of(fitted.components[0]).margins
-    low = np.atleast_1d(margins.bounds()[0])
-    is_signed = (low < 0).reshape(-1, low.shape[-1]).any(axis=0)
-    kinds = np.broadcast_to(np.where(margins.are_discrete, 2, is_signed), fitted.tree.dim)
-    return np.isin(kinds, kinds[list(columns)])
-
-
 def _refuse_margins_that_cannot_be_stacked(joint: JointDistribution) -> None:
-    """JAX keeps only those attributes of a user's distribution that the class declares."""
+    """Raise if a margin of the user's own class would lose an attribute by being stacked.
+
+    JAX keeps only those attributes of a distribution that its class declares.
+    """
     margins = parts_of(components_of(joint)[0]).margins
     for part in parts(margins.each or margins.joint):
         if is_numpyros(type(part)) or jax.tree_util.all_leaves([part]):

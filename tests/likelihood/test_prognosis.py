@@ -1,6 +1,7 @@
 """Cumulative incidence, restricted means and conditional quantiles."""
 
 import itertools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +59,7 @@ def assert_agree(found, rows, terminal=(1,)):
     ("name", "survival", "cells"),
     [
         ("piecewise", True, RIGHT_CENSORED),
-        ("cure", True, RIGHT_CENSORED),
+        pytest.param("cure", True, RIGHT_CENSORED, marks=pytest.mark.slow),
         pytest.param("infinite at 0", True, EVERY_PAIR, marks=pytest.mark.slow),
         pytest.param("cure", False, EVERY_PAIR, marks=pytest.mark.slow),
     ],
@@ -249,6 +250,31 @@ def test_stacked_draws_with_traced_masks_give_each_copys_result():
     margins = [oracle.weibull(1 / rate, 1.0) for rate in (0.2, 0.3)]
     rows = [[oracle.Row(margins, [(1, theta, True)], row) for row in cells] for theta in thetas]
     assert_allclose(found, [[row.restricted_mean(0, 6.0) for row in each] for each in rows], 1e-8)
+
+
+def test_many_draws_go_in_batches_and_may_each_have_their_own_times():
+    def build(rate):
+        margin, masks = dist.Exponential(rate), {"right_censored": np.ones((9000, 2), bool)}
+        return nac.NestedArchimedean(PAIR, nac.Independence(), margin, survival=True, **masks)
+
+    rates = np.linspace(0.1, 2, 6)
+    value = np.random.default_rng(0).uniform(0, 3, (9000, 2))
+    stacked = jax.vmap(build)(rates)
+    medians = stacked.conditional_quantile(value, 0, [0.5])
+    assert_allclose(medians[..., 0], value[:, 0] + np.log(2) / rates[:, None], rtol=1e-10)
+    assert_allclose(stacked.conditional_survival(value, 0, medians), 0.5, rtol=1e-10)
+
+
+def test_float32_has_about_three_digits():
+    with jax.enable_x64(False), warnings.catch_warnings(action="ignore"):  # of float32, once
+        margin = dist.Exponential(0.2)
+        joint = nac.NestedArchimedean(PAIR, nac.Clayton(2.0), margin, survival=True, missing=True)
+        incidence, means, quantiles = predictions(joint, np.zeros(2))
+    either = 1 - (2 * np.exp(0.4 * np.append(TIMES, INF)) - 1) ** -0.5
+    assert incidence.dtype == np.float32
+    assert_allclose(incidence, either / 2, rtol=0, atol=1e-4)
+    assert_allclose(means, -5 * np.expm1(-0.2 * TIMES), rtol=1e-3)
+    assert_allclose(quantiles, -5 * np.log1p(-LEVELS), rtol=1e-3)
 
 
 def test_a_mean_that_does_not_exist_is_an_error_or_nan():

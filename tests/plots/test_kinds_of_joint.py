@@ -11,7 +11,7 @@ import numpyro_nac as nac
 from numpyro_nac import plots
 from numpyro_nac.checks.residuals import residual_ranges
 from numpyro_nac.inference.reading.joints import FittedJoint
-from numpyro_nac.prediction.new_rows import on_one_scale
+from numpyro_nac.prediction.patient_curves import on_one_scale
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:test_kinds_of_joint")
 

@@ -48,7 +48,7 @@ _TOTAL_OVER_TOLERANCE = 64
 
 def tolerance() -> float:
     """Return the estimated error allowed in one panel, which is 1.5e-8 in float64."""
-    return float(jnp.finfo(float).eps) ** 0.5
+    return float(jnp.finfo(jnp.result_type(float)).eps) ** 0.5
 
 
 class Panel(NamedTuple):
