@@ -26,9 +26,9 @@ from numpyro_nac.inference.model.replay import (
     count_cells,
     is_latent,
     layers,
-    scan_step,
     value_shape,
 )
+from numpyro_nac.inference.model.scans import scan_step
 from numpyro_nac.inference.model.sharded_arguments import ShardedArguments
 from numpyro_nac.inference.model.sites import has_data, is_derived, is_imputed, stand_in
 from numpyro_nac.inference.model.weights import weight

@@ -54,6 +54,7 @@ def copula(time, age=AGE, keep=True, is_mixture=False, **masks):
             {"keep": np.arange(6) > 0},
             "-2.0 in column 'a' of row 3",
         ),
+        (changed(TIME, ((5, 1), 1.7e308)), {}, "1.7e+308, in column 'b' of row 5, the log density"),
         (TIME, {"age": changed(AGE, (2, np.nan))}, "rate[2, 0] in marginal_dist is nan"),
         (TIME, {"age": pd.DataFrame({"age": changed(AGE, (2, np.nan))})}, "age['age'][2] is nan"),
         (TIME, {"start": START | {"theta": np.array([3.0, 2.0])}}, "Node 'pair' has Clayton"),

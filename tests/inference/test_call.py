@@ -182,5 +182,5 @@ def test_sharded_data_are_remembered_as_arrays_that_need_no_mesh():
     mesh = jax.make_mesh((jax.device_count(),), ("rows",))
     with jax.set_mesh(mesh):
         call = remember_call(model, (), nac.shard_rows(mesh, time=TIME), sites)
-    assert isinstance(call.data["time"].sharding, jax.sharding.SingleDeviceSharding)
+    assert jax.typeof(call.data["time"]).sharding.mesh.empty
     np.testing.assert_array_equal(call.data["time"][: len(TIME)], TIME)

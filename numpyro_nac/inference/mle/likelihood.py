@@ -121,6 +121,7 @@ class Likelihood:
             return -sum(map(jnp.sum, terms.values()), jnp.zeros(())), terms
 
         def curvature(x: jax.Array, step: jax.Array) -> _Curvature:
+            """Differentiate the loss's gradient along a step, in forward mode."""
             found, slopes = jax.jvp(jax.value_and_grad(loss, has_aux=True), (x,), (step,))
             return _Curvature((found[0][0], found[1]), slopes[1], slopes[0][1])
 
@@ -253,6 +254,7 @@ class Likelihood:
         """Run the model with its parameters at these constrained values, and return its sites."""
 
         def value(site: Site) -> jax.Array:
+            """Return a parameter's value, or an arbitrary one for a filler that has none."""
             is_integer = is_imputed(site) and site["fn"].support.is_discrete
             if is_integer or (is_imputed(site) and site["name"] not in values):
                 return stand_in(site)

@@ -25,7 +25,7 @@ def gather_shards(arguments: T) -> T:
     def gather(array: AnyArray) -> AnyArray:
         if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
             return array
-        if isinstance(array.sharding, jax.sharding.SingleDeviceSharding):
+        if len(array.sharding.device_set) == 1 and jax.typeof(array).sharding.mesh.empty:
             return array
         rows = array if is_concrete(array) else multihost_utils.process_allgather(array, tiled=True)
         with jax.set_mesh(None):

@@ -22,6 +22,7 @@ import numpyro.distributions as dist
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
+from numpyro_nac.censoring.masks import find_cell
 from numpyro_nac.distributions import stacked
 from numpyro_nac.distributions.joint_distribution import JointDistribution, read_value
 from numpyro_nac.distributions.mixture import components_of
@@ -103,9 +104,9 @@ class _Start:
             if site["type"] == "sample" and name in self._values:
                 is_bad = ~np.isfinite(self._values[name])
                 if (index := first_index(is_bad)) is not None:
-                    cause = _invalid_parameter(site["fn"], None) or "Give it init_values."
+                    advice = _invalid_parameter(site["fn"], None) or "Give it init_values."
                     found = self._values[name][index]
-                    yield f"The starting value of {_entry(name, index)} is {found}. {cause}"
+                    yield f"The starting value of {_entry(name, index)} is {found}. {advice}"
         for site in sites:
             yield from self._density_faults(site)
         for site in sites:
@@ -229,7 +230,7 @@ def _log_densities(site: Site) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _joint_fault(joint: JointDistribution, value: Any, is_chosen: np.ndarray) -> str | None:
-    """Return what a copula's own checks say about its parameters and one row, or None.
+    """Return the fault in a copula's parameters or in one row's cells, or None if none is found.
 
     Args:
         joint: A ``NestedArchimedean`` or a ``Mixture``.
@@ -239,8 +240,8 @@ def _joint_fault(joint: JointDistribution, value: Any, is_chosen: np.ndarray) ->
     """
     if stacked.is_stacked(joint):
         return None
-    joint, array = read_value(joint, value)
-    array = np.where(is_chosen[..., None], array, joint.support.feasible_like(array))
+    joint, given = read_value(joint, value)
+    array = np.where(is_chosen[..., None], given, joint.support.feasible_like(given))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Out-of-support")
         try:
@@ -251,6 +252,14 @@ def _joint_fault(joint: JointDistribution, value: Any, is_chosen: np.ndarray) ->
                 component.log_prob(array)
         except (ValueError, FloatingPointError, UserWarning) as error:
             return str(error).removeprefix("Out-of-support values provided to log prob method: ")
+    first = components_of(joint)[0]
+    margins, censoring = parts_of(first).margins, parts_of(first).censoring
+    log_density = np.asarray(margins.log_density(jnp.asarray(array)))
+    is_bad = is_chosen[..., None] & censoring.cells(array).observed & ~np.isfinite(log_density)
+    if cell := find_cell(first.tree, is_bad, array, log_density):
+        value, found = cell.values
+        remedy = _IMPOSSIBLE if found < 0 else _NOT_COMPUTABLE
+        return f"Its margin gives {value:.6g}, in {cell}, the log density {found}. {remedy}"
     return None
 
 

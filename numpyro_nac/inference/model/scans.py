@@ -54,6 +54,7 @@ class IntoScan(Messenger):
         super().__init__(fn)
 
     def process_message(self, msg: dict[str, Any]) -> None:
+        """Wrap the body of a ``scan`` in handlers that tag its sites and fill in its plates."""
         # A message from ``cond`` has the same type, but its first argument is a predicate.
         if msg["type"] != "control_flow" or not callable(msg["args"][0]):
             return

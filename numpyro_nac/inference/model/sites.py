@@ -71,6 +71,7 @@ def differing_sites(first: Mapping[str, Site], second: Mapping[str, Site]) -> li
     """Return the sites whose deterministic value or log density differs between two traces."""
 
     def results(site: Site) -> list[Any]:
+        """Return what a site contributes: its deterministic value, or its density and weights."""
         if site["type"] != "sample":
             return [site["value"] if is_derived(site) else 0.0]
         return [site["fn"].log_prob(site["value"]), 1.0 if site["scale"] is None else site["scale"]]

@@ -112,6 +112,7 @@ class FitDraws:
         """
 
         def latent(site: Site) -> jax.Array | None:
+            """Return a latent site's value at this draw, or None to draw it from its prior."""
             name = site["name"]
             if name in self.redrawn:
                 return None
@@ -134,6 +135,7 @@ class FitDraws:
         draw, faults = self.draw(0), {}
 
         def latent(site: Site) -> jax.Array:
+            """Return a latent site's value, and record its fault if the draw has no usable one."""
             if fault := self._fault(site, draw):
                 faults[site["name"]] = fault
             elif site["name"] in draw:
@@ -313,6 +315,7 @@ def _read_arviz(model: Program, data: Any) -> FitDraws:
     stored = read_stored(data)
 
     def latent(site: Site) -> jax.Array:
+        """Return a site's first stored draw, or an arbitrary value if there is none that fits."""
         values = stored.draws.get(site["name"])
         is_usable = values is not None and not _wrong_shape(site, values.shape[1:])
         return jnp.asarray(stored.draws[site["name"]][0]) if is_usable else stand_in(site)
