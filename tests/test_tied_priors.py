@@ -71,6 +71,9 @@ def test_tied_nodes_are_on_a_boundary_together():
     with pytest.warns(UserWarning, match=r"for theta\[node1\], theta\[node2\], theta\[node3\],"):
         fit = nac.fit_mle(measured, np.array([2.2, 2.1, 1.9, 1.8]))
     assert_allclose(fit.std_errors["theta"], [0.05, np.nan, np.nan, np.nan], rtol=1e-5)
+    limits = fit.table()[["lower", "upper"]].to_numpy()
+    assert_array_equal(limits[1:], limits[[1, 1, 1]])
+    assert_allclose(limits[[0, 3]], [fit.profile(f"theta[{x}]") for x in ("root", "node3")], 1e-3)
 
 
 @pytest.mark.parametrize("guide", [None, "AutoNormal", "AutoMultivariateNormal", "AutoDelta"])

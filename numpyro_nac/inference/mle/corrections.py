@@ -15,6 +15,7 @@ likelihood-ratio statistic is on the same scale.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -205,10 +206,17 @@ def _limits(profiler: Profiler, departures: Departures, drawn: np.ndarray) -> di
     is_poor = profiler.depends_on[:, list(paths)].sum(axis=1) > 0
     if departures.bend:  # The table's normal draws do not follow the bend.
         is_poor |= profiler.depends_on[:, departures.bend.on_ridge].sum(axis=1) > 1
+    # Tied nodes repeat one function on many lines, so only the first of those is profiled. Lines
+    # are taken for one function if they agree exactly in their slopes and at several points.
+    steps = np.random.default_rng(0).normal(size=(2, len(maximum.x))) * profiler.errors
+    elsewhere = [profiler.entries(maximum.x + size * step) for step in steps for size in (-3, 3)]
+    keys, seen = np.column_stack([estimates, *elsewhere, profiler.jacobian]), dict[bytes, int]()
+    first = [seen.setdefault(key.tobytes(), line) for line, key in enumerate(keys)]
+    limits_of = functools.cache(profiler.limits)
     for line, normal in enumerate(drawn, len(estimates) - len(drawn)):
         # A function of a single coordinate has been checked along with that coordinate.
         if not is_poor[line] and profiler.depends_on[line].sum() > 1:
-            exact = profiler.limits(line, [USUAL_SCORE])[:, 0] - estimates[line]
+            exact = limits_of(first[line], (USUAL_SCORE,))[:, 0] - estimates[line]
             ratios = (normal - estimates[line]) / exact
             is_poor[line] = (np.abs(ratios - 1) > _MOST_SCORE_ERROR / USUAL_SCORE).any()
     is_correlated = np.zeros_like(is_poor)
@@ -217,7 +225,7 @@ def _limits(profiler: Profiler, departures: Departures, drawn: np.ndarray) -> di
             is_correlated |= np.abs(profiler.entries(point) - estimates) > _LEAST_MOVE * errors
     limits = {}
     for line in map(int, np.flatnonzero((is_poor | is_correlated) & np.isfinite(estimates))):
-        found = profiler.limits(line, _SCORES)
+        found = limits_of(first[line], tuple(_SCORES))
         if is_poor[line] or not np.isnan(found[:, _SCORES.index(USUAL_SCORE)]).any():
             limits[line] = np.column_stack([np.full(2, estimates[line]), found])
     return limits

@@ -43,8 +43,12 @@ def digest_rows(site: Site) -> RowDigest:
     """Return the digests of an observed site, from a trace with concrete data."""
     cells = _hash_cells(site)
     groups = [_digest_groups(cells, joint.tree) for joint in components_at(site)[:1]]
+    digest = hashlib.sha256(cells.tobytes())
+    # The masks of a copula inside one of NumPyro's own distributions may have other axes.
+    for mask in jax.tree.leaves(wrapped_censoring(site["fn"])[:1]):
+        digest.update(np.asarray(mask).tobytes())
     return RowDigest(
-        in_order=hashlib.sha256(cells.tobytes()).hexdigest(),
+        in_order=digest.hexdigest(),
         cells=str(cells.sum()),
         groups=groups[0] if groups else [],
     )
@@ -57,7 +61,7 @@ def _hash_cells(site: Site) -> np.ndarray:
     scale, hidden = np.asarray(weight(site), float), site["fn"].event_dim - base.event_dim
     weights = has_data(site) * scale.reshape(scale.shape + (1,) * hidden)
     weights = weights.reshape(weights.shape + (1,) * base.event_dim)
-    censoring = next(iter(wrapped_censoring(site["fn"])), Censoring())
+    censoring = Censoring()
     if joints := components_at(site):
         censoring = jax.tree.map(lambda x: by_row(base, x), parts_of(joints[0]).censoring)
     censoring = jax.tree.map(np.asarray, censoring)
