@@ -99,7 +99,7 @@ def _attributes_of(value: Any) -> dict[str, Any]:
         settings = {name: x for name, x in value.settings.items() if is_plain_data(x)}
         # The names of the other arguments remain, so the user will be asked for their values.
         return vars(value) | {"settings": settings, "data": {}}
-    return value._asdict() if isinstance(value, tuple) else value.__getstate__() or {}
+    return value._asdict() if hasattr(value, "_asdict") else value.__getstate__() or {}
 
 
 def is_plain_data(value: Any) -> bool:
