@@ -157,6 +157,23 @@ def test_margins_on_the_whole_line():
     assert_allclose((quantiles - first) / scale, [stats.norm.ppf(LEVELS)] * 3, atol=1e-9)
 
 
+def test_an_interval_under_negative_dependence():
+    """Its probability is smooth in the lower bound, though the generator's derivatives are not
+    monotone. The exact value is a difference of Frank's conditional distribution."""
+    masks = {"interval_censored": [True, False], "upper": 0.7, "survival": True}
+    joint = nac.NestedArchimedean(PAIR, nac.Frank(-5.0), **masks)
+
+    def above(x):
+        given = np.expm1(5 * (1 - x)) / (np.expm1(5) + np.expm1(5 * (1 - x)) * np.expm1(3))
+        return np.exp(3) * given
+
+    lower = np.linspace(0.01, 0.69, 69)
+    found = joint.log_prob(np.stack([lower, np.full(69, 0.4)], axis=-1))
+    assert_allclose(found, np.log(above(lower) - above(0.7)), rtol=0, atol=1e-11)
+    median = joint.conditional_quantile([0.1, 0.4], 0, [0.5])
+    assert_allclose(above(median), (above(0.1) + above(0.7)) / 2, rtol=1e-10)
+
+
 def test_the_cured_never_have_the_event():
     masks = {"right_censored": [[False, True], [True, False], [True, True]], "survival": True}
     joint = nac.NestedArchimedean(PAIR, nac.Independence(), MARGINS["cure"][0], **masks)

@@ -239,15 +239,17 @@ def _choose_rules(boxes: Boxes, probed: Array | None) -> tuple[Array, Array]:
     """
     if probed is None:
         return jnp.zeros_like(boxes.two_sided), jnp.zeros(len(boxes.log_t), boxes.log_t.dtype)
-    drops = probed[:, 1:].reshape(len(probed), -1, 4) - probed[:, :1, None]
-    first, second, middle, end = jnp.moveaxis(jnp.exp(drops), -1, 0)
+    slopes = jnp.exp(probed[:, 1:].reshape(len(probed), -1, 4) - probed[:, :1, None])
+    first, second, middle, end = jnp.moveaxis(slopes, -1, 0)
     eps = jnp.finfo(probed.dtype).eps
     # The relative gap between Simpson's rule and Gauss's. Here -F' is 1 at the near end.
     gap = jnp.abs((1 + 4 * middle + end) / (3 * (first + second)) - 1)
     is_used = jnp.arange(gap.shape[1]) < boxes.two_sided.sum(axis=-1)
     rule_error = jnp.where(is_used & (gap == gap), gap + eps, jnp.inf)
     # The factor by which a subtraction magnifies rounding, (a + b) / (a - b), judged from -F'.
-    log_loss = jnp.where(is_used & (end < 2), jnp.log((1 + end) / jnp.maximum(1 - end, eps)), 0.0)
+    # Under negative dependence -F' may rise and fall again, so its largest change is what counts.
+    change = jnp.maximum(jnp.abs(1 - slopes).max(axis=-1), eps)
+    log_loss = jnp.where(is_used & (end < 2), jnp.log((1 + end) / change), 0.0)
 
     # Candidate j gives the Gauss rule to the j cells in which that rule has the least error.
     cheaper = jnp.argsort(jnp.argsort(rule_error, axis=1), axis=1)
