@@ -510,7 +510,11 @@ class JointDistribution(copies.Stackable):
         return copies.for_each(self, lambda one, x: one._likelihood.log_orthant(x, above), corner)
 
     def _draw(
-        self, method: Callable[..., Array], key: Array, value: Array, sample_shape: tuple[int, ...]
+        self,
+        method: Callable[..., Array],
+        key: Array,
+        value: AnyArray,
+        sample_shape: tuple[int, ...],
     ) -> Array:
         """Run one of the sampling hooks on each copy, and raise if a concrete draw has failed."""
         shape = copies.draw_shape(self, value, sample_shape)

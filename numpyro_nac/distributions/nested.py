@@ -31,7 +31,7 @@ from numpyro_nac.distributions.row_support import row_support
 from numpyro_nac.generators import nesting
 from numpyro_nac.generators.base import Generator
 from numpyro_nac.generators.nodes import NodeGenerators, row_labels
-from numpyro_nac.jax_utils.concrete import is_concrete, is_double
+from numpyro_nac.jax_utils.concrete import Mask, is_concrete, is_double
 from numpyro_nac.likelihood import limits, recurrent
 from numpyro_nac.likelihood.censored_joint import CensoredJoint, unless
 from numpyro_nac.likelihood.intervals import counts
@@ -318,7 +318,7 @@ class NestedArchimedean(JointDistribution):
         has_ranges = any(bound is not None for bound in bounds)
         return Joint(self.tree, self._generators, self._margins, self.survival, has_ranges)
 
-    def _with_missing(self, is_masked: np.ndarray) -> Self:
+    def _with_missing(self, is_masked: Mask) -> Self:
         """Return the distribution with the cells that a masked ``value`` hides as missing too."""
         if copies.is_stacked(self):
             if self._censoring.missing is None:

@@ -57,8 +57,8 @@ def conditional_quantile(rows: ConditionedRows, q: Array, column: int) -> tuple[
         return jnp.where(is_searched, _from_real_line(root, bottom, top), 0.0)
 
     found = lax.custom_root(excess, jnp.zeros_like(q), search, divide_by_slope)
-    # Beyond this, rounding could move the level by more than 1e-6 of itself, in float64.
-    found = jnp.where(rounding < 64 * eps**0.5, found, jnp.nan)
+    # Beyond this, a few roundings could move the level by 1e-6 of itself, in float64.
+    found = jnp.where(4 * rounding < 64 * eps**0.5, found, jnp.nan)
     least = jnp.where(bottom >= largest_time(), jnp.inf, bottom)
     cases = [(q < 0) | (q > 1), is_known | (q == 0), q == 1, is_cured]
     return jnp.select(cases, [jnp.nan, least, top, jnp.inf], found), log_likelihood
