@@ -13,10 +13,9 @@ import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro.infer import MCMC, NUTS, init_to_median
 
 import numpyro_nac as nac
-from numpyro_nac.__main__ import GROUPS, fit_svi
+from numpyro_nac.__main__ import GROUPS
 from numpyro_nac.__main__ import model as nafld_model
 
 EYES = nac.Tree([0, 1])
@@ -49,28 +48,18 @@ def retinopathy_model(family: Any, data: Any) -> None:
         numpyro.sample("time", joint, obs=data.time)
 
 
-def run_nuts(model: Any, arguments: tuple, chains: int, draws: int, **options: Any) -> Any:
-    kernel = NUTS(model, init_strategy=init_to_median, **options)
-    mcmc = MCMC(
-        kernel, num_warmup=draws // 2, num_samples=draws, num_chains=chains, progress_bar=False
-    )
+def compare(name: str, model: Any, *arguments: Any) -> None:
+    """Fit one model by NUTS and by SVI, and report how far apart the two posteriors are."""
     started = clock.perf_counter()
-    mcmc.run(jax.random.key(0), *arguments)
-    jax.block_until_ready(mcmc.get_samples())
-    return mcmc, clock.perf_counter() - started
-
-
-def compare(name: str, model: Any, arguments: tuple, svi_arguments: tuple, steps: int) -> None:
-    mcmc, seconds = run_nuts(model, arguments, 4, 1000, dense_mass=True, max_tree_depth=(6, 10))
-    nuts = nac.to_arviz(mcmc, *arguments, log_likelihood=False)
-    svi = nac.to_arviz(fit_svi(model, svi_arguments, steps), *arguments, log_likelihood=False)
-    exact, approximate = (az.summary(fit, round_to=6) for fit in (nuts, svi))
-    gap = (approximate["mean"] - exact["mean"]).abs() / exact["sd"]
+    nuts = nac.fit_nuts(model, *arguments)
+    seconds, svi = clock.perf_counter() - started, nac.fit_svi(model, *arguments)
+    exact, approximate = nuts.table(), svi.table()
+    gap = (approximate["estimate"] - exact["estimate"]).abs() / exact["std_error"]
     print(
         f"{name}: 4 chains of 1,000 draws in {seconds:.0f} s, "
-        f"{int(nuts.sample_stats['diverging'].sum())} divergences, "
+        f"{nuts.sample_stats['diverging'].sum()} divergences, "
         f"largest R-hat {exact['r_hat'].max():.4f}, least bulk ESS {exact['ess_bulk'].min():.0f}; "
-        f"SVI's means are within {gap.max():.2f} posterior sd of NUTS's",
+        f"SVI's means are within {gap.max():.2f} sd of NUTS's (converged: {svi.converged})",
         flush=True,
     )
 
@@ -81,10 +70,7 @@ def every_family(names: list[str]) -> None:
         name = getattr(family, "__name__", "Neural")
         if names and name not in names:
             continue
-        model = partial(retinopathy_model, family)
-        chains, draws = (4, 1000) if name == "Neural" else (2, 500)
-        mcmc, _ = run_nuts(model, (data,), chains, draws, target_accept_prob=0.9)
-        fit = nac.to_arviz(mcmc, data)
+        fit = nac.to_arviz(nac.fit_nuts(partial(retinopathy_model, family), data))
         tau, loo = fit.posterior["tau"].values, az.loo(fit)
         r_hat = float(az.rhat(fit, var_names=["tau"])["tau"]) if np.ptp(tau) else np.nan
         print(
@@ -168,13 +154,12 @@ def main() -> None:
     elif options.study == "families":
         every_family(options.names)
     elif options.study == "retinopathy":
-        arguments = (nac.datasets.retinopathy(),)
-        compare("retinopathy", partial(retinopathy_model, nac.Clayton), arguments, arguments, 10000)
+        compare("retinopathy", partial(retinopathy_model, nac.Clayton), nac.datasets.retinopathy())
     else:
         data = nac.datasets.nafld()
         rows = np.random.default_rng(0).permutation(len(data.time))[:1500]
         subset = (nac.Tree(GROUPS, data.columns), data.time[rows], data.event[rows])
-        compare("NAFLD, 1,500 people", nafld_model, subset, (*subset, 512), 10000)
+        compare("NAFLD, 1,500 people", nafld_model, *subset, 512)
 
 
 if __name__ == "__main__":

@@ -1,44 +1,39 @@
-"""A simulated cohort of 85,229 rows and 53 columns in 8 panels, fitted end to end."""
+"""The paper's size: a simulated cohort of 85,229 rows and 53 columns, with 115 parameters.
+
+Each fit runs in a new process, on one core and then on two. Its time, compiling included, is given
+as a multiple of the time of one gradient on all the rows, on one core.
+"""
 
 import argparse
+import os
 import resource
+import subprocess
+import sys
+import tempfile
 import time as clock
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro.diagnostics import effective_sample_size
-from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO, autoguide, init_to_median
-from numpyro.infer.util import potential_energy
+from numpyro.infer.util import log_density
 from workloads import WORKLOADS
 
 import numpyro_nac as nac
 
 COHORT = WORKLOADS["cohort85229"]
 TREE = nac.Tree(COHORT.spec())
-NEURAL = nac.NeuralFamily(TREE)
-SCALE, SHAPE = np.linspace(0.6, 1.6, TREE.dim), np.linspace(1.5, 0.8, TREE.dim)
+TRUTH = {
+    "theta": np.asarray(COHORT.theta("Clayton")),
+    "scale": np.linspace(0.6, 1.6, TREE.dim),
+    "shape": np.linspace(1.5, 0.8, TREE.dim),
+}
 
 
-def simulate(generator: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Weibull times, about 40% of them right-censored at independent exponential times."""
-    joint = nac.NestedArchimedean(TREE, generator, dist.Weibull(SCALE, SHAPE), survival=True)
-    time = np.asarray(jax.jit(lambda key: joint.sample(key, (COHORT.rows,)))(jax.random.key(0)))
-    end = np.random.default_rng(0).exponential(1.7, time.shape)
-    return np.minimum(time, end), time > end
-
-
-def model(family: Any, batch: int | None, time: Any, censored: Any) -> None:
-    is_neural = family is NEURAL
-    prior = (
-        dist.Normal().expand([NEURAL.num_weights]).to_event(1)
-        if is_neural
-        else nac.nesting_prior(TREE, family)
-    )
-    generator = family(numpyro.sample("copula", prior))
+def model(time: Any, censored: Any, batch: int | None = 512) -> None:
+    generator = nac.Clayton(numpyro.sample("theta", nac.nesting_prior(TREE, nac.Clayton)))
     with numpyro.plate("outcome", TREE.dim):
         scale = numpyro.sample("scale", dist.LogNormal(0, 1))
         shape = numpyro.sample("shape", dist.LogNormal(0, 0.5))
@@ -48,80 +43,81 @@ def model(family: Any, batch: int | None, time: Any, censored: Any) -> None:
         numpyro.sample("time", joint, obs=numpyro.subsample(time, event_dim=1))
 
 
-def cost(started: float) -> str:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    return f"{clock.perf_counter() - started:.0f} s with compiling, {peak:.1f} GB peak so far"
+def simulate(folder: Path) -> None:
+    """Store Weibull times, about 40% of them right-censored, and the time of one gradient."""
+    numpyro.enable_x64()
+    margins = dist.Weibull(TRUTH["scale"], TRUTH["shape"])
+    joint = nac.NestedArchimedean(TREE, nac.Clayton(TRUTH["theta"]), margins, survival=True)
+    time = np.asarray(jax.jit(lambda key: joint.sample(key, (COHORT.rows,)))(jax.random.key(0)))
+    end = np.random.default_rng(0).exponential(1.7, time.shape)
+    data = jax.device_put((np.minimum(time, end), time > end))
+    gradient = jax.jit(jax.grad(lambda at, *data: log_density(model, (*data, None), {}, at)[0]))
+    runs = []
+    for _ in range(20):
+        started = clock.process_time()
+        jax.block_until_ready(gradient(TRUTH, *data))
+        runs.append(clock.process_time() - started)
+    np.savez(folder / "cohort.npz", time=data[0], censored=data[1], gradient=min(runs))
+    print(f"{data[1].mean():.0%} of the cells are censored. One gradient takes {min(runs):.3f} s.")
 
 
-def fit_svi(name: str, truth: Any, data: tuple[np.ndarray, ...]) -> dict[str, Any]:
-    family, batch, steps = (NEURAL, 128, 2000) if name == "neural" else (type(truth), 512, 3000)
-    started, bound = clock.perf_counter(), partial(model, family, batch)
-    guide = autoguide.AutoNormal(bound, init_loc_fn=init_to_median, init_scale=0.003)
-    optimiser = numpyro.optim.Adam(lambda step: 0.04 * 0.005 ** (step / steps))
-    result = SVI(bound, guide, optimiser, Trace_ELBO()).run(
-        jax.random.key(1), steps, *data, progress_bar=False
-    )
-    found = jax.device_get(guide.median(result.params))
-    spent = cost(started)
-    tau_error = np.abs(family(found["copula"]).kendall_tau() - truth.kendall_tau()).max()
-    margin_error = np.abs(np.log([found["scale"] / SCALE, found["shape"] / SHAPE])).max()
+def fit(folder: Path, method: str, draws: int) -> None:
+    """Fit the stored cohort on the cores that this process has, and report the cost."""
+    stored, cores = np.load(folder / "cohort.npz"), len(os.sched_getaffinity(0))
+    data = stored["time"], stored["censored"]
+    started, cpu_started = clock.perf_counter(), clock.process_time()
+    if method == "nuts":
+        found = nac.fit_nuts(model, *data, num_chains=2, num_samples=draws)
+    else:
+        found = nac.fit_svi(model, *data)
+    wall, cpu = clock.perf_counter() - started, clock.process_time() - cpu_started
+    peak, table = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, found.table()
+    table.to_csv(folder / f"{method}.csv")
+    errors = (table["estimate"] - np.concatenate(list(TRUTH.values()))) / table["std_error"]
     print(
-        f"SVI, {name} on simulated {type(truth).__name__} ({data[1].mean():.0%} censored), {steps} "
-        f"steps of {batch}: {spent}; largest error in tau {tau_error:.4f}, in a margin's "
-        f"parameter {margin_error:.1%}",
+        f"fit_{method} on {cores} core(s): {wall:.0f} s, or {wall / stored['gradient']:.0f} "
+        f"gradients; {cpu:.0f} CPU s; {peak:.2f} GB; converged: {found.converged}; least bulk ESS "
+        f"{table['ess_bulk'].min():.0f}; largest R-hat {table['r_hat'].max():.3f}; the truth is "
+        f"within {errors.abs().max():.1f} sd",
         flush=True,
     )
-    return found
 
 
-def fit_nuts(truth: Any, data: tuple[np.ndarray, ...], start: np.ndarray, draws: int) -> None:
-    """Full batch, on the copula's parameters, with the margins held at their true values."""
-    started = clock.perf_counter()
-    copula = numpyro.handlers.condition(
-        partial(model, nac.Clayton, None), {"scale": SCALE, "shape": SHAPE}
+def compare(folder: Path) -> None:
+    """Report how far SVI's means and standard deviations are from NUTS's."""
+    nuts, svi = (
+        np.loadtxt(folder / f"{method}.csv", delimiter=",", skiprows=1, usecols=(1, 2)).T
+        for method in ("nuts", "svi")
     )
-    gradient = jax.jit(jax.grad(lambda x, data: potential_energy(copula, data, {}, {"copula": x})))
-    # With this many rows the posterior is nearly normal, so its curvature is the mass matrix.
-    x = np.asarray(nac.NestingTransform(TREE, nac.Clayton).inv(start))
-    slope = gradient(x, data)
-    curvature = np.array(
-        [(gradient(x + step, data) - slope) / 1e-5 for step in 1e-5 * np.eye(len(x))]
-    )
-    covariance = np.linalg.inv((curvature + curvature.T) / 2)
-    kernel = NUTS(
-        copula,
-        step_size=0.7,
-        dense_mass=True,
-        inverse_mass_matrix=covariance,
-        adapt_mass_matrix=False,
-        adapt_step_size=False,
-    )
-    mcmc = MCMC(kernel, num_warmup=10, num_samples=draws, progress_bar=False, jit_model_args=True)
-    mcmc.run(jax.random.key(2), *data, init_params={"copula": x - covariance @ slope})
-    theta = np.asarray(mcmc.get_samples()["copula"])
-    least = effective_sample_size(theta[None]).min()
+    shift, ratio = np.abs(svi[0] - nuts[0]) / nuts[1], svi[1] / nuts[1]
     print(
-        f"NUTS, Clayton, full batch, {draws} draws: {cost(started)}; least ESS {least:.0f}, or "
-        f"{least / (clock.perf_counter() - started):.2f} a second; "
-        f"{mcmc.get_extra_fields()['diverging'].sum()} divergences; the true thetas are within "
-        f"{np.max(np.abs(theta.mean(axis=0) - truth.theta) / theta.std(axis=0)):.1f} posterior sd",
-        flush=True,
+        f"SVI's means are within {shift.max():.2f} sd of NUTS's, and its sds are from "
+        f"{ratio.min():.2f} to {ratio.max():.2f} times NUTS's."
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", default=["Clayton", "Gumbel", "Frank", "neural"])
-    parser.add_argument("--draws", type=int, default=100, help="for NUTS, after Clayton's SVI")
+    parser.add_argument("--methods", nargs="+", choices=["nuts", "svi"], default=["nuts", "svi"])
+    parser.add_argument("--cores", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--draws", type=int, default=200, help="in each of NUTS's two chains")
+    parser.add_argument("--folder", type=Path, help="keeps the cohort and the tables between runs")
+    parser.add_argument("--task", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    numpyro.enable_x64()
-    for name in options.only:
-        source = "Clayton" if name == "neural" else name
-        truth = getattr(nac, source)(COHORT.theta(source))
-        data = simulate(truth)
-        found = fit_svi(name, truth, data)
-        if name == "Clayton" and options.draws:
-            fit_nuts(truth, data, found["copula"], options.draws)
+    if options.task == "simulate":
+        return simulate(options.folder)
+    if options.task:
+        return fit(options.folder, options.task, options.draws)
+    available = sorted(os.sched_getaffinity(0))
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = options.folder or Path(temporary)
+        tasks = [("simulate", 1)] * (not (folder / "cohort.npz").exists())
+        for task, cores in tasks + [(m, n) for m in options.methods for n in options.cores]:
+            os.sched_setaffinity(0, available[:cores])  # which the new process inherits
+            flags = f"--task={task}", f"--folder={folder}", f"--draws={options.draws}"
+            subprocess.run([sys.executable, __file__, *flags], check=True)
+        if (folder / "nuts.csv").exists() and (folder / "svi.csv").exists():
+            compare(folder)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ NumPyro. That pays for the imports and for compiling NUTS, but for no copula.
 """
 
 import argparse
+import itertools
 import os
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from workloads import WORKLOADS, use_one_core
 
 import numpyro_nac as nac
 
+ROUTES = ("fit_nuts", "MCMC")
 FITS = {"retinopathy": ["Clayton"], "nafld": ["Clayton", "Frank", "neural"]}
 COMPILES = {"cohort": ["Clayton", "Frank", "neural"], "ragged": ["Clayton"], "deep": ["Clayton"]}
 GROUPS = [["diabetes", "htn"], ["stroke", ["mi", "afib"]]]
@@ -36,8 +38,8 @@ def draw_generator(tree: nac.Tree, kind: str) -> Any:
     return family(numpyro.sample("theta", nac.nesting_prior(tree, family)))
 
 
-def time_fit(name: str, kind: str) -> float:
-    """The README's fit: 100 people, and two chains of 200 steps."""
+def time_fit(name: str, kind: str, route: str) -> float:
+    """Return the CPU time from the start of the process to LOO: 100 people, 2 x 200 steps."""
     import arviz as az
 
     data = getattr(nac.datasets, name)()
@@ -60,10 +62,11 @@ def time_fit(name: str, kind: str) -> float:
             numpyro.sample("time", joint, obs=years)
 
     rows = data.time[:100], data.event[:100]
-    chains = {"num_chains": 2, "chain_method": "sequential", "progress_bar": False}
-    mcmc = MCMC(
-        NUTS(model, init_strategy=init_to_median), num_warmup=100, num_samples=100, **chains
-    )
+    options = {"num_warmup": 100, "num_samples": 100, "num_chains": 2, "progress_bar": False}
+    if route == "fit_nuts":
+        az.loo(nac.to_arviz(nac.fit_nuts(model, *rows, **options)))
+        return time.process_time()
+    mcmc = MCMC(NUTS(model, init_strategy=init_to_median), chain_method="sequential", **options)
     mcmc.run(jax.random.key(0), *rows)
     if kind == "independent":
         az.loo(az.from_numpyro(mcmc, log_likelihood=True))
@@ -99,21 +102,24 @@ def time_compile(name: str, kind: str) -> float:
     return time.process_time() - started
 
 
-def in_new_process(name: str, kind: str, cache: str | None = None) -> float:
+def in_new_process(
+    name: str, kind: str, route: str = "fit_nuts", cache: str | None = None
+) -> float:
     settings = {"JAX_ENABLE_COMPILATION_CACHE": str(bool(cache)), "PYTHONWARNINGS": "ignore"}
     if cache:
         settings["JAX_COMPILATION_CACHE_DIR"] = cache
         settings["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-    command = [sys.executable, __file__, "--one", name, kind]
+    command = [sys.executable, __file__, "--one", name, kind, route]
     return float(subprocess.check_output(command, env=os.environ | settings))
 
 
 def print_fits() -> None:
     for name, kinds in FITS.items():
-        plain = in_new_process(name, "independent")
-        for kind in kinds:
-            ours = in_new_process(name, kind)
-            print(f"{name:12}{kind:8}{ours:6.1f} s, {ours / plain:.2f} x NumPyro's {plain:.1f} s")
+        plain = in_new_process(name, "independent", "MCMC")
+        print(f"{name:12}no copula, in plain NumPyro: {plain:.1f} s")
+        for kind, route in itertools.product(kinds, ROUTES):
+            ours = in_new_process(name, kind, route)
+            print(f"{name:12}{kind:8}{route:9}{ours:6.1f} s, or {ours / plain:.2f} times that")
 
 
 def print_compiles() -> None:
@@ -126,7 +132,7 @@ def print_compiles() -> None:
 
 def print_cached() -> None:
     with tempfile.TemporaryDirectory() as cache:
-        first, second = (in_new_process("nafld", "Clayton", cache) for _ in range(2))
+        first, second = (in_new_process("nafld", "Clayton", cache=cache) for _ in range(2))
     print(f"{'nafld':12}{'Clayton':8}{first:6.1f} s to fill the disk cache, then {second:.1f} s")
 
 
@@ -134,11 +140,12 @@ def main() -> None:
     sections = {"fits": print_fits, "compiles": print_compiles, "cache": print_cached}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=sections, help="these sections")
-    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.one:
         numpyro.enable_x64()
-        print((time_fit if options.one[0] in FITS else time_compile)(*options.one))
+        name, kind, route = options.one
+        print(time_fit(name, kind, route) if name in FITS else time_compile(name, kind))
         return
     use_one_core()  # which the new processes inherit
     print(f"JAX {jax.__version__}, NumPyro {numpyro.__version__}")

@@ -2,16 +2,11 @@
 
 import argparse
 import time as clock
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO, autoguide, init_to_median, init_to_value
-from numpyro.infer.svi import SVIRunResult
 
 import numpyro_nac as nac
 from numpyro_nac.tree import outline
@@ -25,7 +20,7 @@ GROUPS = {
 def model(
     tree: nac.Tree, time: np.ndarray, event: np.ndarray, batch_size: int | None = None
 ) -> None:
-    """Weibull times, joined by a nested Clayton survival copula."""
+    """Give each diagnosis a Weibull time, and join the times by a nested Clayton copula."""
     theta = numpyro.sample("theta", nac.nesting_prior(tree, nac.Clayton))
     numpyro.deterministic("tau", nac.Clayton(theta).kendall_tau())
     with numpyro.plate("outcome", tree.dim):
@@ -42,25 +37,12 @@ def model(
         numpyro.sample("time", joint, obs=numpyro.subsample(time, event_dim=1))
 
 
-def fit_svi(
-    model: Callable[..., None], arguments: Sequence[Any], steps: int
-) -> tuple[SVI, SVIRunResult]:
-    """A full-rank normal guide, with a step size that falls to average out the minibatch noise."""
-    guide = autoguide.AutoMultivariateNormal(model, init_loc_fn=init_to_median, init_scale=0.03)
-    optimiser = numpyro.optim.Adam(lambda step: 0.03 * 0.01 ** (step / steps))
-    svi = SVI(model, guide, optimiser, Trace_ELBO())
-    # With a progress bar, NumPyro would take longer to stack the losses than to fit.
-    return svi, svi.run(jax.random.key(0), steps, *arguments, progress_bar=False)
-
-
 def main(argv: Sequence[str] | None = None) -> None:
+    """Fit everyone by SVI and a random subset by NUTS, and print both fits."""
     parser = argparse.ArgumentParser(prog="python -m numpyro_nac", description=__doc__)
     parser.add_argument("--rows", type=_count, default=500, help="people for NUTS (%(default)s)")
-    parser.add_argument("--draws", type=_count, default=300, help="draws a chain (%(default)s)")
-    parser.add_argument("--steps", type=_count, default=2000, help="SVI steps (%(default)s)")
+    parser.add_argument("--draws", type=_count, default=500, help="draws a chain (%(default)s)")
     options = parser.parse_args(argv)
-    numpyro.set_host_device_count(2)
-    numpyro.enable_x64()
     started = clock.perf_counter()
 
     data = nac.datasets.nafld()
@@ -68,44 +50,36 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"NAFLD cohort (Allen et al. 2018): {people:,} people free of all eight conditions")
     print(f"at entry, with {1 - data.event.mean():.0%} of their times censored.")
 
-    print("\nSVI on everyone, in minibatches of 500. Each fit first compiles.", flush=True)
-    everyone = (tree, data.time, data.event, 500)
-    svi, result = fit_svi(model, everyone, options.steps)
-    _print_tree(tree, nac.to_arviz((svi, result), *everyone, log_likelihood=False))
+    print("\nSVI on everyone, in minibatches of 500.", flush=True)
+    everyone = nac.fit_svi(model, tree, data.time, data.event, batch_size=500)
+    print(f"Converged: {everyone.converged}")
+    _print_tree(tree, everyone)
 
     rows = np.random.default_rng(0).permutation(people)[: options.rows]
-    print(f"\nNUTS on {len(rows):,} of them, chosen at random, in two chains.", flush=True)
-    subset = (tree, data.time[rows], data.event[rows])
-    start = init_to_value(values=svi.guide.median(result.params))
-    # Trajectories are kept short in the warm-up, while the mass matrix is still poor.
-    kernel = NUTS(model, dense_mass=True, init_strategy=start, max_tree_depth=(6, 10))
-    mcmc = MCMC(kernel, num_warmup=min(200, options.draws), num_samples=options.draws, num_chains=2)
-    mcmc.run(jax.random.key(1), *subset)
-    posterior = nac.to_arviz(mcmc, *subset)
-    _print_tree(tree, posterior)
-    _print_diagnostics(posterior)
+    print(f"\nNUTS on {len(rows):,} of them, chosen at random.", flush=True)
+    subset = nac.fit_nuts(
+        model, tree, data.time[rows], data.event[rows], num_samples=options.draws, num_chains=2
+    )
+    _print_tree(tree, subset)
+    print(f"\n{subset}")
+    import arviz  # slow to import, so not before the first line is printed
+
+    print(f"\n{arviz.loo(nac.to_arviz(subset))}")
     print(f"\nDone in {clock.perf_counter() - started:.0f} s.")
 
 
-def _print_tree(tree: nac.Tree, fit: Any) -> None:
-    tau = fit.posterior["tau"].values.reshape(-1, tree.num_nodes)
-    ends = np.quantile(tau, [0.025, 0.975], axis=0)
+def _print_tree(tree: nac.Tree, fit: nac.Posterior) -> None:
+    """Print the tree, with the posterior mean and interval of Kendall's tau at each node."""
+    table = fit.table()
     print(f"\n{'':21}Kendall's tau (95% interval)")
-    for node, (branch, name, leaves) in enumerate(outline(tree)):
-        summary = "{:.2f} ({:.2f}, {:.2f})".format(tau[:, node].mean(), *ends[:, node])
+    for branch, name, leaves in outline(tree):
+        tau = table.loc[f"tau[{name}]"]
+        summary = f"{tau['estimate']:.2f} ({tau['lower']:.2f}, {tau['upper']:.2f})"
         print(f"{branch + name:21}{summary}  {', '.join(map(str, leaves))}")
 
 
-def _print_diagnostics(fit: Any) -> None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # ArviZ 0.23 announces its successor
-        import arviz
-    print(f"\n{arviz.summary(fit, var_names=['theta', 'scale', 'shape']).to_string()}")
-    print(f"\nDivergences: {int(fit.sample_stats['diverging'].sum())}")
-    print(f"\n{arviz.loo(fit)}")
-
-
 def _count(text: str) -> int:
+    """Read a command-line argument that counts people or draws."""
     if not text.isdigit() or int(text) < 10:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 10")
     return int(text)

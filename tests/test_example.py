@@ -14,7 +14,7 @@ KNOWN_TAUS = {"root": 0.533, "metabolic": 0.559, "cardiovascular": 0.735, "heart
 
 @pytest.fixture(scope="module")
 def output(tmp_path_factory):
-    command = [sys.executable, "-m", "numpyro_nac", "--rows=60", "--draws=50", "--steps=1000"]
+    command = [sys.executable, "-m", "numpyro_nac", "--rows=60", "--draws=100"]
     folder = tmp_path_factory.mktemp("elsewhere")
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
 
@@ -26,7 +26,7 @@ def read(pattern, output):
 def check_taus(output):
     by_node = [read(rf"{name} +(\S+) \((\S+), (\S+)\)", output) for name in KNOWN_TAUS]
     (svi, svi_low, svi_high), (nuts, low, high) = np.transpose(by_node, (1, 2, 0))
-    # The prior and the few steps both leave SVI a little short of the maximum.
+    # The prior leaves SVI a little short of the maximum.
     assert_allclose(svi, list(KNOWN_TAUS.values()), atol=0.1)
     assert np.all((svi_low < svi) & (svi < svi_high) & (svi_high - svi_low < 0.2))
     # With so few people NUTS leans on the prior. Its Monte Carlo error is about 0.02.
@@ -39,13 +39,13 @@ def check_taus(output):
 
 
 def check_diagnostics(output):
-    header = re.search(r"^ +mean .*", output, re.MULTILINE)[0].split()
+    header = re.search(r"^ +estimate .*", output, re.MULTILINE)[0].split()
     rows = re.findall(r"^(?:theta|scale|shape)\[\w+\] +(.*)", output, re.MULTILINE)
     summary = dict(zip(header, np.array([row.split() for row in rows], float).T, strict=True))
     assert len(rows) == 4 + 8 + 8
     assert np.median(summary["r_hat"]) < 1.1
-    assert np.median(summary["ess_bulk"]) > 30  # of 100 draws
-    assert read(r"^Divergences: (\d+)", output).item() <= 20  # the warm-up is very short
+    assert np.median(summary["ess_bulk"]) > 60  # of 200 draws
+    assert read(r"(\d+) divergent", output).item() <= 2
     assert read(r"^elpd_loo +(\S+)", output).item() == pytest.approx(-181, abs=5)
 
 

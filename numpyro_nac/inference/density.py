@@ -26,11 +26,12 @@ from numpyro_nac.inference.model.replay import (
     count_cells,
     is_latent,
     layers,
+    own_mask,
     value_shape,
 )
 from numpyro_nac.inference.model.scans import scan_step
 from numpyro_nac.inference.model.sharded_arguments import ShardedArguments
-from numpyro_nac.inference.model.sites import has_data, is_derived, is_imputed, stand_in
+from numpyro_nac.inference.model.sites import is_derived, is_imputed, stand_in
 from numpyro_nac.inference.model.weights import weight
 from numpyro_nac.jax_utils.concrete import as_float_array
 from numpyro_nac.jax_utils.eager import jit_for
@@ -130,10 +131,12 @@ class PosteriorDensity:
             if is_imputed(site):
                 # obs_mask also adds a value for each cell that has data. Nothing uses it, and it
                 # has no prior, so it gets a standard normal density to keep it from wandering off.
-                squares = jnp.sum(free**2, axis=range(jacobian.ndim, free.ndim))
-                is_used = has_data({**site, "value": found})
-                is_used = is_used.reshape(is_used.shape + (1,) * (jacobian.ndim - is_used.ndim))
-                jacobian = jnp.where(is_used, jacobian, -squares / 2)
+                rows = len(site["fn"].batch_shape)
+                squares = jnp.sum(free**2, axis=range(rows, free.ndim))
+                jacobian = jnp.sum(jacobian, axis=range(rows, jacobian.ndim))
+                for layer in layers(site["fn"]):
+                    if len(layer.event_shape) == len(site["fn"].event_shape):
+                        jacobian = jnp.where(own_mask(layer), jacobian, -squares / 2)
             site["intermediates"] = _Note(jacobian)
             return found
 

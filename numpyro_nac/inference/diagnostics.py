@@ -9,7 +9,9 @@ from typing import Literal
 
 import numpy as np
 
-_HIGHEST_R_HAT = 1.01
+_HIGHEST_R_HAT, _HIGHEST_R_HAT_OF_SHORT_CHAINS = 1.01, 1.05
+# In chains that have converged, chance raises the greatest R-hat by up to this over all the draws.
+_R_HAT_BY_CHANCE = 30
 _LEAST_EFFECTIVE_DRAWS_A_CHAIN = 100
 
 
@@ -50,12 +52,13 @@ def mixing_problems(lines: np.ndarray, labels: Sequence[str]) -> list[str]:
             "The chains are too short, or never moved, so their convergence cannot be judged. "
             "Raise num_samples and num_warmup."
         ]
-    problems = []
-    if (count := int(np.sum(r_hat > _HIGHEST_R_HAT))) > 0:
+    problems, by_chance = [], 1 + _R_HAT_BY_CHANCE / lines[0].size
+    highest = np.clip(by_chance, _HIGHEST_R_HAT, _HIGHEST_R_HAT_OF_SHORT_CHAINS)
+    if (count := int(np.sum(r_hat > highest))) > 0:
         worst = int(np.nanargmax(r_hat))
         problems.append(
             f"R-hat is {r_hat[worst]:.3f} for {labels[worst]}{_and_others(count)}, and should be "
-            f"at most {_HIGHEST_R_HAT}, so the chains disagree. Raise num_samples. If R-hat stays "
+            f"at most {highest:.3g}, so the chains disagree. Raise num_samples. If R-hat stays "
             "high, the posterior has several modes: look at each chain's draws, and order a "
             "mixture's components or tighten the priors."
         )

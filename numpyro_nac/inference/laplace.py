@@ -20,7 +20,7 @@ MOST_DENSE_PARAMETERS = 500
 
 _MOST_SEARCHES = 4
 _DIFFERENCE = 1e-4  # the step of a finite difference, in whitened units
-_PROBE_PAIRS = 6
+_PROBE_PAIRS = 8
 
 
 class Laplace(NamedTuple):
@@ -73,22 +73,25 @@ def find_laplace(loss: Loss, start: np.ndarray, factor: np.ndarray, workers: Wor
     return Laplace(point, factor, potential, False)
 
 
-def is_usable(laplace: Laplace, loss: Loss, rng: np.random.Generator, workers: Workers) -> bool:
-    """Tell whether a posterior's mass lies near its mode, by the density at a few normal draws.
+def is_usable(
+    laplace: Laplace, loss: Loss, prior_points: np.ndarray, rng: np.random.Generator
+) -> bool:
+    """Tell whether a search has found a mode near which the posterior's mass lies.
 
-    It does not if the mode is deep in the neck of a funnel, or on a narrow and curved ridge. Some
-    of the draws then have a far lower density than a normal distribution would give them.
+    A funnel may have a mode deep in its neck, where there is no mass. Such a mode is far beyond
+    all draws from the prior. Data can also pull a mode that far, but the posterior is then close
+    to normal, so that its gradients at opposite draws nearly cancel.
     """
     if not laplace.is_mode:
         return False
-    size = len(laplace.centre)
-    draws = rng.standard_normal((_PROBE_PAIRS, size))
-
-    def excess(z: np.ndarray) -> float:
-        return loss(laplace.centre + laplace.factor @ z)[0] - laplace.potential - z @ z / 2
-
-    # One draw may be excused, since it can fall just past the steep side of a skewed posterior.
-    return sorted(workers.map(excess, [*draws, *-draws]))[-2] < 15 + 2 * size
+    low, high = prior_points.min(axis=0), prior_points.max(axis=0)
+    if np.all(np.abs(laplace.centre - (low + high) / 2) < 0.75 * (high - low)):
+        return True
+    sums = []
+    for offset in rng.standard_normal((_PROBE_PAIRS, len(low))) @ laplace.factor.T:
+        sums.append(loss(laplace.centre + offset)[1] + loss(laplace.centre - offset)[1])
+    # In whitened units, the mean gradient is about how far the mass lies from the mode.
+    return bool(np.abs(np.median(sums, axis=0) @ laplace.factor).max() / 2 < 1.5)
 
 
 def _curvature(

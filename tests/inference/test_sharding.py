@@ -50,6 +50,13 @@ def test_two_processes_match_one():
         for name in ("value", "gradient", "loss"):
             np.testing.assert_allclose(found[name], expected[name], rtol=1e-11)
         np.testing.assert_allclose(found["theta"], expected["theta"], rtol=1e-6)
+        for name in ("nuts", "svi"):  # Rounding sends two runs apart, so they agree only roughly.
+            (mean, sd), (expected_mean, expected_sd) = np.transpose(
+                [found[name], expected[name]], (0, 2, 1)
+            )
+            assert np.all(np.abs(mean - expected_mean) < 0.5 * expected_sd)
+            np.testing.assert_allclose(sd, expected_sd, rtol=0.5)
+    assert reports[0]["nuts"] == reports[1]["nuts"]
 
 
 def test_processes_with_random_hashes_are_warned():

@@ -171,7 +171,7 @@ def unmasked(fn: dist.Distribution, value: Any) -> np.ndarray:
         return unmasked(fn.base_dist, value)
     if fn is not base:
         inner, hidden = unmasked(fn.base_dist, value), fn.event_dim - base.event_dim
-        return _own_mask(fn).reshape(fn.batch_shape + (1,) * hidden) & inner
+        return np.asarray(own_mask(fn)).reshape(fn.batch_shape + (1,) * hidden) & inner
     has_term = np.ones(fn.batch_shape, bool)
     if isinstance(fn, NestedArchimedean | Mixture):
         missing = by_row(fn, parts_of(components_of(fn)[0]).censoring.mask("missing"))
@@ -259,7 +259,7 @@ def _with_mask_of_data(site: Site) -> Site:
     return {**site, "fn": site["fn"].mask(~np.asarray(is_masked.any(events))), "value": value.data}
 
 
-def _own_mask(fn: dist.Distribution) -> np.ndarray:
+def own_mask(fn: dist.Distribution) -> jax.Array | np.ndarray:
     """Return the mask that this one layer of a distribution applies: all true if it has none."""
     if not isinstance(fn, dist.MaskedDistribution):
         return np.ones(fn.batch_shape, bool)
@@ -267,7 +267,7 @@ def _own_mask(fn: dist.Distribution) -> np.ndarray:
     zeros = jnp.zeros(fn.shape())
     probe = copy.copy(fn)
     probe.base_dist = dist.Delta(zeros, log_density=1.0, event_dim=fn.event_dim)
-    return np.asarray(probe.log_prob(zeros)) != 0
+    return probe.log_prob(zeros) != 0
 
 
 def _all_rows(plate: Site) -> jax.Array:

@@ -46,8 +46,7 @@ def find_starts(fitting: Fitting, transition: Transition, num_chains: int) -> li
     if not transition.is_dense:
         return [without_mode(state) for state in scattered]
     first = find_laplace(loss, centre, np.diag(density.spread), workers)
-    is_first_usable = is_usable(first, loss, fitting.rng, workers)
-    if not is_first_usable:
+    if not is_usable(first, loss, density.prior_points, fitting.rng):
         return [without_mode(state) for state in scattered]
     whiten = np.linalg.inv(first.factor)
 
@@ -60,7 +59,7 @@ def find_starts(fitting: Fitting, transition: Transition, num_chains: int) -> li
         if is_at_first(point, loss(point)[0]):
             return first, True
         own = find_laplace(loss, point, np.diag(density.spread), workers)
-        return own, is_usable(own, loss, task[1], workers)
+        return own, is_usable(own, loss, density.prior_points, task[1])
 
     found = workers.map(search, zip(scattered, fitting.rng.spawn(num_chains), strict=True))
     best = max([first, *(mode for mode, usable in found if usable)], key=lambda x: x.log_mass)

@@ -18,13 +18,40 @@ from numpyro_nac.inference.nuts.transition import MassMatrix, State, Transition
 # A chain with no mode first travels to the posterior's mass. Its scales change on the way, so it
 # estimates only those, and often.
 _TRAVEL_WINDOWS = (5, 5, 5, 5, 10, 10, 10)
-_WINDOWS_FROM_MODE = (20, 30, 60, 120)
-_WINDOWS_AFTER_TRAVEL = (15, 20, 30, 60, 120, 200)
-_NEARLY_NORMAL = 0.03  # of ``metric.mismatch``
-_SETTLED = 1.5  # of ``metric.largest_change``
-# The mean acceptance probability to aim for. A posterior whose curvature varies needs shorter
-# steps, and one that has shown divergences needs shorter ones still.
-_TARGET_IF_NORMAL, _TARGET, _TARGET_IF_DIVERGING = 0.8, 0.87, 0.96
+_LEAST_DRAWS_AFTER_TRAVEL = 200  # since such a chain may seem settled while it is still on its way
+_FIRST_WINDOW, _LONGEST_WINDOW = 20, 160
+# While a window changes some scale by more than this ratio, the next one is as short as the first.
+_UNSETTLED, _MOST_REPEATS = 3.0, 6
+_SETTLED = 1.5  # A smaller ratio ends the windows.
+_TARGET_IF_DIVERGING = 0.96
+
+
+class _Care(NamedTuple):
+    """How carefully a chain is tuned, which depends on how far its posterior is from normal.
+
+    The further that is, the more the curvature varies from place to place. The steps must then be
+    short enough for the most curved places, and it takes more draws to come across those.
+
+    Attributes:
+        mismatch: The greatest ``metric.mismatch`` for which this is enough care.
+        target: The mean acceptance probability to aim for.
+        least_draws: The fewest draws in the windows.
+        final_draws: The number of draws after the last window, which tune only the step size.
+        caution: The log of the final step size is this many standard deviations below its mean.
+    """
+
+    mismatch: float
+    target: float
+    least_draws: int
+    final_draws: int
+    caution: float
+
+
+_CARE = (
+    _Care(mismatch=0.03, target=0.8, least_draws=20, final_draws=15, caution=0.0),
+    _Care(mismatch=0.12, target=0.85, least_draws=60, final_draws=30, caution=0.0),
+    _Care(mismatch=math.inf, target=0.9, least_draws=140, final_draws=75, caution=1.0),
+)
 
 
 class Tuned(NamedTuple):
@@ -42,43 +69,54 @@ class _Chain:
     changes sign (Kesten's rule), so a step size that is far off is put right in a few draws.
     """
 
-    def __init__(self, start: Start, transition: Transition, rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        start: Start,
+        transition: Transition,
+        users_target: float | None,
+        rng: np.random.Generator,
+    ) -> None:
         self.state, self.factor = start.state, start.factor
-        self.transition, self.rng = transition, rng
+        self._transition, self._users_target, self._rng = transition, users_target, rng
         # For a standard normal in d dimensions, this accepts about 80% of the time.
         self.log_step = math.log(min(1.6 * len(start.factor) ** -0.25, 1.0))
-        self.reversals, self.last_error = (4 if start.is_at_mode else 0), 0.0
-        self.divergences = 0
+        self._reversals, self._last_error = (8 if start.is_at_mode else 0), 0.0
+        self.log_step_spread, self.divergences, self.num_draws = 0.0, 0, 0
 
     def run(
         self, length: int, target: float, is_full_depth: bool = True
     ) -> tuple[np.ndarray, np.ndarray]:
         """Take some draws, and return their points and gradients as rows.
 
-        The step size ends at its mean over all but the first third of them, and ``divergences``
-        counts the divergent draws among those.
+        The user's own target, if there is one, replaces ``target``. The first third of the draws
+        let the step size settle. Over the others, ``log_step`` and ``log_step_spread`` are the
+        mean and the standard deviation of its log, and ``divergences`` counts those that diverged.
         """
-        mass, states, log_steps = self.transition.mass_matrix(self.factor), [], []
-        self.divergences = 0
+        target = self._users_target or target
+        if target > _CARE[-1].target:  # The errors upwards are then tiny, and need a high gain.
+            self._reversals = min(self._reversals, 2)
+        mass, states, log_steps = self._transition.mass_matrix(self.factor), [], []
+        self.divergences, self.num_draws = 0, self.num_draws + length
         for index in range(length):
-            self.state, statistics = self.transition(
-                self.state, math.exp(self.log_step), mass, self.rng, is_full_depth
+            self.state, statistics = self._transition(
+                self.state, math.exp(self.log_step), mass, self._rng, is_full_depth
             )
             error = statistics.acceptance_rate - target
-            self.reversals += error * self.last_error < 0
-            self.log_step += 2 * error / (1 + self.reversals) ** 0.75
-            self.last_error = error
+            self._reversals += error * self._last_error < 0
+            self.log_step += 2 * error / (1 + self._reversals) ** 0.75
+            self._last_error = error
             states.append(self.state)
             if index >= length // 3:
                 log_steps.append(self.log_step)
                 self.divergences += bool(statistics.diverging)
-        self.log_step = float(np.mean(log_steps or self.log_step))
+        if log_steps:
+            self.log_step, self.log_step_spread = np.mean(log_steps), float(np.std(log_steps))
         return np.array([x.point for x in states]), np.array([x.gradient for x in states])
 
     def change_metric(self, factor: np.ndarray) -> float:
         """Adopt a new metric, and return the greatest ratio by which it changes a scale."""
         change, self.factor = metric.largest_change(self.factor, factor), factor
-        self.reversals = min(self.reversals, 2 if change > 2 else 8)
+        self._reversals = min(self._reversals, 2 if change > 2 else 8)
         return change
 
 
@@ -90,40 +128,55 @@ def warm_up(
     rng: np.random.Generator,
 ) -> Tuned:
     """Tune one chain, in ``num_warmup`` draws if that is given, or else until it settles."""
-    chain, target = _Chain(start, transition, rng), target_accept_prob or _TARGET_IF_NORMAL
-    travel = () if start.is_at_mode else _TRAVEL_WINDOWS
-    windows = [*travel, *(_WINDOWS_AFTER_TRAVEL if travel else _WINDOWS_FROM_MODE)]
+    chain = _Chain(start, transition, target_accept_prob, rng)
+    budget = math.inf if num_warmup is None else num_warmup - num_warmup // 4
+    if not start.is_at_mode:
+        _travel(chain, budget)
+    care = _tune_metric(chain, budget, 0 if start.is_at_mode else _LEAST_DRAWS_AFTER_TRAVEL)
+    has_diverged = chain.divergences > 0
     if num_warmup is not None:
-        windows = _fitted_into(windows, num_warmup - num_warmup // 4)
-    taken, is_normal = 0, False
-    for index, length in enumerate(windows):
-        points, gradients = chain.run(length, target, is_full_depth=taken >= 50 + sum(travel))
-        taken += length
-        if index < len(travel):
-            scales = np.diag(chain.factor) if transition.is_dense else chain.factor
-            scales = metric.diagonal_factor(points, gradients, scales)
-            chain.change_metric(np.diag(scales) if transition.is_dense else scales)
-            continue
-        is_normal = metric.mismatch(points, gradients, chain.factor) < _NEARLY_NORMAL
-        if is_normal and start.is_at_mode and num_warmup is None:
-            break
-        change = chain.change_metric(metric.improved_factor(points, gradients, chain.factor))
-        target = target_accept_prob or (_TARGET_IF_NORMAL if is_normal else _TARGET)
-        if num_warmup is None and change < _SETTLED and taken >= 50 + 3 * sum(travel):
-            break
-    if num_warmup is not None:
-        has_diverged = chain.divergences and not target_accept_prob and not is_normal
-        chain.run(num_warmup - taken, _TARGET_IF_DIVERGING if has_diverged else target)
-    elif not (is_normal and start.is_at_mode):
-        divergences = chain.divergences
-        chain.run(max(25, taken // 4), target)
-        if (divergences or chain.divergences) and not target_accept_prob:
-            chain.reversals = min(chain.reversals, 2)
-            chain.run(60, _TARGET_IF_DIVERGING)
-    return Tuned(chain.state, math.exp(chain.log_step), transition.mass_matrix(chain.factor))
+        target = _TARGET_IF_DIVERGING if has_diverged else care.target
+        chain.run(num_warmup - chain.num_draws, target)
+    elif chain.factor is not start.factor or has_diverged:
+        if not has_diverged:
+            chain.run(care.final_draws, care.target)
+        if has_diverged or chain.divergences:
+            chain.run(_CARE[-1].final_draws, _TARGET_IF_DIVERGING)
+    step_size = math.exp(chain.log_step - care.caution * chain.log_step_spread)
+    return Tuned(chain.state, step_size, transition.mass_matrix(chain.factor))
 
 
-def _fitted_into(windows: list[int], total: int) -> list[int]:
-    """Return as many of the windows as fit into ``total`` draws. The last takes what is left."""
-    kept = windows[: np.searchsorted(np.cumsum(windows), total, side="right")]
-    return [*kept[:-1], total - sum(kept[:-1])] if kept else []
+def _travel(chain: _Chain, budget: float) -> None:
+    """Move a chain that has no mode towards the posterior's mass, in at most ``budget`` draws."""
+    is_dense = chain.factor.ndim == 2
+    for length in _TRAVEL_WINDOWS:
+        if chain.num_draws + length <= budget:
+            window = chain.run(length, _CARE[0].target, is_full_depth=False)
+            scales = np.diag(chain.factor) if is_dense else chain.factor
+            scales = metric.diagonal_factor(*window, scales)
+            chain.change_metric(np.diag(scales) if is_dense else scales)
+
+
+def _tune_metric(chain: _Chain, budget: float, least_draws: int) -> _Care:
+    """Run the windows that correct the metric, and return the care that the posterior needs.
+
+    They go on until the chain has taken ``budget`` draws. If that is infinite, they end when the
+    metric has settled, and the chain has taken at least ``least_draws``.
+    """
+    care, length, repeats, change = _CARE[0], _FIRST_WINDOW, 0, math.inf
+    while (left := budget - chain.num_draws) >= _FIRST_WINDOW / 2:
+        length = int(left) if left < 2 * length else length
+        window = chain.run(length, care.target, change < _UNSETTLED or length > _FIRST_WINDOW)
+        mismatch = metric.mismatch(*window, chain.factor)
+        care = next((care for care in _CARE if mismatch < care.mismatch), _CARE[-1])
+        may_end = budget == math.inf and chain.num_draws >= max(least_draws, care.least_draws)
+        if may_end and care is _CARE[0] and change == math.inf:
+            break  # The curvature at the mode was right, and the step size is tuned to it.
+        change = chain.change_metric(metric.improved_factor(*window, chain.factor))
+        if may_end and (change < _SETTLED or length >= _LONGEST_WINDOW):
+            break
+        if change > _UNSETTLED and length == _FIRST_WINDOW and repeats < _MOST_REPEATS:
+            repeats += 1
+        else:
+            length *= 2
+    return care

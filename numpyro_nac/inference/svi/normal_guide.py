@@ -21,7 +21,7 @@ from numpyro.infer import TraceMeanField_ELBO
 
 from numpyro_nac.inference.density import as_key, new_seeds
 from numpyro_nac.inference.fitting import Fitting
-from numpyro_nac.inference.laplace import find_laplace
+from numpyro_nac.inference.laplace import find_laplace, is_usable
 from numpyro_nac.inference.mode import Loss, descend
 from numpyro_nac.inference.svi.importance import Approximation, count_weights
 from numpyro_nac.inference.svi.minibatches import BatchedPotential
@@ -79,7 +79,7 @@ def _first_guide(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the centre and the factor of the normal approximation at the posterior's mode.
 
-    If there is no mode, they are those of a narrow normal distribution at the start.
+    If the mass is not near a mode, they are those of a narrow normal distribution at the start.
     """
     density, workers = fitting.density, fitting.workers
     factor = np.diag(density.spread)
@@ -92,7 +92,7 @@ def _first_guide(
             point, _ = descend(loss, first.centre, first.factor.T, 50, 1e-2)
             factor = first.factor
     laplace = find_laplace(loss, point, factor, workers)
-    if laplace.is_mode:
+    if is_usable(laplace, loss, density.prior_points, fitting.rng):
         return laplace.centre, laplace.factor
     return start, np.diag(density.spread) / 5
 
