@@ -42,9 +42,9 @@ def why_not_nested(null: Specification, alternative: Specification) -> str | Non
         for other, other_columns in alternative.codings
         if set(columns) & set(other_columns)
     ]
-    for own, other in [*pairs, (null.dependence, alternative.dependence)]:
-        if lacking := _lacking_column(own, other):
-            return f"the alternative's formula {other.formula!r} lacks {lacking!r}"
+    for simple, full in [*pairs, (null.dependence, alternative.dependence)]:
+        if lacking := _lacking_column(simple, full):
+            return f"the alternative's formula {full.formula!r} lacks {lacking!r}"
     return None
 
 

@@ -75,7 +75,7 @@ def cluster_layout(
     _refuse_bad_arguments(names, sources)
     ids = [identifiers(table, name) for name in names]
     codes = np.array([level.codes for level in ids])
-    is_unlabelled = (codes < 0).any(axis=0)
+    is_unlabelled = codes.min(axis=0) < 0
     refuse_unlabelled(table, is_unlabelled, names, [*names, *map(str, sources)])
     clusters = _read_clusters(codes, np.flatnonzero(~is_unlabelled))
     if columns is None:
@@ -164,7 +164,7 @@ def _smallest_envelope(clusters: list[_Nest], names: list[str], labels: Sequence
         counts = [size(cluster.shape) for cluster in clusters]
         raise ValueError(
             f"Padded to one shape, the clusters need a tree of {size(envelope):,} columns{excess}. "
-            f"The largest {names[0]}, {labels[np.argmax(counts)]!r}, has {max(counts):,} members. "
+            f"The largest {names[0]}, {labels[counts.index(max(counts))]!r}, has {max(counts):,} members. "
             "Leave the outermost level out of cluster and make it a covariate, or split the "
             "largest clusters."
         )
@@ -234,7 +234,7 @@ def _flat_room(members: Outcomes, clusters: list[_Nest], labels: Sequence[object
         )
     if max(counts) > len(members):
         raise ValueError(
-            f"Cluster {labels[np.argmax(counts)]!r} has {max(counts):,} members, but there are "
+            f"Cluster {labels[counts.index(max(counts))]!r} has {max(counts):,} members, but there are "
             f"only {len(members):,} columns. Leave columns out, and use the result's tree."
         )
     return _Nest(len(members), np.argsort(np.array(members, int)).tolist())

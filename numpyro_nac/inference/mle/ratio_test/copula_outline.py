@@ -129,7 +129,7 @@ def outline_copula(
             fixed = np.resize(estimates[:, node], (len(_DISTANCES), estimates.shape[-1]))
             if (np.abs(_taus(generator, fixed, is_pair, cells=0)[0]) < 1e-6).all():
                 continue
-        families[node] = type(generator).__name__, len(is_free)
+        families[node] = type(generator).__name__, len(generator.arg_constraints)
         has_constants |= not is_free.all()
     classes = [node if node in families else INDEPENDENT for node in classes]
     above = [INDEPENDENT, *(classes[parent] for parent in tree.parents[1:])]
