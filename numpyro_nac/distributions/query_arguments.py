@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -31,13 +32,12 @@ def terminal_indices(
     tree: Tree, terminal: Iterable[Column] | Column, column: int
 ) -> tuple[int, ...]:
     """Return the sorted positions of the columns whose events compete with that of ``column``."""
-    is_several = isinstance(terminal, Iterable) and not isinstance(terminal, str)
-    if not (is_several or isinstance(terminal, str | Integral)):
+    given: Any = [terminal] if isinstance(terminal, str | Integral) else terminal
+    if not isinstance(given, Iterable):
         raise TypeError(
             f"terminal is {terminal!r:.80}. Pass a list of the columns whose events prevent this "
             "one, such as ['death'], or an empty list."
         )
-    given = terminal if isinstance(terminal, Iterable) and is_several else [terminal]
     indices = {column_index(tree, other, "A terminal column") for other in given}
     if column in indices:
         raise ValueError(

@@ -171,8 +171,7 @@ class _Progress(NamedTuple):
     result: Integral
     ends: Array
     """The two ends of the panel that each trial accepted, or NaN: ``(trials, 2, *rows)``."""
-    count: Array
-    """The number of trials so far."""
+    num_trials: Array
 
 
 def integrate(
@@ -206,7 +205,7 @@ def integrate(
         values = jnp.where(jnp.isnan(left), 0.0, parts.integrals)
         return [Scaled(values, jnp.zeros_like(values))]
 
-    (again,) = sum_of_steps(of_trial, found.count)
+    (again,) = sum_of_steps(of_trial, found.num_trials)
     values = _with_derivative_of(found.result.values, again.value)
     is_accurate = found.is_done & (found.error <= _TOTAL_OVER_TOLERANCE * tolerance() * found.scale)
     return found.result._replace(
@@ -325,13 +324,13 @@ def _find_panels(
             error=state.error + jnp.select([has_failed, is_accepted], [jnp.nan, found.error], 0.0),
             scale=jnp.where(is_accepted, scale, state.scale),
             result=result,
-            ends=state.ends.at[state.count].set(ends),
-            count=state.count + 1,
+            ends=state.ends.at[state.num_trials].set(ends),
+            num_trials=state.num_trials + 1,
         )
 
     def is_unfinished(state: _Progress) -> Array:
         # The first trial is always made, since it also finds the rows' likelihood.
-        return (state.count == 0) | (~state.is_done.all() & (state.count < _MOST_TRIALS))
+        return (state.num_trials == 0) | (~state.is_done.all() & (state.num_trials < _MOST_TRIALS))
 
     zeros, must_fall = jnp.zeros_like(first), (first > bottom) | is_point
     start = _Progress(
@@ -344,6 +343,6 @@ def _find_panels(
         scale=zeros,
         result=Integral(jnp.zeros_like(times), first, zeros, zeros),
         ends=jnp.full((_MOST_TRIALS, 2, *first.shape), jnp.nan, first.dtype),
-        count=jnp.zeros((), np.int32),
+        num_trials=jnp.zeros((), np.int32),
     )
     return lax.while_loop(is_unfinished, try_panel, start)
