@@ -164,9 +164,9 @@ def _smallest_envelope(clusters: list[_Nest], names: list[str], labels: Sequence
         counts = [size(cluster.shape) for cluster in clusters]
         raise ValueError(
             f"Padded to one shape, the clusters need a tree of {size(envelope):,} columns{excess}. "
-            f"The largest {names[0]}, {labels[counts.index(max(counts))]!r}, has {max(counts):,} members. "
-            "Leave the outermost level out of cluster and make it a covariate, or split the "
-            "largest clusters."
+            f"The largest {names[0]}, {labels[int(np.argmax(counts))]!r}, has {max(counts):,} "
+            "members. Leave the outermost level out of cluster and make it a covariate, or split "
+            "the largest clusters."
         )
     return envelope
 
@@ -234,8 +234,8 @@ def _flat_room(members: Outcomes, clusters: list[_Nest], labels: Sequence[object
         )
     if max(counts) > len(members):
         raise ValueError(
-            f"Cluster {labels[counts.index(max(counts))]!r} has {max(counts):,} members, but there are "
-            f"only {len(members):,} columns. Leave columns out, and use the result's tree."
+            f"Cluster {labels[int(np.argmax(counts))]!r} has {max(counts):,} members, but there "
+            f"are only {len(members):,} columns. Leave columns out, and use the result's tree."
         )
     return _Nest(len(members), np.argsort(np.array(members, int)).tolist())
 
