@@ -45,6 +45,8 @@ from numpyro_nac.prediction.new_rows import posterior_joint
 from numpyro_nac.regression.regression_model import Regression
 from numpyro_nac.tree import Tree
 
+__version__ = "0.2.0"
+
 __all__ = [
     "AMH",
     "BB1",
