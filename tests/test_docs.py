@@ -20,7 +20,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
-PAGES += sorted(ROOT.glob("docs/*.md"))
+PAGES += sorted(ROOT.glob("docs/**/*.md"))
 WITH_CODE = [page for page in PAGES if "```python" in page.read_text("utf-8")]
 
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
@@ -111,6 +111,15 @@ def check_link(path, anchor):
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         check_link(page.parent / target if target else page, anchor)
+
+
+def test_every_figure_is_saved_by_the_page_that_shows_it():
+    shown = set()
+    for text in (page.read_text("utf-8") for page in PAGES):
+        for name in re.findall(r"\]\((?:docs/)?figures/(.*?)\)", text):
+            assert f'savefig("{name}"' in text
+            shown.add(name)
+    assert shown == {path.name for path in ROOT.glob("docs/figures/*")}
 
 
 def test_the_pages_that_messages_and_notebooks_name_exist():
