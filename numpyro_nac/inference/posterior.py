@@ -101,7 +101,19 @@ class Posterior(StorableFit, RegressionMethods):
         return pd.DataFrame(columns, index=[x for own in self._labels.values() for x in own])
 
     def summary(self) -> str:
-        """Return what ``print(fit)`` shows: the verdict, the table, and then any problems."""
+        """Return what ``print(fit)`` shows.
+
+        Returns:
+            The verdict on one line, then the table, and then any problems.
+
+        Example:
+            >>> import numpyro, numpyro.distributions as dist
+            >>> import numpyro_nac as nac
+            >>> def model():
+            ...     numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.Normal())), obs=1.0)
+            >>> nac.fit_nuts(model, progress_bar=False).summary().splitlines()[0]
+            'NUTS: converged (4 chains of 1000 draws, 0 divergent)'
+        """
         chains, length = next(iter(self.draws.values())).shape[:2]
         table = self.table()
         if self.method == "nuts":
