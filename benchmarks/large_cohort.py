@@ -65,14 +65,16 @@ def fit(folder: Path, method: str, draws: int) -> None:
     """Fit the stored cohort on the cores that this process has, and report the cost."""
     stored, cores = np.load(folder / "cohort.npz"), len(os.sched_getaffinity(0))
     data = stored["time"], stored["censored"]
+    key = jax.random.key(cores)  # so that the two runs of NUTS can be pooled
     started, cpu_started = clock.perf_counter(), clock.process_time()
     if method == "nuts":
-        found = nac.fit_nuts(model, *data, num_chains=2, num_samples=draws)
+        found = nac.fit_nuts(model, *data, num_chains=2, num_samples=draws, rng_key=key)
     else:
         found = nac.fit_svi(model, *data)
     wall, cpu = clock.perf_counter() - started, clock.process_time() - cpu_started
     peak, table = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, found.table()
-    table.to_csv(folder / f"{method}.csv")
+    draws_by_entry = np.concatenate([found.draws[name] for name in TRUTH], axis=-1)
+    np.save(folder / f"{method}{cores}.npy", draws_by_entry.reshape(-1, len(table)))
     errors = (table["estimate"] - np.concatenate(list(TRUTH.values()))) / table["std_error"]
     print(
         f"fit_{method} on {cores} core(s): {wall:.0f} s, or {wall / stored['gradient']:.0f} "
@@ -85,14 +87,13 @@ def fit(folder: Path, method: str, draws: int) -> None:
 
 def compare(folder: Path) -> None:
     """Report how far SVI's means and standard deviations are from NUTS's."""
-    nuts, svi = (
-        np.loadtxt(folder / f"{method}.csv", delimiter=",", skiprows=1, usecols=(1, 2)).T
-        for method in ("nuts", "svi")
-    )
-    shift, ratio = np.abs(svi[0] - nuts[0]) / nuts[1], svi[1] / nuts[1]
+    nuts = np.concatenate([np.load(path) for path in folder.glob("nuts*")])
+    svi = np.load(min(folder.glob("svi*")))
+    shift = np.abs(svi.mean(axis=0) - nuts.mean(axis=0)) / nuts.std(axis=0)
+    ratio = svi.std(axis=0) / nuts.std(axis=0)
     print(
         f"SVI's means are within {shift.max():.2f} sd of NUTS's, and its sds are from "
-        f"{ratio.min():.2f} to {ratio.max():.2f} times NUTS's."
+        f"{ratio.min():.2f} to {ratio.max():.2f} times those of NUTS's {len(nuts)} draws."
     )
 
 
@@ -101,7 +102,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=["nuts", "svi"], default=["nuts", "svi"])
     parser.add_argument("--cores", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--draws", type=int, default=200, help="in each of NUTS's two chains")
-    parser.add_argument("--folder", type=Path, help="keeps the cohort and the tables between runs")
+    parser.add_argument("--folder", type=Path, help="keeps the cohort and the draws between runs")
     parser.add_argument("--task", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.task == "simulate":
@@ -116,7 +117,7 @@ def main() -> None:
             os.sched_setaffinity(0, available[:cores])  # which the new process inherits
             flags = f"--task={task}", f"--folder={folder}", f"--draws={options.draws}"
             subprocess.run([sys.executable, __file__, *flags], check=True)
-        if (folder / "nuts.csv").exists() and (folder / "svi.csv").exists():
+        if any(folder.glob("nuts*")) and any(folder.glob("svi*")):
             compare(folder)
 
 

@@ -74,7 +74,7 @@ def start_workers(most_threads: int, progress_bar: bool) -> Iterator[Workers]:
     # SciPy changes the warning filters from those threads, so the filters are put back afterwards.
     with (
         ThreadPool(min(most_threads, cores or 1)) as pool,
-        tqdm(disable=not progress_bar, leave=False, miniters=1, mininterval=0.5) as bar,
+        tqdm(disable=not progress_bar, leave=False, mininterval=0.5, bar_format="{desc}") as bar,
         warnings.catch_warnings(),
     ):
         workers = Workers(pool, bar)

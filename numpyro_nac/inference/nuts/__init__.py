@@ -59,7 +59,7 @@ def fit_nuts(
             the tuning has settled, which takes from 20 to about 600 draws.
         num_chains: The number of chains. Each starts its search from its own draw from the prior.
         target_accept_prob: The mean acceptance probability that sets the step size. A higher one
-            takes shorter steps and diverges less. By default it is from 0.8 to 0.96, as needed.
+            takes shorter steps and diverges less. By default it is from 0.75 to 0.96, as needed.
         init_values: Values by site name, from which every chain starts its search for a mode.
         rng_key: A JAX key; a fixed one by default. The same key gives the same draws.
         progress_bar: Whether to show the progress on standard error.

@@ -24,6 +24,7 @@ from numpyro_nac.jax_utils.eager import jit_for
 # A trajectory has at most 2^depth - 1 steps. While the metric is still poor, a long one would cost
 # more than it teaches.
 _SHORT_DEPTH, _FULL_DEPTH = 6, 10
+_USUAL_STEPS = 7  # in a trajectory; the total work decides how hard XLA should optimise
 _NO_DENSITY = 1e300  # a potential from which the kernel accepts any point that it can compute
 
 
@@ -94,7 +95,7 @@ class Transition:
             return self._sharded.replicated(results)
 
         example = np.zeros(2 * size + 3), np.zeros(2, np.uint32), self._immobile
-        program = jit_for(density.cells * num_draws, step)
+        program = jit_for(density.cells * num_draws * _USUAL_STEPS, step)
         self._program = workers.compile(program, *example, self._sharded.arrays)
         self._workers = workers
 

@@ -48,7 +48,7 @@ class _Care(NamedTuple):
 
 
 _CARE = (
-    _Care(mismatch=0.03, target=0.8, least_draws=20, final_draws=15, caution=0.0),
+    _Care(mismatch=0.03, target=0.75, least_draws=20, final_draws=15, caution=0.0),
     _Care(mismatch=0.12, target=0.85, least_draws=60, final_draws=30, caution=0.0),
     _Care(mismatch=math.inf, target=0.9, least_draws=140, final_draws=75, caution=1.0),
 )
@@ -78,9 +78,10 @@ class _Chain:
     ) -> None:
         self.state, self.factor = start.state, start.factor
         self._transition, self._users_target, self._rng = transition, users_target, rng
-        # For a standard normal in d dimensions, this accepts about 80% of the time.
-        self.log_step = math.log(min(1.6 * len(start.factor) ** -0.25, 1.0))
-        self._reversals, self._last_error = (8 if start.is_at_mode else 0), 0.0
+        # For a standard normal in d dimensions, this accepts about 75% of the time.
+        self.log_step = math.log(min(1.85 * len(start.factor) ** -0.25, 1.2))
+        is_good_guess = start.is_at_mode and users_target is None  # so the gain can start low
+        self._reversals, self._last_error = (25 if is_good_guess else 0), 0.0
         self.log_step_spread, self.divergences, self.num_draws = 0.0, 0, 0
 
     def run(
