@@ -9,6 +9,7 @@ import numpy as np
 
 from numpyro_nac.data.frames.table import Table, listed
 from numpyro_nac.data.frames.table_layout import Layout
+from numpyro_nac.data.frames.ties import warn_of_ties
 from numpyro_nac.data.frames.typed_columns import numbers
 from numpyro_nac.generators.neural.neural_family import NeuralFamily
 from numpyro_nac.margins.sides import read_survival
@@ -23,6 +24,7 @@ from numpyro_nac.regression.design_matrix import (
     measure_spreads,
 )
 from numpyro_nac.regression.margin_kinds import (
+    DISCRETE,
     MEANINGS,
     WEAK,
     Baseline,
@@ -82,6 +84,8 @@ def build(
     shared_terms = _read_shared(shared, form, formulas, margins)
     cells = Bounds.of(np.asarray(data.value), {k: np.asarray(x) for k, x in data.masks.items()})
     refuse_unsuitable(layout, form, margins, cells)
+    is_continuous = (cells.lower == cells.upper) & ~np.isin(margins, DISCRETE)
+    warn_of_ties(layout, form.main, np.where(is_continuous, cells.lower, np.nan), form.is_time)
     has_data = ~np.isnan(cells.lower)
     # A group is a set of cells with one baseline.
     groups = [has_data & (np.arange(tree.dim) == column) for column in range(tree.dim)]

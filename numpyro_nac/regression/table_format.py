@@ -162,7 +162,10 @@ def read_fitted_table(
     if columns is None and not form.cluster and form.outcome is None:
         others = [*covariates, *(given["covariates"] or ()), *(given["outcome_covariates"] or ())]
         columns = wide_layout(table, form.id, None, form.sources, others).outcomes
-    data = from_frame(frame, **(dict(keywords) | {"columns": columns}))
+    with warnings.catch_warnings():
+        # Ties matter only under a continuous margin, so the caller looks for them itself.
+        warnings.filterwarnings("ignore", "Ties are heavy|.* with many ties")
+        data = from_frame(frame, **(dict(keywords) | {"columns": columns}))
     keys = form.cluster or tuple(x for x in (form.id, form.outcome) if x is not None)
     layout = Layout(table, data.id, data.columns, data.table_rows, keys, bool(form.cluster))
     orders = {name: label_order(table, name) for name in layout.names(form.main)}

@@ -124,3 +124,11 @@ def test_bad_new_rows(table, options, message):
     model = nac.Regression(TABLE.assign(stage=TABLE.id % 2), "arm + C(stage) + dose", **LONG)
     with pytest.raises(ValueError, match=message):
         posterior_at(model, {}).predict(table, **({"times": [1]} | options))
+
+
+@pytest.mark.filterwarnings("error")
+def test_ties_get_a_warning_only_under_a_continuous_margin():
+    table = pd.DataFrame({"visits": np.arange(40) % 4})
+    nac.Regression(table, margin="poisson")
+    with pytest.warns(UserWarning, match="'visits' are whole numbers with many ties"):
+        nac.Regression(table, margin="normal")
