@@ -1,4 +1,4 @@
-"""Measure ``Regression`` on simulated pairs of times: its gradient, its predictions, their coverage.
+"""Measure ``Regression`` on simulated pairs of times: its speed, and its intervals' coverage.
 
 gradient: the CPU time of a gradient, beside that of the same model written by hand.
 predict: the CPU time and the peak memory of predictions for many patients.

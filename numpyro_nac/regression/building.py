@@ -76,7 +76,7 @@ def build(
     if tree is not None and given_tree is None:
         if len(form.cluster) > 1:
             raise ValueError("Clusters within clusters have their own tree, so leave tree out.")
-        tree = Tree(tree, data.columns)
+        tree = Tree(tree, data.tree.columns)
     copula = choose_copula(family, tree or data.tree, len(form.cluster) > 1)
     tree, shape = copula.tree, layout.rows.shape
 

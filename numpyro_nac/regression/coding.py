@@ -96,7 +96,7 @@ def _evaluate(coding: Coding, data: pd.DataFrame) -> tuple[np.ndarray, Coding, d
     kind = Factor.Kind.CATEGORICAL
     spec = ModelSpec(
         formula=parse(coding.formula),
-        na_action="ignore",  # type: ignore[arg-type]
+        na_action="ignore",
         output="numpy",
         transform_state=copy.deepcopy(coding.transform_state),
         encoder_state={name: (kind, {"categories": x}) for name, x in coding.levels.items()},

@@ -20,7 +20,7 @@ class _Line(NamedTuple):
     term: str
     outcome: Any
     site: str
-    index: int
+    entry: int
 
 
 def tails_of(level: float) -> np.ndarray:
@@ -38,14 +38,14 @@ def coefficient_table(
     extra = {}
     if isinstance(fit, MLEFit):
         values, errors = fit.params | fit.derived, fit.std_errors | fit.derived_std_errors
-        estimate = np.array([np.ravel(values[x.site])[x.index] for x in lines])
-        error = np.array([np.ravel(errors[x.site])[x.index] for x in lines])
+        estimate = np.array([np.ravel(values[x.site])[x.entry] for x in lines])
+        error = np.array([np.ravel(errors[x.site])[x.entry] for x in lines])
         lower, upper = estimate + special.ndtri(tails)[:, None] * error
         score = estimate / np.where(error > 0, error, np.nan)  # a fixed coefficient has no test
         extra["p_value"] = 2 * special.ndtr(-np.abs(score))
     else:
         count = np.prod(np.shape(fit.draws[spec.parameters[0].name])[:2])
-        by_line = [np.reshape(fit.draws[x.site], (count, -1))[:, x.index] for x in lines]
+        by_line = [np.reshape(fit.draws[x.site], (count, -1))[:, x.entry] for x in lines]
         draws = np.reshape(by_line, (len(lines), count))
         estimate, error = draws.mean(axis=1), draws.std(axis=1, ddof=1)
         lower, upper = np.quantile(draws, tails, axis=1)

@@ -21,6 +21,7 @@ Design = dict[str, np.ndarray]
 
 # A column is collinear if less than this fraction of its spread is its own, as in R's lm.
 _COLLINEAR = 1e-7
+_RARE_LEVEL = "For a factor, look for a rare or misspelled level that has no data there."
 
 
 def add_to_design(
@@ -151,7 +152,8 @@ def _spreads(
     for name in [name for name, length in zip(names, lengths, strict=True) if not length]:
         raise ValueError(
             f"The term {name!r} has the same value in every row{where}, so it is collinear with "
-            "the baseline. Leave it out there, or share the baseline with shared=True."
+            "the baseline. Leave it out there, or share the baseline with shared=True. "
+            f"{_RARE_LEVEL}"
         )
     triangle = np.zeros((len(names), len(names)))
     triangle[: len(residuals)] = np.linalg.qr(residuals / lengths, mode="r")
@@ -160,7 +162,8 @@ def _spreads(
         others = [name for name, x in zip(names, weights, strict=False) if abs(x) > 1e-5]
         raise ValueError(
             f"The term {names[index]!r} is collinear with {listed(others) or 'the unshared terms'}"
-            f"{where}, so the data cannot tell their coefficients apart. Leave one of them out."
+            f"{where}, so the data cannot tell their coefficients apart. Leave one of them out. "
+            f"{_RARE_LEVEL}"
         )
     # The rows of the inverse have the lengths 1 / sqrt(1 - R²), for each column on the others.
     inflation = np.linalg.norm(linalg.solve_triangular(triangle, np.eye(len(names))), axis=1)

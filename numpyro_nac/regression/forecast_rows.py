@@ -26,6 +26,8 @@ class Request(NamedTuple):
         rows: The table's history and covariates, coded as the fitted ones were.
         ids: For each cell to predict, in the table's order, its row of ``rows``.
         columns: The same for its column.
+        places: The same for the position of its label among the layout's outcomes. That is its
+            column, except in clusters within clusters, whose members count in the table's order.
         terminal: The columns whose events end the risk of the others.
         needs_copula: Whether other outcomes matter. If not, each margin gives its own prediction.
     """
@@ -34,6 +36,7 @@ class Request(NamedTuple):
     rows: Rows
     ids: np.ndarray
     columns: np.ndarray
+    places: np.ndarray
     terminal: list[int]
     needs_copula: bool
 
@@ -52,16 +55,20 @@ def read_request(spec: Specification, frame: Any, outcome: Any, terminal: Any) -
             "terminal names outcomes, but the members of a cluster all have the same outcome. For "
             "competing risks, fit a table with id and outcome."
         )
+    in_order = np.where(has_row, layout.rows, layout.table.num_rows)
+    places = np.broadcast_to(np.arange(shape[1]), shape)
+    if len(spec.table.cluster) > 1:  # whose columns are sorted by size, and tell the user nothing
+        places = in_order.argsort(axis=1).argsort(axis=1)
     is_wanted = has_row
     if outcome is not None:
-        is_wanted = np.isin(np.arange(shape[1]), _positions(outcome, layout, "outcome"))
+        is_wanted = np.isin(places, _positions(outcome, layout, "outcome"))
         is_wanted = is_wanted & (has_row | (not layout.is_clustered))
     if not is_wanted.any():
         raise ValueError(f"outcome is {outcome!r:.80}, which leaves nothing to predict.")
     is_needed = is_wanted | ~masks["missing"] | np.isin(np.arange(shape[1]), ends)
 
     # An outcome for which an id has no row takes its covariates from the id's first row.
-    first = np.where(has_row, layout.rows, layout.table.num_rows).min(axis=1, keepdims=True)
+    first = in_order.min(axis=1, keepdims=True)
     filled = replace(layout, rows=np.where(has_row, layout.rows, first))
     design: Design = {}
     for coding, outcomes in spec.codings:
@@ -90,7 +97,8 @@ def read_request(spec: Specification, frame: Any, outcome: Any, terminal: Any) -
     )
     ids, columns = np.nonzero(is_wanted)
     order = np.argsort(filled.rows[ids, columns], kind="stable")
-    return Request(layout, rows, ids[order], columns[order], ends, needs_copula)
+    ids, columns = ids[order], columns[order]
+    return Request(layout, rows, ids, columns, places[ids, columns], ends, needs_copula)
 
 
 def _refuse_impossible(spec: Specification, layout: Layout, cells: Bounds) -> None:

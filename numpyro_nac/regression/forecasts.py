@@ -86,7 +86,6 @@ def forecast(
                     for block, indices in _chunks(np.arange(count), _DRAWS_A_CALL):
                         found = run({name: x[indices] for name, x in draws.items()}, *rows)
                         results.append(np.asarray(found)[: len(block), : len(cells)])
-                        bar.update(0)
                     curves = np.concatenate(results)
                     _refuse_failures(request, cells, np.isnan(curves).any(axis=(0, 2)))
                     is_mle = isinstance(fit, MLEFit)  # whose first draw is the estimate
@@ -98,7 +97,7 @@ def forecast(
     return pd.DataFrame(
         {
             "id": np.repeat(layout.id[request.ids], len(times)),
-            "outcome": np.repeat(outcomes[request.columns], len(times)),
+            "outcome": np.repeat(outcomes[request.places], len(times)),
             "time": np.tile(times, len(request.ids)),
             **dict(zip(("estimate", "lower", "upper"), summaries.reshape(3, -1), strict=True)),
         }
@@ -231,7 +230,9 @@ def _program(
     most = _most_two_sided(spec, rows)
 
     def joint_at(values: Values, masks: Masks, margins: Any, strength: Any) -> NestedArchimedean:
-        predictor = spec.predictor(values, Predictors(*margins, rows.margins.is_per_id))
+        predictor = spec.predictor(
+            values, Predictors(margins[0], margins[1], rows.margins.is_per_id)
+        )
         if not request.needs_copula:
             margin = spec.margin(values, predictor, task.outcome)
             return NestedArchimedean(task.tree, Independence(), [margin], survival=True, **masks)

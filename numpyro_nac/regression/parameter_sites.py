@@ -20,7 +20,6 @@ from jax import Array
 from numpyro.distributions import biject_to, constraints, transforms
 
 from numpyro_nac.inference.model.replay import layers
-from numpyro_nac.tree import Column
 
 PriorKind = Literal["normal", "lognormal", "gamma", "walk", "cutpoints", "weights", "nesting"]
 
@@ -143,7 +142,7 @@ def over_outcomes(each: Sequence[Parameter]) -> Parameter:
     return replace(each[0], centre=centre, scale=scale, step=step, plate="outcome")
 
 
-def for_outcome(parameter: Parameter, outcome: Column) -> Parameter:
+def for_outcome(parameter: Parameter, outcome: object) -> Parameter:
     """Return a site for one outcome alone, named as its line in a fit's table would be."""
     return replace(parameter, name=f"{parameter.name}[{outcome}]")
 
@@ -169,9 +168,9 @@ def check_priors(
         site, support = sites[name], elementwise(prior.support)
         site.shaped(prior)
         if isinstance(prior, dist.Delta):
-            is_inside = np.all(site.support(np.broadcast_to(prior.v, np.shape(site.centre))))
+            is_inside = bool(np.all(site.support(np.broadcast_to(prior.v, np.shape(site.centre)))))
         elif site.support is constraints.positive:
-            is_inside = np.all(np.asarray(getattr(support, "lower_bound", -1)) >= 0)
+            is_inside = bool(np.min(getattr(support, "lower_bound", -1)) >= 0)
         else:
             is_inside = site.support in (constraints.real, support)
         if not is_inside:

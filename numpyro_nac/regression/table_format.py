@@ -18,7 +18,7 @@ from numpyro_nac.data.frames.table_layout import Layout, Source, long_layout, wi
 from numpyro_nac.data.frames.typed_columns import Factor, label_order
 from numpyro_nac.tree import Column, Tree, suggest_name
 
-Masks = dict[str, np.ndarray]
+Masks = dict[str, Any]  # arrays, under the names of NestedArchimedean's keywords
 
 
 @dataclass(frozen=True)
@@ -165,9 +165,11 @@ def read_fitted_table(
     with warnings.catch_warnings():
         # Ties matter only under a continuous margin, so the caller looks for them itself.
         warnings.filterwarnings("ignore", "Ties are heavy|.* with many ties")
-        data = from_frame(frame, **(dict(keywords) | {"columns": columns}))
+        data = from_frame(frame, columns, **{k: x for k, x in keywords.items() if k != "columns"})
     keys = form.cluster or tuple(x for x in (form.id, form.outcome) if x is not None)
-    layout = Layout(table, data.id, data.columns, data.table_rows, keys, bool(form.cluster))
+    layout = Layout(
+        table, data.id, data.columns, np.asarray(data.table_rows), keys, bool(form.cluster)
+    )
     orders = {name: label_order(table, name) for name in layout.names(form.main)}
     labelled = {
         name: list(map(str, order))

@@ -131,7 +131,9 @@ def test_clusters_within_clusters_have_one_theta_for_each_depth():
         return clayton(*inner, theta=0.5)
 
     expected = [joint(np.where(np.arange(6) == k, 8, new.time)) / joint(new.time) for k in range(6)]
-    np.testing.assert_allclose(fit.predict(new, 8)["estimate"], expected)
+    found = fit.predict(new, 8)
+    np.testing.assert_allclose(found["estimate"], expected)
+    assert found["outcome"].tolist() == list(range(6))
 
 
 def test_an_ordinal_outcome_keeps_its_own_values():
