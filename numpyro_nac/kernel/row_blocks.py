@@ -128,7 +128,8 @@ def _map_rows_jvp(
 ) -> tuple[_WithAux, _WithAux]:
     """Differentiate ``_map_rows`` by finding each row's gradient inside the loop over blocks.
 
-    A row's tangent is then the inner product of its gradient with the arguments' tangents.
+    A row's tangent is then the inner product of its gradient with the arguments' tangents. With
+    ``has_slope``, the auxiliary results also hold each row's derivative in the last array.
     """
     moving = [
         position

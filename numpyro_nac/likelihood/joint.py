@@ -292,7 +292,8 @@ def _through_margins(
 ) -> tuple[Array, Array | None, Array, Array]:
     """Evaluate the margins at the near bounds, and return the last four fields of a ``View``.
 
-    Those are log(-log u), log u or None, each row's log density, and whether the row is possible.
+    Those are log(-log u); log u if the margins are uniform, and otherwise None; each row's log
+    density; and whether the row is possible.
     ``meets_support`` says, for each row, whether all its cells overlap their margins' support.
     """
     loglog_u, by_cell = joint.margins.level_and_density(_values(joint, near), joint.survival)
