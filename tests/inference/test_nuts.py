@@ -159,6 +159,22 @@ def test_divergences_and_few_draws_are_problems():
     assert "cannot be computed" not in text
 
 
+def test_a_chain_that_diverges_starts_again_once_with_shorter_steps(monkeypatch):
+    take, calls = Transition.__call__, []
+
+    def diverging_twice(*args):
+        calls.append(args[2])
+        state, statistics = take(*args)
+        return state, statistics._replace(diverging=len(calls) in (100, 150))
+
+    monkeypatch.setattr(Transition, "__call__", diverging_twice)
+    found = fit(regression, DESIGN, RESPONSE, num_chains=1, num_samples=200)
+    assert len(calls) == 100 + 200
+    assert np.all(found.sample_stats["step_size"] < 0.6 * calls[99])
+    assert np.flatnonzero(found.sample_stats["diverging"]).tolist() == [49]
+    assert not found.converged
+
+
 def test_a_posterior_that_runs_into_rows_that_cannot_be_computed():
     def model():
         mean = numpyro.sample("mean", dist.Normal())

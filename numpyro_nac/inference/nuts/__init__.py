@@ -28,6 +28,7 @@ from numpyro_nac.inference.nuts.transition import Statistics, Transition
 from numpyro_nac.inference.nuts.warmup import Tuned, warm_up
 from numpyro_nac.inference.posterior import Posterior
 
+_SHORTER_STEP = 0.55
 _MOST_DIVERGENCES_EXAMINED, _PROBES_A_DIVERGENCE = 10, 8
 
 
@@ -107,7 +108,10 @@ def fit_nuts(
             chains,
         )
         workers.announce("Sampling", "draws", num_chains * num_samples)
-        runs = workers.map(lambda i: _sample(tuned[i], transition, num_samples, rngs[i]), chains)
+        may_retune = num_warmup is None and target_accept_prob is None
+        runs = workers.map(
+            lambda i: _sample(tuned[i], transition, num_samples, may_retune, rngs[i]), chains
+        )
 
         workers.announce("Checking convergence")
         points = np.array([points for points, _ in runs])
@@ -120,14 +124,23 @@ def fit_nuts(
 
 
 def _sample(
-    chain: Tuned, transition: Transition, count: int, rng: np.random.Generator
+    chain: Tuned, transition: Transition, count: int, may_retune: bool, rng: np.random.Generator
 ) -> tuple[np.ndarray, Arrays]:
-    """Return one tuned chain's next points as rows, and its statistics under ArviZ's names."""
+    """Return one tuned chain's next points as rows, and its statistics under ArviZ's names.
+
+    A short warm-up can miss a rare region that needs shorter steps. So if the chain ``may_retune``,
+    its first divergence turns the draws so far into warm-up, and it begins again with shorter
+    steps. Any later divergence is kept and reported.
+    """
     state, points = chain.state, np.empty((count, len(chain.state.point)))
     reported, potentials = np.empty((len(Statistics._fields), count)), np.empty(count)
     for index in range(count):
-        state, reported[:, index] = transition(state, chain.step_size, chain.mass, rng)
+        state, statistics = transition(state, chain.step_size, chain.mass, rng)
+        if statistics.diverging and may_retune:
+            shorter = Tuned(state, chain.step_size * _SHORTER_STEP, chain.mass)
+            return _sample(shorter, transition, count, False, rng)
         points[index], potentials[index] = state.point, state.potential
+        reported[:, index] = statistics
     stats = dict(zip(Statistics._fields, reported, strict=True))
     return points, stats | {
         "diverging": stats["diverging"] > 0,
