@@ -222,8 +222,8 @@ def new_seeds(rng: np.random.Generator, *shape: int) -> np.ndarray:
     return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
 
 
-def as_key(seed: jax.Array) -> jax.Array:
-    """Turn one result of ``new_seeds`` into a key, inside a compiled program."""
+def as_key(seed: Any) -> jax.Array:
+    """Turn one result of ``new_seeds`` into a key."""
     return jax.random.wrap_key_data(seed, impl="threefry2x32")
 
 

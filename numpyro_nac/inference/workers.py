@@ -56,8 +56,10 @@ class Workers:
                 return task(item)
 
         pending = self._pool.map_async(in_thread, items, chunksize=1)
-        while pending.wait(0.5) or not pending.ready():
-            self._bar.refresh()
+        while not pending.ready():
+            pending.wait(0.5)
+            if not pending.ready():  # Keep the bar's clock running through a long task.
+                self._bar.refresh()
         return pending.get()
 
     def compile(self, function: Any, *example: Any) -> Callable[..., Any]:

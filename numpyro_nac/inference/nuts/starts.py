@@ -90,7 +90,7 @@ def _scatter(fitting: Fitting, loss: Loss, centre: np.ndarray, count: int) -> li
 def _around(mode: Laplace, loss: Loss, rng: np.random.Generator) -> Start:
     """Return a start at a draw from a widened normal approximation."""
     z = _OVERDISPERSION * rng.standard_normal(len(mode.centre))
-    state = _towards(loss, mode.centre, mode.factor @ z, mode.potential + z @ z + 5)
+    state = _towards(loss, mode.centre, mode.factor @ z, mode.potential + float(z @ z) + 5)
     return Start(state, mode.factor, True)
 
 

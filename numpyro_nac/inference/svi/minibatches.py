@@ -52,7 +52,9 @@ class BatchedPotential:
         tasks = np.array_split(batches, math.ceil(len(batches) / _BATCHES_A_TASK))
 
         def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
-            sums = self._workers.map(lambda own: sum(self._run(point, x) for x in own), tasks)
+            sums = self._workers.map(
+                lambda own: np.sum([self._run(point, x) for x in own], 0), tasks
+            )
             total = np.sum(sums, axis=0)
             if extra:
                 total -= extra / self.batch_size * self._run(point, filler)
