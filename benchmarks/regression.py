@@ -108,6 +108,7 @@ def gradient(options: argparse.Namespace) -> None:
 
 def predict(options: argparse.Namespace) -> None:
     """Print the cost of predicting death at 20 times, from covariates and then from a history."""
+    terminal = ["relapse"] if options.kind == "incidence" else None
     for margin in options.margins:
         model = nac.Regression(simulate(1000, 0), " + ".join(COVARIATES), margin=margin, **LONG)
         fit = nac.fit_mle(model)
@@ -118,7 +119,7 @@ def predict(options: argparse.Namespace) -> None:
             )
             for name, new in ("covariates", table[["id", *COVARIATES]][::2]), ("history", history):
                 start = time.process_time()
-                fit.predict(new, np.linspace(1.5, 12, 20), options.kind, outcome="death")
+                fit.predict(new, np.linspace(1.5, 12, 20), options.kind, "death", terminal)
                 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6  # kB, on Linux
                 print(
                     f"{margin}, {count:,} patients, {options.kind} from {name}: "
