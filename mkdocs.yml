@@ -29,6 +29,7 @@ nav:
       - Case studies:
           - Retinopathy: notebooks/retinopathy.ipynb
           - Colon cancer: notebooks/colon.ipynb
+          - Clusters and scores: notebooks/clusters_and_scores.ipynb
           - NAFLD: notebooks/nafld.ipynb
           - S&P 500: notebooks/sp500.ipynb
           - ICU labs: notebooks/icu_labs.ipynb
