@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_nac.data.frames.table import Table, listed
+from numpyro_nac.data.frames.table import Table, fold, listed
 from numpyro_nac.data.frames.table_layout import Layout
 from numpyro_nac.data.frames.ties import warn_of_ties
 from numpyro_nac.data.frames.typed_columns import numbers
@@ -41,6 +41,11 @@ from numpyro_nac.regression.parameter_sites import (
 )
 from numpyro_nac.regression.printout import describe_distribution
 from numpyro_nac.regression.specification import Effect, Rows, Specification, centres
+from numpyro_nac.regression.study_design import (
+    are_competing_risks,
+    longest_times,
+    terminal_outcomes,
+)
 from numpyro_nac.regression.table_format import TableFormat, read_fitted_table
 from numpyro_nac.regression.variables import Records, describe_variable
 from numpyro_nac.tree import Tree, is_ordered, one_each, suggest_name
@@ -92,6 +97,7 @@ def build(
     groups = [has_data] if shared_terms is None else groups
     baselines, parameters = _baselines(layout, form, margins, cells, groups)
 
+    _refuse_outcomes_as_covariates(layout, form, formulas)
     codings, design = _code_margins(layout, formulas, bool(shared_terms))
     taken = {*_RESERVED.split(), *(parameter.name for parameter in parameters)}
     effects, slopes = _effects(codings, design, groups, shared_terms, baselines, tree, taken)
@@ -99,7 +105,15 @@ def build(
     dependence_effects, own = _dependence(copula, strength_design, priors)
     parameters = [*slopes, *parameters, *own]
     checked = check_priors(priors, parameters)
-    sides = [is_time(x) for x in margins] if survival is None else read_survival(survival, tree)
+    are_times = np.array([is_time(x) for x in margins])
+    if own and own[0].name not in checked and are_competing_risks(cells, are_times):
+        raise ValueError(
+            "No row is followed past its first event, so the outcomes are competing risks, and the "
+            "data do not identify their dependence. Pass family=Independence for cause-specific "
+            "hazards. Or state the dependence, with a value or a prior of your own for the site "
+            f"{own[0].name!r}, as in priors={{{own[0].name!r}: dist.Delta(...)}}, and try several."
+        )
+    sides = are_times if survival is None else read_survival(survival, tree)
     specification = Specification(
         table=form,
         codings=codings,
@@ -114,6 +128,8 @@ def build(
         parameters=tuple(parameters),
         priors=checked,
         prior_texts={name: describe_distribution(prior) for name, prior in checked.items()},
+        longest_times=longest_times(cells, are_times, len(baselines) == 1),
+        terminal=() if form.cluster else terminal_outcomes(cells, are_times),
     )
     return specification, Rows(
         *specification.coded(data.value, data.masks),
@@ -158,6 +174,21 @@ def _variables(text: str, table: Table, argument: str = "formula") -> list[str]:
     """Return the names that a formula takes from the table."""
     found = syntax.factors(syntax.parse(text, argument))
     return list(dict.fromkeys(x for each in found for x in syntax.variables_of(each, table.names)))
+
+
+def _refuse_outcomes_as_covariates(
+    layout: Layout, form: TableFormat, formulas: Sequence[str]
+) -> None:
+    """Raise if an outcome's formula names a column that holds its own time, value or event."""
+    sources = [layout.names(x) for x in (form.main, form.event, form.upper) if x is not None]
+    for text in dict.fromkeys(formulas):
+        for name in _variables(text, layout.table):
+            for formula, column, *own in zip(formulas, layout.names(name), *sources, strict=True):
+                if formula == text and fold(column) in map(fold, own):
+                    raise ValueError(
+                        f"The formula {text!r} has {column!r}, which holds the outcome that it is "
+                        "to explain. Leave it out: a covariate must be known beforehand."
+                    )
 
 
 def _by_outcome(given: Any, tree: Tree, argument: str) -> list[Any]:

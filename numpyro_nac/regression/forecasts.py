@@ -6,6 +6,7 @@ time, and only its summaries are kept. So the memory does not grow with the numb
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -33,6 +34,7 @@ _MOST_DRAWS, _DRAWS_A_CALL = 1000, 50
 # A chunk has at most this many pairs of a cell and a time, which is 16 MB under all the draws. It
 # has fewer in a wide tree, where each pair takes a row of many columns.
 _MOST_PAIRS, _MOST_CELLS = 2000, 20_000
+_FAR_BEYOND = 2  # a time past this multiple of the longest follow-up gets a warning
 
 
 class _Task(NamedTuple):
@@ -72,6 +74,9 @@ def forecast(
         raise ValueError(f"terminal applies only to kind='incidence', but kind is {kind!r}.")
     request = read_request(spec, frame, outcome, terminal)
     _refuse_unsuitable_margins(spec, request, kind, times)
+    if kind == "incidence" and terminal is None:
+        _refuse_unstated_terminal(spec, request)
+    _warn_of_far_times(spec, request, times)
 
     summaries = np.empty((3, len(request.ids), len(times)))
     with jax.enable_x64(True):
@@ -119,7 +124,11 @@ def _read_times(times: Any) -> np.ndarray:
 def _refuse_unsuitable_margins(
     spec: Specification, request: Request, kind: str, times: np.ndarray
 ) -> None:
-    """Raise if the quantity or the times make no sense for an outcome that is involved."""
+    """Check ``times`` and ``kind`` against the margin of each predicted or terminal outcome.
+
+    There are two checks. If the margin is for times, none of ``times`` may be negative. If it is
+    not, ``kind`` must be ``"survival"``, since incidence and restricted means need a time.
+    """
     for column in {*request.columns.tolist(), *request.terminal}:
         margin = spec.baseline(column).margin
         if is_time(margin) and times.min() < 0:
@@ -130,6 +139,35 @@ def _refuse_unsuitable_margins(
                 f"has the margin {margin!r}. Choose others with outcome, or use kind='survival', "
                 "which gives the probability of exceeding each value."
             )
+
+
+def _refuse_unstated_terminal(spec: Specification, request: Request) -> None:
+    """Raise if a predicted outcome has a competing event in the fitted table.
+
+    This is for an incidence with no ``terminal``. It would be the risk if the competing event never
+    happened, which can be several times the real one.
+    """
+    if any(set(spec.terminal) - {column} for column in np.unique(request.columns).tolist()):
+        names = [spec.tree.columns[k] for k in spec.terminal]
+        raise ValueError(
+            f"In the fitted table, events in {', '.join(map(repr, names))} end the follow-up of "
+            f"other outcomes. Pass terminal={names!r} for the risk that a patient faces, or "
+            "terminal=[] for the risk if those events prevented nothing."
+        )
+
+
+def _warn_of_far_times(spec: Specification, request: Request, times: np.ndarray) -> None:
+    """Warn of a time far beyond a predicted outcome's follow-up, which suggests a wrong unit."""
+    for column, longest in enumerate(spec.longest_times):
+        is_far = is_time(spec.baseline(column).margin) and times.max() > _FAR_BEYOND * longest
+        if is_far and column in request.columns:
+            warnings.warn(
+                f"times holds {times.max():g}, but the fitted table's follow-up ends at "
+                f"{longest:g}. Check that times is in the fitted unit. If it is, the prediction is "
+                "an extrapolation, which rests on the form of the margin.",
+                stacklevel=5,
+            )
+            return
 
 
 def _refuse_failures(request: Request, cells: np.ndarray, has_failed: np.ndarray) -> None:

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import ast
 import builtins
+import itertools
 from collections.abc import Collection, Iterator
 
 from formulaic import Formula, SimpleFormula
 from formulaic.errors import FormulaicError
-from formulaic.parser.types import Factor, Term
+from formulaic.parser.algos import tokenize
+from formulaic.parser.types import Factor, Term, Token
 from formulaic.transforms import TRANSFORMS
 from formulaic.utils.code import sanitize_variable_names
 
@@ -57,6 +59,13 @@ def parse(text: object, argument: str = "formula") -> SimpleFormula:
             f"{argument} {text!r} removes the intercept, but the baseline always has one. Leave "
             "out the 0 or the -1."
         )
+    for base, operator in itertools.pairwise(tokenize(text)):
+        is_power = operator.kind is Token.Kind.OPERATOR and operator.token in ("^", "**")
+        if is_power and base.kind in (Token.Kind.NAME, Token.Kind.PYTHON):
+            raise ValueError(
+                f"{argument} {text!r} has {operator.token} after {base.token!r}. In a formula that "
+                "crosses a term with itself, which adds nothing. Write a power as in I(age**2)."
+            )
     return formula
 
 

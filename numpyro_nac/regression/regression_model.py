@@ -55,7 +55,8 @@ class Regression:
 
     Raises:
         ValueError: If a column is absent, a covariate is blank, terms are collinear, an outcome has
-            no events, or values do not suit their margin. No row is ever dropped.
+            no events, or values do not suit their margin. No row is ever dropped. Also if the
+            outcomes are competing risks, and neither `family` nor `priors` states their dependence.
         TypeError: If an argument has the wrong type, or a keyword is unknown.
 
     Example:

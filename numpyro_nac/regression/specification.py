@@ -86,6 +86,8 @@ class Specification:
         parameters: Every parameter's site.
         priors: The user's priors, by site.
         prior_texts: How those priors are printed.
+        longest_times: For each outcome, the end of the fitted table's follow-up.
+        terminal: The positions of the outcomes whose events ended the others' follow-up there.
     """
 
     table: TableFormat
@@ -101,6 +103,8 @@ class Specification:
     parameters: tuple[Parameter, ...]
     priors: dict[str, dist.Distribution]
     prior_texts: dict[str, str]
+    longest_times: tuple[float, ...] = ()
+    terminal: tuple[int, ...] = ()
 
     @property
     def tree(self) -> Tree:

@@ -39,6 +39,10 @@ def changed(name, value):
         (TABLE, "spline(age)", {}, "cannot be evaluated.*spline"),
         (TABLE, "age +", {}, "cannot be read"),
         (TABLE, "time ~ age", {}, "only a right-hand side"),
+        (TABLE, "age + age^2", {}, r"after 'age'.*I\(age\*\*2\)"),
+        (TABLE, "np.log(age) ** 2", {}, "crosses a term with itself"),
+        (TABLE, "age + np.log(Time)", {}, "'Time', which holds the outcome"),
+        (TABLE, {"death": "1", "relapse": "event"}, {}, "'event', which holds the outcome"),
         (TABLE, "0 + age", {}, "removes the intercept"),
         (TABLE, "I(age - age.mean())", {}, "depends on the other rows"),
         (TABLE, "I(age > np.median(age))", {}, "depends on the other rows"),
@@ -84,6 +88,12 @@ def test_arguments_of_the_wrong_type():
     fit = posterior_at(lambda: numpyro.sample("x", dist.Normal()), {"x": 0.0})
     with pytest.raises(TypeError, match="needs a fit of a Regression"):
         fit.coefficients()
+
+
+def test_powers_that_mean_something_are_accepted():
+    model = nac.Regression(TABLE, "(age + dose)^2 + I(age**2) + {dose**2}", **LONG)
+    terms = {effect.name for effect in model.description.specification.effects}
+    assert terms == {"age", "dose", "age:dose", "I(age ** 2)", "dose ** 2"}
 
 
 def test_odd_names_work_and_text_is_never_evaluated():
