@@ -18,6 +18,7 @@ from numpyro_nac.data.frames.typed_columns import (
     as_number,
     categories,
     covariate,
+    declared_labels,
     label_order,
     numbers,
 )
@@ -134,7 +135,9 @@ def describe_variable(records: Records, name: str, is_marked_as_labels: bool) ->
         if not (is_marked_as_labels or is_categorical(series)):
             _refuse_numbers_as_text(factor, name)
         seen = np.unique(factor.codes[records.rows[is_own]])
-        levels |= dict.fromkeys(factor.levels[code] for code in seen[seen >= 0])
+        own = dict.fromkeys(factor.levels[code] for code in seen[seen >= 0])
+        # Listing a Categorical's categories is how pandas users choose the reference level.
+        levels |= dict.fromkeys(x for x in declared_labels(table, column) if x in own) | own
         kinds.add("labels" if label_order(table, column) is None else "ordered")
     if len(kinds) > 1 and levels:
         raise ValueError(f"The columns of {name!r} do not have the same type. Give them one.")

@@ -257,3 +257,16 @@ def test_any_family_gives_a_model(options, site, shape):
     )
     assert shapes[site].shape == shape
     assert shapes["tau"].shape == (model.tree.num_nodes,)
+
+
+def test_the_first_category_of_a_pandas_categorical_is_the_reference():
+    table = patients()
+    table["arm"] = pd.Categorical(table["arm"], ["c", "unused", "a", "b"])
+    model = nac.Regression(
+        table, "arm", **LONG, margin="exponential", family=nac.Independence, shared=True
+    )
+    found = nac.fit_mle(model).coefficients().set_index("term")["estimate"]
+    totals = table.groupby("arm", observed=True)[["event", "time"]].sum()
+    log_rates = np.log(totals["event"] / totals["time"])
+    assert list(found.index) == ["arm[T.a]", "arm[T.b]"]
+    np.testing.assert_allclose(found, log_rates[["a", "b"]] - log_rates["c"], rtol=1e-5)

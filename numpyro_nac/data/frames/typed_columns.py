@@ -110,6 +110,16 @@ def label_order(table: Table, name: str) -> tuple[Hashable, ...] | None:
     return None if declared is None else tuple(x for x in map(_plain, declared) if x is not None)
 
 
+def declared_labels(table: Table, name: str) -> list[Hashable]:
+    """Return the categories of a pandas Categorical, even an unordered one; else an empty list."""
+    declared = getattr(getattr(table[name].to_native(), "dtype", None), "categories", None)
+    return (
+        list(map(_plain, declared))
+        if table[name].implementation.is_pandas() and declared is not None
+        else []
+    )
+
+
 def categories(table: Table, name: str) -> Factor:
     """Read a column of labels as a ``Factor``.
 
