@@ -7,7 +7,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from multiprocessing.pool import ThreadPool
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import jax
@@ -25,7 +25,7 @@ class Workers:
     NumPyro's handlers are global, so a model must only ever be traced on the caller's thread.
     """
 
-    def __init__(self, pool: ThreadPool, bar: tqdm) -> None:
+    def __init__(self, pool: ThreadPoolExecutor, bar: tqdm) -> None:
         self._pool, self._bar = pool, bar
         self._caller = threading.current_thread()
         self.is_stopped = False
@@ -55,12 +55,10 @@ class Workers:
                 self.advance(0)
                 return task(item)
 
-        pending = self._pool.map_async(in_thread, items, chunksize=1)
-        while not pending.ready():
-            pending.wait(0.5)
-            if not pending.ready():  # Keep the bar's clock running through a long task.
-                self._bar.refresh()
-        return pending.get()
+        futures = [self._pool.submit(in_thread, item) for item in items]
+        while wait(futures, timeout=0.5).not_done:
+            self._bar.refresh()  # which keeps its clock running through a long task
+        return [future.result() for future in futures]
 
     def compile(self, function: Any, *example: Any) -> Callable[..., Any]:
         """Return a jitted function, compiled for arguments like these while the bar keeps time."""
@@ -72,15 +70,15 @@ class Workers:
 def start_workers(most_threads: int, progress_bar: bool) -> Iterator[Workers]:
     """Provide the workers for one fit, with a thread for each core that the process may use."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    # This pool's threads are daemons, so an interrupted script does not wait for their programs.
-    # SciPy changes the warning filters from those threads, so the filters are put back afterwards.
-    with (
-        ThreadPool(min(most_threads, cores or 1)) as pool,
-        tqdm(disable=not progress_bar, leave=False, mininterval=0.5, bar_format="{desc}") as bar,
-        warnings.catch_warnings(),
-    ):
-        workers = Workers(pool, bar)
+    pool = ThreadPoolExecutor(min(most_threads, cores or 1))
+    bar = tqdm(disable=not progress_bar, leave=False, mininterval=0.5, bar_format="{desc}")
+    workers = Workers(pool, bar)
+    # SciPy changes the warning filters from the threads, so the filters are put back afterwards.
+    with bar, warnings.catch_warnings():
         try:
             yield workers
         finally:
+            # After Ctrl-C the caller goes on at once. XLA cannot be interrupted, so each thread
+            # ends when its current program does, and Python waits for that before it exits.
             workers.is_stopped = True
+            pool.shutdown(wait=False, cancel_futures=True)

@@ -46,6 +46,7 @@ RESPONSE = DESIGN @ [-40, 0.02, 2e-5] + RNG.normal(size=300)
 def regression(design, response):
     beta = numpyro.sample("beta", dist.Normal(0, 100).expand([3]))
     numpyro.deterministic("twice", 2 * beta[1])
+    numpyro.deterministic("label", "text, which is no draw")
     with numpyro.plate("row", len(response)):
         numpyro.sample("response", dist.Normal(design @ beta), obs=response)
 
@@ -144,6 +145,34 @@ def test_a_second_mode_is_revealed_and_a_negligible_one_is_not_kept():
     assert "NOT converged" in mirrored.summary()
     assert_allclose(np.sort(mirrored.draws["root"].mean(axis=1)), [-5, 5], atol=0.02)
     assert_matches(fit(model, 5.0), [5.0], [0.03])  # The other mode has exp(-50) of the mass.
+
+
+def narrow_main_mode():
+    x = numpyro.sample("x", dist.Normal(0, 5))
+    parts = dist.Normal(jnp.array([x, x - 8]), jnp.array([0.02, 1.0]))
+    weights = dist.Categorical(jnp.array([0.999, 0.001]))
+    numpyro.sample("y", dist.MixtureSameFamily(weights, parts), obs=0.0)
+
+
+def one_mode_at_zero():
+    x = numpyro.sample("x", dist.Normal(1.5, 2))
+    numpyro.sample("y", dist.Normal(x * (x - 3), 0.05), obs=0.0)
+
+
+def prior_off_centre():
+    x = numpyro.sample("x", dist.Normal(1, 2))
+    numpyro.sample("y", dist.Normal(x**2, 0.03), obs=1.0)
+
+
+@pytest.mark.parametrize(
+    ("model", "modes"),
+    [(narrow_main_mode, [0]), (one_mode_at_zero, [0, 3]), (prior_off_centre, [-1, 1])],
+)
+def test_every_mode_with_much_mass_gets_a_chain(model, modes):
+    found = fit(model, num_chains=4, num_samples=100)
+    medians = np.median(found.draws["x"], axis=1)
+    assert all(np.abs(medians - mode).min() < 0.05 for mode in modes)
+    assert found.converged == (np.ptp(medians) < 0.05)
 
 
 def test_divergences_and_few_draws_are_problems():

@@ -116,6 +116,26 @@ def test_params_are_fitted_and_latent_sites_may_lie_in_the_minibatch_plate():
     assert_close(found, (observed + 2) / 2, np.full(12, 0.5**0.5))
 
 
+def test_a_param_that_is_still_on_its_way_is_a_problem():
+    def model():
+        scale = numpyro.sample("scale", dist.LogNormal(0, 3))
+        numpyro.sample(
+            "y", dist.Normal(numpyro.param("mean", 0.0), scale), obs=1000 + RESPONSE[:50]
+        )
+
+    assert "still changing" in fit(model, max_steps=7500).problems[0]
+
+
+def test_numpy_data_that_the_plate_indexes_are_explained():
+    def model():
+        mean = numpyro.sample("mean", dist.Normal())
+        with numpyro.plate("row", len(RESPONSE), subsample_size=10) as rows:
+            numpyro.sample("y", dist.Normal(mean), obs=RESPONSE[rows])
+
+    with pytest.raises(TypeError, match=r"numpyro\.subsample"):
+        fit(model)
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

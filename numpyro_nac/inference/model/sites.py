@@ -123,7 +123,9 @@ def has_data(site: Site) -> np.ndarray:
 
 def is_derived(site: Site) -> bool:
     """Say whether a site is deterministic and holds one array, as opposed to a dict or a list."""
-    return site["type"] == "deterministic" and jax.tree_util.all_leaves([site["value"]])
+    if site["type"] != "deterministic" or isinstance(site["value"], str):
+        return False
+    return jax.tree_util.all_leaves([site["value"]])
 
 
 def is_imputed(site: Site) -> bool:

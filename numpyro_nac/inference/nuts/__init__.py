@@ -58,7 +58,7 @@ def fit_nuts(
         num_samples: The number of draws that each chain keeps.
         num_warmup: The number of draws that tune each chain first. By default warm-up lasts until
             the tuning has settled, which takes from 20 to about 600 draws.
-        num_chains: The number of chains. Each starts its search from its own draw from the prior.
+        num_chains: The number of chains. Each searches for a mode from its own point in the prior.
         target_accept_prob: The mean acceptance probability that sets the step size. A higher one
             takes shorter steps and diverges less. By default it is from 0.75 to 0.96, as needed.
         init_values: Values by site name, from which every chain starts its search for a mode.

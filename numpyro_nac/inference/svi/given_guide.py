@@ -25,6 +25,9 @@ from numpyro_nac.jax_utils.eager import jit_for
 MOST_STEPS = 100_000
 _FIRST_ROUND, _FIRST_RATE = 500, 0.05
 _DRAWS_TO_COMPARE = 200
+# The learning rates of a round add up to about 17, which is how far Adam moves a parameter whose
+# gradient keeps its sign. One that moves by more than this is therefore still on its way.
+_LARGEST_MOVE = 0.5
 _LOG_WEIGHT = "log weight"
 
 
@@ -82,10 +85,12 @@ def _optimise(
     def moments(free: Any) -> tuple[Arrays, dict[str, tuple[np.ndarray, np.ndarray]]]:
         params = jax.device_get({**svi.constrain_fn(free), **(state.mutable_state or {})})
         drawn = stack_results(draw, seeds, params, sharded.arrays)
-        return params, {n: (drawn[n].mean(axis=0), drawn[n].std(axis=0)) for n in density.slices}
+        latent = {name: drawn[name] for name in density.slices if drawn[name].size}
+        return params, {name: (x.mean(axis=0), x.std(axis=0)) for name, x in latent.items()}
 
     zeros = jax.tree.map(lambda x: np.zeros(x.shape), adam.get_params(state.optim_state))
-    params, before = moments(adam.get_params(state.optim_state))
+    free = adam.get_params(state.optim_state)
+    params, before = moments(free)
     _refuse_point_guide(before)
     workers.announce("Compiling, and fitting the guide", "steps")
     for length in round_lengths(_FIRST_ROUND, max_steps):
@@ -99,10 +104,13 @@ def _optimise(
             fault = _fault(fitting, draw, seeds[0], params)
             raise ValueError(f"No draw from the guide has a finite posterior density. {fault}")
         kept = length - length // 2
-        params, after = moments(jax.tree.map(lambda x, kept=kept: np.asarray(x) / kept, total))
+        earlier, free = free, jax.tree.map(lambda x, kept=kept: np.asarray(x) / kept, total)
+        moves = jax.tree.leaves(jax.tree.map(np.subtract, free, earlier))
+        has_arrived = all(np.all(np.abs(move) < _LARGEST_MOVE) for move in moves)
+        params, after = moments(free)
         # Among thousands of entries, one for each row, a few will always be noisy.
         changes = [np.nanquantile(change_between(*before[n], *after[n]), 0.95) for n in after]
-        if max(changes) < 1 and length >= _FIRST_ROUND:
+        if has_arrived and max(changes) < 1 and length >= _FIRST_ROUND:
             return params, True
         before = after
     return params, False

@@ -57,8 +57,8 @@ def guide_problems(found: Approximation) -> list[str]:
     problems = []
     if not found.has_settled:
         problems.append(
-            "The guide was still changing when SVI reached max_steps. Raise max_steps, or the "
-            "plate's subsample_size, or use fit_nuts."
+            "The fit was still changing when SVI reached max_steps. Raise max_steps or the plate's "
+            "subsample_size, start any param sites nearer to the data, or use fit_nuts."
         )
     if found.fault is not None:
         count = np.sum(~np.isfinite(found.log_weights))

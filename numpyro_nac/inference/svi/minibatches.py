@@ -40,7 +40,13 @@ class BatchedPotential:
 
         program = jit_for(density.cells * _USUAL_GRADIENTS, evaluate)
         example = density.guess, np.arange(self.batch_size), self._arrays
-        self._program = workers.compile(program, *example)
+        try:
+            self._program = workers.compile(program, *example)
+        except jax.errors.TracerArrayConversionError as error:
+            raise TypeError(
+                "The model indexes a NumPy array by its minibatch, which only JAX can do. Inside "
+                "the plate, slice the data with numpyro.subsample(data, event_dim=...)."
+            ) from error
 
     def on_rows(self, rows: np.ndarray) -> Loss:
         """Return the potential and its gradient as these rows estimate them; exactly, if all do."""
