@@ -20,10 +20,6 @@ LAYERS = """numerics arrays jax_utils tree kernel generators margins censoring l
 # Other libraries' names, which are meant to be used in spite of their underscores.
 NAMED_TUPLE_METHODS = {"_asdict", "_fields", "_make", "_replace"}
 NUMPYRO_HOOKS = {"_batch_shape", "_event_shape", "_inverse", "_validate_args"}
-# Imports that close a cycle and have yet to be removed, as (importer, imported). Add none.
-KNOWN_CYCLES = {
-    (("inference", "reading", "unreadable"), ("inference", "reading", "reader")),  # for a type
-}
 
 
 def imports(module):
@@ -51,8 +47,6 @@ def imported_module(target):
 
 def test_no_modules_import_each_other_even_for_types_or_inside_functions():
     graph = {path: set(map(imported_module, imports(module))) for path, module in MODULES.items()}
-    for importer, imported in KNOWN_CYCLES:
-        graph[importer].discard(imported)
     order = list(TopologicalSorter(graph).static_order())  # a CycleError lists the modules
     assert set(order) == set(MODULES)
 

@@ -39,8 +39,9 @@ from numpyro_nac.inference.model.sites import (
 from numpyro_nac.inference.model.weights import weight
 from numpyro_nac.inference.posterior import Posterior
 from numpyro_nac.inference.reading.entry_points import takes_fit
+from numpyro_nac.inference.reading.fit_draws import FitDraws
 from numpyro_nac.inference.reading.latents import differs
-from numpyro_nac.inference.reading.reader import Fit, FitDraws, read_fit
+from numpyro_nac.inference.reading.reader import Fit, read_fit
 from numpyro_nac.inference.reading.stored import call_attributes
 from numpyro_nac.inference.reading.unrecorded import refuse_forgotten_arguments
 from numpyro_nac.jax_utils.concrete import is_concrete

@@ -28,8 +28,8 @@ from numpyro_nac.inference.model.replay import (
 )
 from numpyro_nac.inference.model.sites import has_data, row_shape
 from numpyro_nac.inference.model.weights import weight
+from numpyro_nac.inference.reading.fit_draws import FitDraws
 from numpyro_nac.inference.reading.joints import FittedJoint
-from numpyro_nac.inference.reading.reader import FitDraws
 
 # These draw complete values, and do not know when follow-up would have ended.
 _CENSORED = (

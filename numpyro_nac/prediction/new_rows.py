@@ -17,12 +17,13 @@ from numpyro_nac.generators import nesting
 from numpyro_nac.inference.mle import MLEFit, normal_draws
 from numpyro_nac.inference.model.replay import Arrays, count_cells, is_latent
 from numpyro_nac.inference.reading.entry_points import takes_fit
+from numpyro_nac.inference.reading.fit_draws import FitDraws
 from numpyro_nac.inference.reading.joints import (
     generators_by_row,
     joint_and_value,
 )
 from numpyro_nac.inference.reading.latents import resolve_latents
-from numpyro_nac.inference.reading.reader import Fit, FitDraws, read_fit
+from numpyro_nac.inference.reading.reader import Fit, read_fit
 from numpyro_nac.jax_utils.eager import jit_for
 from numpyro_nac.margins.classes import is_numpyros, parts
 

@@ -32,7 +32,8 @@ from numpyro_nac.inference.model.replay import Arrays, Site, count_cells, is_lat
 from numpyro_nac.inference.model.sites import has_data
 from numpyro_nac.inference.model.weights import weight
 from numpyro_nac.inference.reading import latents
-from numpyro_nac.inference.reading.reader import Fit, FitDraws, read_fit
+from numpyro_nac.inference.reading.fit_draws import FitDraws
+from numpyro_nac.inference.reading.reader import Fit, read_fit
 from numpyro_nac.jax_utils.eager import jit_for
 
 

@@ -20,7 +20,7 @@ from numpyro.ops.provenance import eval_provenance
 from numpyro_nac.inference.model.replay import Site, is_joint, is_latent, layers
 from numpyro_nac.inference.model.scans import scan_step
 from numpyro_nac.inference.model.sites import is_imputed, row_shape
-from numpyro_nac.inference.reading.reader import FitDraws
+from numpyro_nac.inference.reading.fit_draws import FitDraws
 from numpyro_nac.inference.reading.unrecorded import refuse_forgotten_arguments
 
 Trace = Mapping[str, Site]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,10 +14,8 @@ from numpyro.infer import MCMC
 from numpyro_nac.inference.model.replay import Site, is_latent
 from numpyro_nac.inference.model.scans import scan_step
 from numpyro_nac.inference.model.sites import differing_sites
+from numpyro_nac.inference.reading.fit_draws import FitDraws
 from numpyro_nac.inference.reading.unrecorded import last_state
-
-if TYPE_CHECKING:
-    from numpyro_nac.inference.reading.reader import FitDraws
 
 
 def refuse_unreadable(fit: object, posterior: FitDraws) -> None:
