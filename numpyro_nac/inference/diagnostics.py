@@ -10,8 +10,6 @@ from typing import Literal
 import numpy as np
 
 _HIGHEST_R_HAT, _HIGHEST_R_HAT_OF_SHORT_CHAINS = 1.01, 1.05
-# In chains that have converged, chance raises the greatest R-hat by up to this over all the draws.
-_R_HAT_BY_CHANCE = 30
 _LEAST_EFFECTIVE_DRAWS_A_CHAIN = 100
 
 
@@ -52,7 +50,9 @@ def mixing_problems(lines: np.ndarray, labels: Sequence[str]) -> list[str]:
             "The chains are too short, or never moved, so their convergence cannot be judged. "
             "Raise num_samples and num_warmup."
         ]
-    problems, by_chance = [], 1 + _R_HAT_BY_CHANCE / lines[0].size
+    # Even in chains that have converged, chance puts R-hat above 1 by a chi-square variable over
+    # the number of draws. The greatest of many such variables grows with the log of their count.
+    problems, by_chance = [], 1 + (20 + 4 * np.log(len(lines))) / lines[0].size
     highest = np.clip(by_chance, _HIGHEST_R_HAT, _HIGHEST_R_HAT_OF_SHORT_CHAINS)
     if (count := int(np.sum(r_hat > highest))) > 0:
         worst = int(np.nanargmax(r_hat))

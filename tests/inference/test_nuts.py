@@ -17,6 +17,7 @@ from numpyro.contrib.control_flow import scan
 from scipy import special, stats
 
 import numpyro_nac as nac
+from numpyro_nac.inference.diagnostics import diagnose, mixing_problems
 from numpyro_nac.inference.nuts import metric
 from numpyro_nac.inference.nuts.transition import Transition
 
@@ -313,6 +314,14 @@ def test_an_interrupt_stops_every_chain_and_progress_is_shown(monkeypatch, capsy
     assert len(calls) < 10**4
     shown = capsys.readouterr().err
     assert all(stage in shown for stage in ("Compiling", "Finding the mode", "Sampling"))
+
+
+def test_r_hat_allows_for_chance_but_not_for_a_chain_that_is_apart():
+    lines, labels = np.random.default_rng(0).normal(size=(50, 2, 200)), list(map(str, range(50)))
+    assert diagnose(lines, "r_hat").max() > 1.01
+    assert mixing_problems(lines, labels) == []
+    lines[7, 0] += 0.8
+    assert "for 7, and should be at most 1.05" in mixing_problems(lines, labels)[0]
 
 
 def test_the_metric_recovers_a_normal_covariance_from_few_draws():

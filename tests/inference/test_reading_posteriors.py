@@ -44,7 +44,8 @@ def fit():
 def test_arviz_gets_the_rows_with_data_in_float64(fit):
     data = nac.to_arviz(fit)
     expected = stats.expon.logpdf(TIME[:30], scale=1 / fit.draws["rate"][..., None, None]).sum(-1)
-    np.testing.assert_allclose(data.log_likelihood["time"], expected, rtol=1e-12)
+    # A row's terms can cancel to almost 0, which leaves only their absolute rounding error.
+    np.testing.assert_allclose(data.log_likelihood["time"], expected, rtol=1e-12, atol=1e-15)
     np.testing.assert_array_equal(data.observed_data["time"], TIME[:30])
     np.testing.assert_allclose(data.posterior["mean"], fit.draws["mean"], rtol=1e-14)
     np.testing.assert_array_equal(data.sample_stats["diverging"], fit.sample_stats["diverging"])
