@@ -21,6 +21,8 @@ from numpyro_nac.inference.nuts.transition import State, Transition
 # that started there might never leave.
 _NEGLIGIBLE = 25.0
 _TAILS = (0.08, 0.02, 0.25)  # the prior's probability beyond the starts of each pair of searches
+# On large data each step of those searches is dear, so they get fewer steps.
+_FEWEST_STEPS, _MOST_STEPS, _CELLS_A_SEARCH = 40, 200, 2e6
 _OVERDISPERSION = 1.5  # how many times wider than the normal approximation the starts are spread
 
 
@@ -43,14 +45,17 @@ def find_starts(fitting: Fitting, transition: Transition, num_chains: int) -> li
     if not is_usable(first, loss, density.prior_points, fitting.rng):
         return _starts_without_mode(fitting, transition, centre, num_chains)
     whiten = np.linalg.inv(first.factor)
+    max_steps = int(np.clip(_CELLS_A_SEARCH / density.cells, _FEWEST_STEPS, _MOST_STEPS))
 
     def is_at_first(point: np.ndarray, potential: float) -> bool:
         distance = np.sum((whiten @ (point - first.centre)) ** 2)
         return distance < 1 + len(point) / 2 and abs(potential - first.potential) < 1 + distance
 
     def search(task: tuple[State, np.random.Generator]) -> tuple[Laplace, bool]:
-        point, _ = descend(loss, task[0].point, first.factor.T, 200, 1e-2, is_at_first)
-        if is_at_first(point, loss(point)[0]):
+        point, _ = descend(loss, task[0].point, first.factor.T, max_steps, 1e-2, is_at_first)
+        potential = loss(point)[0]
+        # Measuring the curvature is costly, so it is skipped where the density is negligible.
+        if is_at_first(point, potential) or potential > first.potential + _NEGLIGIBLE + len(point):
             return first, True
         own = find_laplace(loss, point, np.diag(density.spread), workers)
         return own, is_usable(own, loss, density.prior_points, task[1])
