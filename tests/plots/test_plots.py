@@ -418,7 +418,7 @@ def test_one_of_several_sites_is_chosen_by_name():
 @pytest.mark.parametrize(
     ("plot", "fit", "options", "message"),
     [
-        (plots.tree, {"theta": THETA}, {}, "Pass an MCMC that has run"),
+        (plots.tree, {"theta": THETA}, {}, "pass an MCMC that has run"),
         (plots.tree, DRAWS, {"other": 1}, "cannot be called with these arguments"),
         (plots.tree, DRAWS, {"num_samples": 0}, "positive integer"),
         (plots.tree, (clayton_model, {}), {}, "no draws of it"),
