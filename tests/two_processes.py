@@ -52,7 +52,7 @@ def results(data):
         state, loss = step(state, **data)
     mcmc = MCMC(NUTS(model), num_warmup=3, num_samples=3, jit_model_args=True, progress_bar=False)
     mcmc.run(jax.random.key(1), **data)
-    fit = nac.fit_nuts(model, **data, num_samples=100, num_chains=2, progress_bar=False)
+    fit = nac.fit_nuts(model, **data, num_samples=250, num_chains=2, progress_bar=False)
     approximation = nac.fit_svi(model, **data, progress_bar=False)
     tables = {"nuts": fit.table().values[:, :2], "svi": approximation.table().values[:, :2]}
     found = tables | {"value": value, "gradient": gradient, "loss": loss, **mcmc.get_samples()}
