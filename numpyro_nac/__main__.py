@@ -52,7 +52,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     print("\nSVI on everyone, in minibatches of 500.", flush=True)
     everyone = nac.fit_svi(model, tree, data.time, data.event, batch_size=500)
-    print(f"Converged: {everyone.converged}")
+    if not everyone.converged:
+        print("Some diagnoses are rare, so SVI's normal guide is only approximate here.")
     _print_tree(tree, everyone)
 
     rows = np.random.default_rng(0).permutation(people)[: options.rows]

@@ -1,5 +1,6 @@
 """python -m numpyro_nac, cut short."""
 
+import os
 import re
 import subprocess
 import sys
@@ -16,7 +17,11 @@ KNOWN_TAUS = {"root": 0.533, "metabolic": 0.559, "cardiovascular": 0.735, "heart
 def output(tmp_path_factory):
     command = [sys.executable, "-m", "numpyro_nac", "--rows=60", "--draws=100"]
     folder = tmp_path_factory.mktemp("elsewhere")
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
+    # As a user runs it, with XLA's optimiser on. Without that, its many SVI steps take minutes.
+    environment = os.environ | {"XLA_FLAGS": ""}
+    return subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, check=True
+    ).stdout
 
 
 def read(pattern, output):
