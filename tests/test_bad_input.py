@@ -220,6 +220,7 @@ for generator in nac.Clayton([1.0, 2.0]), nac.Joe([1.5, 2.5]):
 """
 
 
+@pytest.mark.slow
 def test_importing_changes_no_setting_and_float32_works_with_one_warning():
     environment = {k: v for k, v in os.environ.items() if k != "JAX_ENABLE_X64"}
     command = [sys.executable, "-c", FRESH_PROCESS]

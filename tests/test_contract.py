@@ -175,6 +175,7 @@ def test_jit_takes_it_as_an_argument_without_retracing_for_a_new_mask(case):
     assert len(traces) == 1
 
 
+@pytest.mark.slow
 def test_a_new_mask_does_not_retrace_the_derivatives(case):
     before = case.derivatives(case.point, case.right)[0]
     after = case.derivatives(case.point, np.zeros_like(case.right))[0]

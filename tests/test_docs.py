@@ -73,6 +73,7 @@ def check(statement, quotation, output):
         assert quotes(quotation, output), context
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_the_code_prints_what_the_page_says(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -122,6 +123,7 @@ def test_every_figure_is_saved_by_the_page_that_shows_it():
     assert shown == {path.name for path in ROOT.glob("docs/figures/*")}
 
 
+@pytest.mark.slow
 def test_the_pages_that_messages_and_notebooks_name_exist():
     files = [*ROOT.glob("numpyro_nac/**/*.py"), *ROOT.glob("notebooks/*.ipynb")]
     text = "\n".join(file.read_text("utf-8") for file in files)

@@ -54,6 +54,7 @@ def check_diagnostics(output):
     assert read(r"^elpd_loo +(\S+)", output).item() == pytest.approx(-181, abs=5)
 
 
+@pytest.mark.slow
 def test_the_example_finds_the_known_fit_from_another_folder(output):
     for words in ("7,486 people", "95% of their times", "theta[heart]", "scale[mi]"):
         assert words in output

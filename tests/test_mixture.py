@@ -72,6 +72,7 @@ def expected_log_prob(weights=WEIGHTS, thetas=THETAS):
     return np.log((weights * rows).sum(-1) / (weights @ masses(ENTRY, "mmm", thetas=thetas)))
 
 
+@pytest.mark.slow
 def test_the_likelihood_and_its_gradient_with_entry_and_weights_by_row():
     def total(weights, thetas):
         rows = censored(weights, thetas).log_prob(VALUE)
@@ -101,6 +102,7 @@ def pair_mass(value, status, weights=(0.4, 0.6), thetas=(0.3, 6.0), survival=Tru
     return np.dot(weights, np.exp(logs))
 
 
+@pytest.mark.slow
 def test_residuals_curves_and_draws_follow_the_rows_own_weights():
     """Selection and an observed cell each move the weights far from their prior values."""
     entry, value, times = np.array([0.5, 0.6]), np.array([0.9, 0.7]), np.array([0.65, 0.8, 0.93])
@@ -202,6 +204,7 @@ def test_a_component_with_no_mass_has_no_share_and_no_slope():
     assert_array_equal([total, first, *np.ravel(slopes)], [-INF, np.nan, *[0] * 6])
 
 
+@pytest.mark.slow
 def test_discrete_outcomes_match_the_oracle_and_the_draws_and_state_their_error():
     margins, sides = [dist.Bernoulli(0.3), dist.Binomial(2, 0.5)], (False, (True, False))
     outcomes = np.array([[a, b] for a in (0, 1) for b in (0, 1, 2)])
@@ -308,6 +311,7 @@ def test_numpyros_same_family_takes_entry_and_masks_with_its_own_meaning():
     assert_allclose(found[1], expected * keep, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.quick
 def test_numpyros_general_mixture_takes_other_distributions_on_the_same_support():
     weights, value = dist.Categorical(np.array([0.4, 0.6])), np.array([0.3, 1.2])

@@ -75,6 +75,7 @@ def objects():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", RELEASES, ids=lambda path: path.stem)
 def test_a_release_s_pickle_gives_the_numbers_that_it_gave_then(path):
     stored, expected = pickle.loads(path.read_bytes())
@@ -84,6 +85,7 @@ def test_a_release_s_pickle_gives_the_numbers_that_it_gave_then(path):
         assert_allclose(found[name], expected[name], rtol=1e-9, err_msg=name)
 
 
+@pytest.mark.slow
 def test_old_pickles_open_in_a_process_that_has_not_imported_the_package():
     assert len(RELEASES) == 2
     code = "import pickle, sys; print(*(len(pickle.load(open(p, 'rb'))) for p in sys.argv[1:]))"

@@ -232,6 +232,7 @@ def kernels(tmp_path):
     jax.config.update("jax_dump_ir_to", previous)
 
 
+@pytest.mark.slow
 def test_fit_mle_compiles_the_likelihood_once(data, kernels):
     nac.fit_mle(_model, *data)
     assert kernels() == 1

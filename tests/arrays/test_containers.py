@@ -65,6 +65,7 @@ def test_masked_cells_in_a_model_and_in_the_other_methods(expected):
     assert np.all(draws > 0)
 
 
+@pytest.mark.slow
 def test_a_masked_cell_is_bounded_by_its_entry():
     def rows(scale, value, **masks):
         options = {"survival": False, "right_censored": None, "entry": [0, 0.5]}

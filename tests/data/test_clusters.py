@@ -68,6 +68,7 @@ def test_a_blank_member_keeps_its_place_and_an_empty_line_has_none(library):
     assert_array_equal(data.covariates["age"], [[NAN, 50, 50], [60, 70, 80]])
 
 
+@pytest.mark.slow
 def test_padding_adds_nothing_under_any_censoring():
     frame = pl.DataFrame(
         TABLE | {"time": [4.0, 0.0, 2.0, 3.0, 6.0, 1.0], "to": [4.0, 1.5, None, 3.5, 6.0, 2.0]}
@@ -166,6 +167,7 @@ def weibull(log_ratio):
     return dist.Weibull(scale * jnp.exp(-log_ratio / shape), shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "log_likelihood"), [(nac.Independence, -336.5542), (nac.Clayton, -335.6353)]
 )
@@ -179,6 +181,7 @@ def test_kidney_under_weibull_margins(kidney, family, log_likelihood):
         assert_allclose(table.loc["tau[root]"], theta / (theta + 2), rtol=0.02)
 
 
+@pytest.mark.slow
 def test_kidney_under_piecewise_margins_agrees_with_statsmodels(kidney):
     """The figures are from statsmodels 0.15.0, by the equivalent Poisson regression.
 

@@ -434,6 +434,7 @@ def test_suspicious_blanks_warn(library, change, arguments, message):
     assert not (data.masks["missing"] & data.masks["right_censored"]).any()
 
 
+@pytest.mark.slow
 def test_pyarrow_is_not_needed():
     script = """
 import sys

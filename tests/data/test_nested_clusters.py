@@ -96,6 +96,7 @@ def test_the_padding_is_the_least_possible(shapes, columns):
     assert read(shapes)[1].tree.dim == columns
 
 
+@pytest.mark.slow
 def test_the_likelihood_is_that_of_each_cluster_on_its_own_tree():
     ids, data = read([[[2, 1], [1]], [[1], [3]], [[1]]])
     rows = data.table_rows

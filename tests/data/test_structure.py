@@ -26,6 +26,7 @@ def two_groups(**options):
     return grouped([0, 0, 0, 1, 1, 1], **options)
 
 
+@pytest.mark.slow
 def test_three_levels_are_recovered_under_censoring():
     generator = nac.Clayton.from_tau(np.array([0.2, 0.4, 0.6, 0.35, 0.55, 0.45]))
     copula = nac.NestedArchimedean(THREE_LEVELS, generator, survival=True)

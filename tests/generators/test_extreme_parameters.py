@@ -64,6 +64,7 @@ def test_a_huge_theta_beside_an_interval():
     assert np.nanmax(errors) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.quick
 def test_frank_is_smooth_through_independence():
     # The density is 1 + theta a b / 2 + theta^2 (3 a^2 - 1) (3 b^2 - 1) / 48, with a = 1 - 2 u.
@@ -103,6 +104,7 @@ def test_a_theta_of_zero_in_a_larger_tree(name, spec):
     )
 
 
+@pytest.mark.slow
 def test_draws_from_frank_at_zero():
     def draw(theta):
         return nac.NestedArchimedean(TREE, nac.Frank(theta)).sample(jax.random.key(0), (4000,))

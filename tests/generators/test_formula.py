@@ -64,6 +64,7 @@ def expected(spec, family, theta, u, left, function=oracle.log_prob, *direction)
     return function(spec, [(family, a) for a in theta], *direction, u, status)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "name", "spec"),
     [
@@ -97,6 +98,7 @@ def test_value_and_gradient_and_far_tails(family, name, spec):
     assert np.isfinite(slopes[is_kept]).all()
 
 
+@pytest.mark.slow
 def test_an_inverse_that_loses_its_digits_is_only_a_start():
     def psi_inverse(self, u):
         return -jnp.log(1 - (1 - u) ** self.theta)
@@ -107,6 +109,7 @@ def test_an_inverse_that_loses_its_digits_is_only_a_start():
     assert_allclose(copula.log_prob(u), truth, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_a_wrong_inverse_never_gives_a_number():
     family = define(
         "Wrong", lambda t, a: (1 + t) ** (-1 / a), psi_inverse=lambda self, u: 1 / u - 1
@@ -125,6 +128,7 @@ def test_the_solved_inverse():
     assert np.isnan(MyClayton(2.0).psi_inverse(np.array([1e-200, -1, 2, np.nan, 1e-300]))).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "built_in", "thetas"),
     [(MyAMH, nac.AMH, [0.05, 0.5, 0.95]), (MyJoe, nac.Joe, [1.05, 2.0, 4.0])],
@@ -138,6 +142,7 @@ def test_53_columns(family, built_in, thetas):
     assert_allclose(found, truth, rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_equal_parameters_with_a_group_of_14():
     u, left = rows(60, 16)
     left[:20] = False
@@ -147,6 +152,7 @@ def test_equal_parameters_with_a_group_of_14():
     assert_allclose(found, truth, rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_hessian():
     u, theta = np.array([0.3, 0.8]), np.array([1.2, 2.5])
     found = jax.jit(jax.hessian(lambda x: log_prob(PAIR, lambda x: MyBB1(*x), x, u, None)))(theta)
@@ -175,6 +181,7 @@ def test_tau_and_tail_dependence(family, built_in, theta):
     assert_allclose(found.tail_dependence(), truth.tail_dependence(), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_from_tau():
     assert_allclose(Inverted.from_tau([0.05, 0.5, 0.8]).theta, [9.5, 0.5, 0.125], rtol=1e-6)
     with pytest.raises(ValueError, match=r"No Inverted copula has tau = -0\.2"):
@@ -294,6 +301,7 @@ def test_what_has_no_order_has_no_prior():
         nac.NestingTransform(TREE, nac.Nelsen9)
 
 
+@pytest.mark.slow
 def test_acnet_is_the_mixture_that_its_weights_lay_out():
     first, second = np.array([0.2, 1.0, 3.0]), np.array([0.1, 0.7])
     inner, outer = np.array([[0.5, 0.3, 0.2], [0.1, 0.1, 0.8]]), np.array([0.4, 0.6])
@@ -310,6 +318,7 @@ def test_acnet_is_the_mixture_that_its_weights_lay_out():
     assert_allclose(found, truth, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_acnet_has_finite_gradients_for_random_weights():
     u, left = rows(100, 2)
     u[:10], u[10:20] = u[:10] ** 10, 1 - 1e-6 * u[10:20]
@@ -329,6 +338,7 @@ def test_acnet_refuses_bad_input():
         nac.NestedArchimedean(TREE, nac.ACNet(np.zeros(2), (1,)))
 
 
+@pytest.mark.slow
 def test_a_lost_row_is_nan_under_grad_so_that_a_sampler_can_try_another_start():
     class Plain(nac.Generator):
         arg_constraints = {"theta": constraints.positive}
@@ -354,12 +364,14 @@ class Odds(nac.Generator):
         return 1 / (1 + t)
 
 
+@pytest.mark.slow
 def test_a_formula_needs_no_parameters():
     tree, u = nac.Tree([0, [1, 2]]), np.array([0.2, 0.5, 0.7])
     found, expected = (nac.NestedArchimedean(tree, g).log_prob(u) for g in (Odds(), nac.Clayton(1)))
     assert_allclose(found, expected, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_two_sided_cell_past_the_formulas_digits_is_refused():
     @partial(jax.jit, static_argnums=0)
     def log_prob(generator, time):
@@ -379,6 +391,7 @@ def test_a_two_sided_cell_past_the_formulas_digits_is_refused():
     assert_allclose(found[is_kept], truth[is_kept], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_formula_that_is_no_generator_is_not_drawn_from_when_traced():
     family = define("Stretched", lambda t, a: jnp.exp(-(t**a)))
 

@@ -30,6 +30,7 @@ def test_a_formula_matches_its_built_in_family_on_a_random_tree(name, largest):
     assert_right_or_refused(*large_groups.compare_formula(rng, name, largest, 48))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pair", "size", "as_formula"),
     [(("Frank", "Gumbel"), 50, (False, False)), (("AMH", "Frank"), 40, (True, False))],
@@ -70,6 +71,7 @@ def test_the_hessian_across_a_small_gap():
     assert_allclose(bend(Clayton), bend(nac.Clayton), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_formula_whose_digits_cannot_be_kept_is_refused():
     class Lossy(nac.Generator):
         """Frank's, with the 1 against which e^-t is lost hidden in a vector."""

@@ -60,6 +60,7 @@ def test_known_valid_pairs(parent, child):
     assert_allclose(log_prob(generators), truth([parent, child]), rtol=1e-10, atol=1e-11)
 
 
+@pytest.mark.slow
 def test_independence_over_every_family_that_nests():
     children = [
         *[("Clayton", 2.0), ("Gumbel", 1.7), ("Frank", 4.0), ("Joe", 2.2), ("AMH", 0.7)],
@@ -111,6 +112,7 @@ def test_a_pair_that_is_never_valid_is_refused_even_when_traced(child):
     assert words in group.reason
 
 
+@pytest.mark.slow
 def test_an_unknown_valid_pair_has_the_right_value_and_gradient():
     pair = [("Gumbel", 1.5), ("Nelsen12", 2.0)]
     report = nac.check_nesting(TREE, build(*pair))
@@ -126,6 +128,7 @@ def test_an_unknown_valid_pair_has_the_right_value_and_gradient():
     assert_allclose(slopes, expected, rtol=1e-8, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_an_unknown_invalid_pair_is_found_and_all_its_rows_are_impossible():
     parent, child = ("Frank", 8.0), ("Clayton", 0.3)
     report = nac.check_nesting(TREE, build(parent, child))
@@ -159,6 +162,7 @@ def test_check_nesting_needs_values():
         jax.jit(lambda theta: nac.check_nesting(TREE, nac.Clayton(theta)))(np.ones(2))
 
 
+@pytest.mark.slow
 def test_an_invalid_pair_that_was_not_validated_has_no_conditional_draw():
     tree, value = nac.Tree([0, [1, 2], 3]), np.array([0.05, 0.6, 0.7, np.nan])
     joint = nac.NestedArchimedean(

@@ -122,6 +122,7 @@ def test_rows_that_share_their_weights_get_what_each_would_get_alone(size, reach
         assert_allclose(shared[0][~is_other], alone[0][~is_other], rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_second_derivatives_in_the_weights_match_differences():
     rng = np.random.default_rng(10)
     tree = nac.Tree([[0, 1, 2], 3])
@@ -166,6 +167,7 @@ def documented_networks(weights):
     return map(network, range(3))
 
 
+@pytest.mark.slow
 def test_the_weights_mean_what_the_docs_say():
     weights = np.random.default_rng(5).normal(0, 1.5, (4, FAMILY.num_weights))
     t, u, expected = [0.3, 0.9, 0.2, 1.7], [], []
@@ -182,6 +184,7 @@ def test_the_weights_mean_what_the_docs_say():
     assert_allclose(evaluate(weights, np.array(u), "oooo")[0], expected, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_the_cohort_tree_is_finite_for_every_prior_draw():
     groups = np.split(np.arange(53), np.cumsum([14, 10, 8, 6, 5, 4, 3]))
     family = nac.NeuralFamily(nac.Tree([group.tolist() for group in groups]))

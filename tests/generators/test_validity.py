@@ -47,6 +47,7 @@ def test_concrete_parameters_are_refused_with_both_generators_and_the_row():
         nac.NestedArchimedean(TREE, frank_over_gumbel(np.array([0.5, 8.0])))
 
 
+@pytest.mark.slow
 def test_traced_parameters_spoil_only_their_own_row_in_every_method():
     left = np.array([True, False, False])
 
@@ -135,6 +136,7 @@ def test_a_root_is_valid_just_in_its_range(psi, dim, valid, invalid):
     assert_array_equal(found, [True] * len(valid) + [False] * len(invalid))
 
 
+@pytest.mark.slow
 def test_a_formula_that_is_no_generator_has_no_measures():
     generator = Gumbel(0.8)
     for call in (generator.kendall_tau, generator.tail_dependence, lambda: Gumbel.from_tau(-0.25)):
@@ -167,6 +169,7 @@ def test_what_is_known_to_be_valid_is_not_tested():
         assert not signs.tested_nodes(tree, NodeGenerators.from_argument(generator, tree))
 
 
+@pytest.mark.slow
 def test_maximum_likelihood_stays_among_the_copulas():
     """The simulated rows would have the root stronger than any that nests."""
     u = np.random.default_rng(0).beta(8, 8, (60, 3)) / 2 + np.linspace(0, 0.5, 60)[:, None]
@@ -197,6 +200,7 @@ def test_unlike_families_are_accepted_where_their_edge_is_linear(parent, child, 
     assert np.all(is_valid(nac.Tree([0, list(range(1, size + 1))]), [parent, child]))
 
 
+@pytest.mark.slow
 def test_a_fault_that_only_a_large_group_reaches():
     """h = (1 + log(1 + t) / 4)^2 - 1 fails once 1 + 1/2 + ... + 1/(order - 1) passes 4."""
     generators = [nac.Nelsen13(2.0), nac.Clayton(4.0)]

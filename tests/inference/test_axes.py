@@ -109,6 +109,7 @@ def test_a_site_without_a_forward_derivative_is_left_unlabelled():
     assert labels(data, "rate") + labels(data, "twice") == [COLUMNS, [0, 1, 2]]
 
 
+@pytest.mark.slow
 def test_fit_mle_labels_by_the_same_rules():
     def model():
         beta, rate = vector("beta", 3) - 0.5, 2 * vector("rate", 3, "outcome")

@@ -47,6 +47,7 @@ def fit():
     return fit
 
 
+@pytest.mark.slow
 @pytest.mark.quick
 def test_a_maximum_needs_no_arguments(fit):
     found = nac.posterior_joint(copy.deepcopy(fit)).log_prob(TIME).sum()
@@ -115,6 +116,7 @@ def start_svi(model, *args, **kwargs):
     return svi, SVIRunResult(svi.get_params(state), state, np.zeros(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("run", "batch"), [(run_sampler, None), (start_svi, 6)])
 def test_numpyros_fits_use_a_default_only_if_it_reproduces_their_density(run, batch):
     fit = run(model, TIME, dist.HalfNormal, batch=batch)
@@ -130,6 +132,7 @@ def test_numpyros_fits_use_a_default_only_if_it_reproduces_their_density(run, ba
     np.testing.assert_allclose(score(fit, margin=dist.HalfNormal, power=1.0), expected)
 
 
+@pytest.mark.slow
 def test_a_bound_setting_is_not_forgotten_but_a_lost_site_is():
     def regression(time, age=None, margin=dist.Exponential):
         power = 1.0 if age is None else numpyro.sample("beta", dist.LogNormal()) * age

@@ -40,6 +40,7 @@ def exact_joint(fit):
     return nac.NestedArchimedean(TREE, nac.Clayton(fit.params["theta"]), margins)
 
 
+@pytest.mark.slow
 def test_the_maximum_has_all_its_digits(fit):
     assert fit.converged
     assert all(type(x) is np.ndarray and x.dtype == np.float64 for x in fit.params.values())

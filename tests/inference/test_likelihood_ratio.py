@@ -113,6 +113,7 @@ def test_saved_fits_give_the_same_result(tmp_path):
     assert compare(nac.load(tmp_path / "0.nc"), nac.load(tmp_path / "1.nc")) == compare(*fits)
 
 
+@pytest.mark.slow
 def test_estimates_on_the_boundary():
     def at(dependence, means):
         return fit(dependence, means=means)

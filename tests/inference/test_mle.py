@@ -147,6 +147,7 @@ def test_a_param_inside_scan_is_refused():
         nac.fit_mle(lambda: scan(step, None, Y))
 
 
+@pytest.mark.slow
 def test_a_transformed_prior_gives_the_image_of_its_base():
     affine, half = transforms.AffineTransform, dist.HalfNormal()
     priors = {

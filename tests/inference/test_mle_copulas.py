@@ -42,6 +42,7 @@ def assert_matches(fit, rows, log_likelihood, estimates, error):
     assert fit.bic == pytest.approx(len(estimates) * np.log(rows) - 2 * log_likelihood, abs=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "log_likelihood", "estimates", "error"),
     [
@@ -89,6 +90,7 @@ def nested(tree, u, visit=lambda theta: None):
     numpyro.sample("u", nac.NestedArchimedean(tree, nac.Clayton(theta)), obs=u)
 
 
+@pytest.mark.slow
 def test_every_iterate_nests(simulated):
     visited = []
     fit = nac.fit_mle(nested, TREE, simulated, visited.append, init_values={"theta": [8, 8.1, 30]})
@@ -101,6 +103,7 @@ def test_every_iterate_nests(simulated):
     assert (np.abs(fit.params["theta"] - [1, 2, 3]) < 3 * fit.std_errors["theta"]).all()
 
 
+@pytest.mark.slow
 def test_a_group_weaker_than_its_parent_is_on_the_boundary_and_can_start_nuts(simulated):
     wrong, u = nac.Tree([0, {"apart": [1, 2]}]), simulated[:, [2, 3, 0]]
     with pytest.warns(UserWarning, match=r"boundary of the support for theta\[apart\], where"):

@@ -68,6 +68,7 @@ def simulated_rows(kind):
     return rng.uniform(size=(80, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["weak root", "child near parent", "independent"])
 def test_a_tree_near_a_boundary_gets_the_profile_likelihoods_limits(kind):
     def model(u):
@@ -170,6 +171,7 @@ def test_a_ridge_that_bends_sharply_gets_no_draws():
         normal_draws(fit, (50,), {}, 10, KEY)
 
 
+@pytest.mark.slow
 def test_a_weibull_prediction_has_the_same_band_wherever_the_covariate_is_centred():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(60, 1))
@@ -191,6 +193,7 @@ def test_a_weibull_prediction_has_the_same_band_wherever_the_covariate_is_centre
     assert_allclose(band(15), band(0), atol=0.01)
 
 
+@pytest.mark.slow
 def test_priors_that_do_not_enforce_nesting_give_errors_and_no_wrong_draws():
     def model(u):
         theta = numpyro.sample("theta", dist.LogNormal(np.array([0.0, 1.0]), 0.1))

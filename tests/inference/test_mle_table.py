@@ -141,6 +141,7 @@ def test_bad_arguments(fit):
         assert fit.table(1 - 1e-9)["upper"].notna().tolist() == [True] * 3 + [False] * 2
 
 
+@pytest.mark.slow
 def test_each_interval_is_on_the_scale_of_its_bounds():
     tree, shares = nac.Tree([0, [1, 2, 3]]), np.array([0.1, 0.3, 0.6])
     below = dist.TransformedDistribution(dist.HalfNormal(), transforms.AffineTransform(3.0, -2.0))

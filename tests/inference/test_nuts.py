@@ -57,6 +57,7 @@ def regression_fit():
     return fit(regression, DESIGN, RESPONSE)
 
 
+@pytest.mark.slow
 @pytest.mark.quick
 def test_a_regression_in_awkward_units_is_exact_and_takes_few_gradients(regression_fit):
     covariance = np.linalg.inv(DESIGN.T @ DESIGN + np.eye(3) / 100**2)
@@ -85,6 +86,7 @@ def test_the_result_has_its_documented_form(regression_fit):
     assert_array_equal(data.sample_stats["energy"], regression_fit.sample_stats["energy"])
 
 
+@pytest.mark.slow
 def test_a_key_decides_the_draws_in_a_float32_program_too(regression_fit):
     with jax.enable_x64(False):
         again = fit(regression, DESIGN, RESPONSE)
@@ -94,6 +96,7 @@ def test_a_key_decides_the_draws_in_a_float32_program_too(regression_fit):
     assert not np.any(other.draws["beta"] == regression_fit.draws["beta"])
 
 
+@pytest.mark.slow
 def test_skewed_and_bounded_posteriors():
     shapes = np.array([0.7, 1.0, 3.0])
 
@@ -109,6 +112,7 @@ def test_skewed_and_bounded_posteriors():
     assert_matches(fit(model, num_samples=1000), means, sds)
 
 
+@pytest.mark.slow
 def test_a_funnel_whose_mode_is_far_down_its_neck():
     def model():
         log_variance = numpyro.sample("log_variance", dist.Normal())
@@ -117,6 +121,7 @@ def test_a_funnel_whose_mode_is_far_down_its_neck():
     assert_matches(fit(model, num_samples=1500), [0.0], [1.0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [20, 600])  # with a dense metric, and with a diagonal one
 def test_centred_effects_whose_density_has_no_maximum(size):
     observed = np.random.default_rng(1).normal(0, 3, size)
@@ -133,6 +138,7 @@ def test_centred_effects_whose_density_has_no_maximum(size):
     assert_matches(fit(model), [mean], [(weights @ (grid - mean) ** 2) ** 0.5])
 
 
+@pytest.mark.slow
 def test_a_second_mode_is_revealed_and_a_negligible_one_is_not_kept():
     def model(prior_mean):
         root = numpyro.sample("root", dist.Normal(0, 10))
@@ -215,6 +221,7 @@ def test_a_posterior_that_runs_into_rows_that_cannot_be_computed():
     assert any("cannot be computed" in text and "'rows'" in text for text in found.problems)
 
 
+@pytest.mark.slow
 def test_scan_masks_weights_minibatches_and_params():
     observed = np.array([1.0, 0.0, 3.0, 2.0])
     is_seen = np.array([True, False, True, True])
@@ -237,6 +244,7 @@ def test_scan_masks_weights_minibatches_and_params():
     assert found.params == {"centre": 4.0}
 
 
+@pytest.mark.slow
 @pytest.mark.quick
 def test_a_node_on_its_boundary_matches_quadrature():
     tree = nac.Tree([0, [1, 2]])

@@ -91,6 +91,7 @@ def theta_of(joint):
     return 2 * tau / (1 - tau)
 
 
+@pytest.mark.slow
 @pytest.mark.quick
 def test_the_rows_have_their_axis_though_nothing_varies_by_row(tmp_path):
     joint = nac.posterior_joint((unvarying, DRAWS), rows=12, num_samples=2)
@@ -117,6 +118,7 @@ def test_the_rows_have_their_axis_though_nothing_varies_by_row(tmp_path):
         nac.posterior_joint((unvarying, data.posterior))
 
 
+@pytest.mark.slow
 def test_a_maximum_is_one_draw_and_its_curve_has_a_band():
     def rate_model(time, missing=None):
         margins = dist.Exponential(numpyro.sample("rate", dist.LogNormal()))

@@ -41,6 +41,7 @@ def fit():
         return nac.fit_nuts(model, TIME, MISSING, unit=12.0, num_chains=2, progress_bar=False)
 
 
+@pytest.mark.slow
 def test_arviz_gets_the_rows_with_data_in_float64(fit):
     data = nac.to_arviz(fit)
     expected = stats.expon.logpdf(TIME[:30], scale=1 / fit.draws["rate"][..., None, None]).sum(-1)

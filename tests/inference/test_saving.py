@@ -97,6 +97,7 @@ def has_rows(content):
     return any(x.tobytes() in content or repr(float(x)).encode() in content for x in ROWS)
 
 
+@pytest.mark.slow
 @pytest.mark.quick
 def test_a_maximum_gives_the_same_tables_without_its_model(maximum, path):
     loaded = saved(maximum, path)
@@ -257,6 +258,7 @@ def test_any_site_name_and_shape(posterior, path):
     assert len(az.from_netcdf(str(path))["posterior"].data_vars) == len(draws)
 
 
+@pytest.mark.slow
 def test_a_fit_from_a_script_opens_in_a_new_process(maximum, path):
     dataclasses.replace(maximum, model=lambda: None).save(path)
     code = "import sys, numpyro_nac as nac; print(nac.load(sys.argv[1]).table().upper['ratio'])"

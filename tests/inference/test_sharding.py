@@ -59,6 +59,7 @@ def test_two_processes_match_one():
     assert reports[0]["nuts"] == reports[1]["nuts"]
 
 
+@pytest.mark.slow
 def test_processes_with_random_hashes_are_warned():
     with two_workers("shard", hash_seed="random") as wait:
         for report in wait():

@@ -43,6 +43,7 @@ def assert_close(found, means, sds):
     assert_allclose(table["std_error"], sds, rtol=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.quick
 @pytest.mark.parametrize("batch", [None, 100])
 def test_a_normal_posterior_is_found(batch):
@@ -66,6 +67,7 @@ def test_the_batches_add_up_to_the_full_potential_and_its_gradient():
     assert_allclose(gradient, np.linalg.solve(COVARIANCE, point - MEANS), rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_the_guide_moves_from_the_mode_to_the_best_normal():
     # For the log of a Gamma(a), the mode is log a, but the best normal has the mean log a - 1 / 2a.
     def model():
@@ -79,6 +81,7 @@ def test_the_guide_moves_from_the_mode_to_the_best_normal():
     assert_array_equal(fit(model, num_samples=4000).draws["x"], found.draws["x"])
 
 
+@pytest.mark.slow
 def test_a_funnel_and_too_few_steps_are_problems():
     def funnel():
         log_variance = numpyro.sample("log_variance", dist.Normal(0, 3))
@@ -91,6 +94,7 @@ def test_a_funnel_and_too_few_steps_are_problems():
     assert "max_steps" in fit(regression, max_steps=5).problems[0]
 
 
+@pytest.mark.slow
 def test_a_given_guide_is_fitted_and_checked():
     full = fit(regression, guide=autoguide.AutoMultivariateNormal)
     assert_close(full, MEANS, SDS)
@@ -102,6 +106,7 @@ def test_a_given_guide_is_fitted_and_checked():
     assert "poor match" in diagonal.problems[-1]
 
 
+@pytest.mark.slow
 def test_params_are_fitted_and_latent_sites_may_lie_in_the_minibatch_plate():
     observed = np.linspace(0, 4, 12)
 
@@ -116,6 +121,7 @@ def test_params_are_fitted_and_latent_sites_may_lie_in_the_minibatch_plate():
     assert_close(found, (observed + 2) / 2, np.full(12, 0.5**0.5))
 
 
+@pytest.mark.slow
 def test_a_param_that_is_still_on_its_way_is_a_problem():
     def model():
         scale = numpyro.sample("scale", dist.LogNormal(0, 3))

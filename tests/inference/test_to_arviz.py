@@ -236,6 +236,7 @@ def noisy_model(y, share=0.0):
     numpyro.sample("y", dist.Normal(mu + jitter), obs=y)
 
 
+@pytest.mark.slow
 def test_each_draw_has_random_numbers_of_its_own():
     svi, mcmc = run_svi(noisy_model, Y), run_mcmc(noisy_model, Y)
     for data in (
@@ -310,6 +311,7 @@ def test_latent_values_are_neither_data_nor_scored():
         np.testing.assert_array_equal(data.observed_data["x"], [np.nan, *Y[1:]])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:subsample_size")
 def test_minibatches_with_local_latents_and_numpy_data():
     def model(y):
@@ -517,6 +519,7 @@ def test_a_keyword_that_both_take_is_refused():
         to_arviz(run_svi(model, Y), Y, coords=1.0)
 
 
+@pytest.mark.slow
 def test_importing_leaves_arviz_alone():
     code = "import sys, numpyro_nac; sys.exit('arviz' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

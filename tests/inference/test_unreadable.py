@@ -21,6 +21,7 @@ def run(kernel, *args, **options):
     return mcmc
 
 
+@pytest.mark.slow
 def test_a_latent_site_in_a_reversed_scan_is_refused():
     def step(_, y):
         numpyro.sample("y", dist.Normal(numpyro.sample("z", dist.Uniform(jnp.zeros(()), 2))), obs=y)
@@ -32,6 +33,7 @@ def test_a_latent_site_in_a_reversed_scan_is_refused():
             nac.to_arviz(fit)
 
 
+@pytest.mark.slow
 def test_a_param_with_a_random_start_is_refused_if_the_model_uses_it():
     def model(start, share):
         shift = share * numpyro.param("shift", start())
@@ -52,6 +54,7 @@ def test_a_param_with_a_random_start_is_refused_if_the_model_uses_it():
         np.testing.assert_allclose(found[0, 0], norm.logpdf(Y, 1.0))
 
 
+@pytest.mark.slow
 def test_draws_that_were_stored_with_their_first_bounds_are_refused():
     def model(has_deterministic):
         top = numpyro.sample("top", dist.LogNormal())
@@ -93,6 +96,7 @@ def test_censoring_inside_numpyros_own_distributions_is_not_lost(kind):
         nac.to_arviz(fit, missing=time > 1)
 
 
+@pytest.mark.slow
 def test_divergences_under_gibbs_have_arvizs_name():
     def model(spread=1.0):
         total = numpyro.sample("a", dist.Normal()) + numpyro.sample("b", dist.Normal(0, 1e-3))

@@ -23,6 +23,7 @@ def compare_layouts(model, rtol):
     return report
 
 
+@pytest.mark.slow
 @pytest.mark.quick
 def test_rows_and_gradients_are_those_of_one_device():
     report = compare_layouts("right", rtol=1e-11)

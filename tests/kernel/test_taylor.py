@@ -201,6 +201,7 @@ def test_low_orders(order):
     assert_allclose(found[:, 0], expected[: order + 1], rtol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.quick
 def test_the_program_does_not_grow_with_the_order():
     def everything(t, p):

@@ -127,6 +127,7 @@ def test_concrete_masks_give_each_row_its_own_corners():
     assert_allclose(found, expected, rtol=0, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_twelve_intervals_in_a_row():
     spec, rng = [[0, 1, 2, 3, 4], [5, 6, 7, 8], 9, 10, 11], np.random.default_rng(1)
     generators, weibull = [("Clayton", p) for p in (0.8, 1.5, 2.5)], np.ones((2, 12))
@@ -151,6 +152,7 @@ def log_prob(joint, value):
     return joint.log_prob(value)
 
 
+@pytest.mark.slow
 def test_a_row_that_is_nan_if_traced_raises_if_concrete():
     # The sixteen corners are within 1e-11 of 1, and their sum is 1e-28.
     value = np.array([7e-15, 5e-15, 3e-15, 9e-15])
@@ -164,6 +166,7 @@ def test_a_row_that_is_nan_if_traced_raises_if_concrete():
         assert found == pytest.approx(expected[0], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "survival"), [("Clayton", True), ("Gumbel", False)])
 def test_bounds_of_0_and_inf_are_one_sided_cells_with_finite_gradients(family, survival):
     @jax.jit
@@ -322,6 +325,7 @@ def test_masking_a_row_does_not_make_its_bounds_faulty():
     assert_allclose(joint.mask(keep).log_prob(value), joint.log_prob(value) * keep)
 
 
+@pytest.mark.slow
 def test_max_two_sided_bounds_a_traced_entry():
     tree, entry = nac.Tree(range(16)), np.append([0.3, 0.2], np.zeros(14))
     time = np.linspace(0.5, 2, 16)

@@ -58,6 +58,7 @@ def rows(tree):
     return theta, np.log(u / (1 - u)), (status > 0.6) & (status < 0.85), status >= 0.85
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_gradients_agree(name, under_both):
     tree, family = CASES[name]
@@ -88,6 +89,7 @@ def test_hessians_agree(family, under_both):
     assert_allclose(wired, stacked, rtol=1e-8, equal_nan=False)
 
 
+@pytest.mark.slow
 def test_the_program_does_not_grow_with_the_depth():
     def length(depth):
         spec = [0, 1]
@@ -100,6 +102,7 @@ def test_the_program_does_not_grow_with_the_depth():
     assert length(50) < 1.1 * length(8)
 
 
+@pytest.mark.slow
 def test_an_overflow_does_not_pass_for_a_row_with_nothing_observed(under_both, monkeypatch):
     # Frank's series can overflow past theta = 1e19, but only as rounding falls, so it is forced.
     expand_edge = nac.Frank.expand_edge

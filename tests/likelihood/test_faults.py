@@ -84,6 +84,7 @@ def draw_by_frailties(rng, rows):
     return (1 + rng.exponential(size=(rows, 5)) / frailty) ** (-1 / np.repeat([2, 3], [2, 3]))
 
 
+@pytest.mark.slow
 def test_every_iterate_of_a_fit_nests():
     data = draw_by_frailties(np.random.default_rng(0), 200)
 

@@ -32,6 +32,7 @@ def intervals(tree, theta, lower, upper):
     )
 
 
+@pytest.mark.slow
 def test_the_latent_times_integrate_to_the_corner_sum(latent_model):
     tree, theta = nac.Tree([[0, 1], 2, 3]), np.array([0.5, 2.0])
     lower, upper = np.array([[0.0, 2.0, 4.0, 5.0]]), np.array([[3.0, 6.0, 4.0, np.inf]])

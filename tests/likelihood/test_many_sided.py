@@ -47,6 +47,7 @@ def certified(name, **options):
     return case, joint, value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Gumbel three levels", "Frank two groups", "Joe flat 60"])
 def test_certified_values_with_no_keyword(name):
     case, joint, value = certified(name)
@@ -62,6 +63,7 @@ def test_num_points_is_accepted_and_changes_nothing():
     assert program(num_points=256) == program()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "tree"),
     [
@@ -83,6 +85,7 @@ def test_simulated_rows_to_the_second_derivative(family, tree):
     assert_array_less(misses.max(axis=0), [1e-6, 1e-4, 1e-2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["Gumbel tied at independence", "Gumbel tied with the parent", "Clayton uneven"],
@@ -106,6 +109,7 @@ def _wide_gradients(family, tree, thetas, value, upper):
     return jax.grad(total, has_aux=True)(thetas)
 
 
+@pytest.mark.slow
 @pytest.mark.quick
 def test_independent_cells_multiply_at_any_count():
     value, rng = np.linspace(0.0, 30.0, 300), np.random.default_rng(0)
@@ -127,6 +131,7 @@ def test_independent_cells_multiply_at_any_count():
         assert_allclose(jax.jit(derive(found))(0.7), derive(expected)(0.7), rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_traced_masks_with_every_kind_of_row():
     """One program serves them all, with no bound on their two-sided cells."""
     rows = [  # a status, then each node's lower and upper bounds
@@ -168,6 +173,7 @@ def test_traced_masks_with_every_kind_of_row():
         assert_allclose(slopes[:5], expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_rows_far_from_the_model_are_right_or_refused():
     """Widths beyond the floats and tiny masses are right. A mass that cancels is refused."""
     spec = [0, [1, 2, 3], [4, [5, 6, 7, 8]]]
@@ -228,6 +234,7 @@ def test_the_largest_tree():
     assert_allclose(jax.jit(joint.log_prob)(value), expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_cdf_and_entry_on_the_costly_side():
     spec, generators = [0, list(range(1, 16))], [("Clayton", 1.0), ("Clayton", 2.0)]
     value, weibull = np.repeat([0.7, 1.2], [1, 15]), np.ones((2, 16))
@@ -242,6 +249,7 @@ def test_cdf_and_entry_on_the_costly_side():
     assert_allclose(jax.jit(late.log_prob)(value), expected, rtol=0, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_conditional_draws_follow_the_box():
     spec, theta, count = [0, list(range(1, 10))], [1.0, 3.0], 64
     value, upper = np.repeat([0.0, 1.5], [1, 9]), np.repeat([4.0, 2.5], [1, 9])
@@ -262,6 +270,7 @@ def test_conditional_draws_follow_the_box():
         assert stats.kstest(shares, "uniform").pvalue > 0.01
 
 
+@pytest.mark.slow
 def test_the_hessian_is_the_slope_of_the_gradient():
     value = np.linspace(0.2, 1.0, 12)
 
@@ -275,6 +284,7 @@ def test_the_hessian_is_the_slope_of_the_gradient():
     assert_allclose(jax.jit(jax.grad(jax.grad(log_prob)))(1.5), curvature, rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_rows_times_corners():
     def scratch(rows):
         value = np.full((rows, 14), 0.5)

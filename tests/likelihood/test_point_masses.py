@@ -27,6 +27,7 @@ def expected(value, status, upper, has_atom, **options):
     return oracle.log_prob(SPEC, GENERATORS, lower, status, **options)
 
 
+@pytest.mark.slow
 def test_mixed_margins_agree_with_the_oracle_in_value_and_gradient():
     rows = [
         ("ooo", [0, 1.2, 3]),
@@ -74,6 +75,7 @@ def chances():
     return np.exp(jax.jit(small().log_prob)(OUTCOMES))
 
 
+@pytest.mark.slow
 def test_all_outcomes_sum_to_one_and_match_the_draws(chances):
     assert chances.sum() == pytest.approx(1, abs=1e-12)
     draws = np.asarray(small().sample(jax.random.key(0), (20_000,)))
@@ -85,6 +87,7 @@ def test_all_outcomes_sum_to_one_and_match_the_draws(chances):
         small().rsample(jax.random.key(0))
 
 
+@pytest.mark.slow
 def test_conditional_draws_and_survival_follow_the_outcomes(chances):
     joint, value = small(**oracle.masks(["omr"])), np.array([1, np.nan, 0])
     given = np.where((OUTCOMES[:, 0] == 1) & (OUTCOMES[:, 2] > 0), chances, 0)
@@ -96,6 +99,7 @@ def test_conditional_draws_and_survival_follow_the_outcomes(chances):
     np.testing.assert_allclose(curve[0], given @ (OUTCOMES[:, 2:] > times), rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_residuals_are_conditional_cdfs_and_their_inverse_is_the_least_value(chances):
     table = chances.reshape(2, 3, 4)
     parts = table.sum((1, 2), keepdims=True), table.sum(2, keepdims=True), table
@@ -130,6 +134,7 @@ def cured(share=0.3, **options):
     return nac.NestedArchimedean(TREE, nac.Gumbel(THETA), margins, survival=TURNED, **options)
 
 
+@pytest.mark.slow
 def test_a_cure_agrees_with_the_oracle_on_both_sides():
     inf = np.inf
     rows = [
@@ -155,6 +160,7 @@ def test_a_cure_agrees_with_the_oracle_on_both_sides():
     np.testing.assert_allclose(slopes, (wanted(0.300001) - wanted(0.299999)) / 2e-6, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_cured_draws_are_inf_and_survive_a_round_trip():
     draws = np.asarray(cured().sample(jax.random.key(0), (2000,)))
     assert agreement(np.isinf(draws), 0.3) > LEVEL
@@ -163,6 +169,7 @@ def test_cured_draws_are_inf_and_survive_a_round_trip():
     np.testing.assert_allclose(cured().inverse_rosenblatt(residuals), draws[:40], rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_conditional_draws_reach_the_cured_and_resolve_the_plateau():
     joint = cured(upper=np.full(3, 7.0), **oracle.masks(["rri"]))
     value = np.array([1.0, 0.5, 6.0])

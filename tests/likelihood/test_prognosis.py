@@ -55,6 +55,7 @@ def assert_agree(found, rows, terminal=(1,)):
     assert_allclose(quantiles, [[row.quantile(0, q) for q in LEVELS] for row in rows], rtol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "survival", "cells"),
     [
@@ -126,6 +127,7 @@ def test_they_agree_with_the_draws_of_a_nested_tree_with_spline_hazards():
         assert (abs(sample.mean(0) - expected) <= 4 * sample.std(0) / count**0.5 + 1e-12).all()
 
 
+@pytest.mark.slow
 def test_closed_forms_in_any_unit_of_time_and_at_the_ends():
     unit = np.array([[1e-7], [1.0], [1e7]])
     rates, times = np.array([0.2, 0.3]) / unit, unit * np.array([-1, 0, 1e-3, 2, 1e9, INF])
@@ -141,6 +143,7 @@ def test_closed_forms_in_any_unit_of_time_and_at_the_ends():
     assert_allclose(quantiles, unit * [0, np.log(2) / 0.2, INF], rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_margins_on_the_whole_line():
     loc, scale = np.array([[0.0, 1.0], [-300.0, -299.0], [5e3, 4e3]]), np.array([[1], [0.5], [2e3]])
     margin = dist.Normal(loc, scale)
@@ -157,6 +160,7 @@ def test_margins_on_the_whole_line():
     assert_allclose((quantiles - first) / scale, [stats.norm.ppf(LEVELS)] * 3, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_an_interval_under_negative_dependence():
     """Its probability is smooth in the lower bound, though the generator's derivatives are not
     monotone. The exact value is a difference of Frank's conditional distribution."""
@@ -174,6 +178,7 @@ def test_an_interval_under_negative_dependence():
     assert_allclose(above(median), (above(0.1) + above(0.7)) / 2, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_the_cured_never_have_the_event():
     masks = {"right_censored": [[False, True], [True, False], [True, True]], "survival": True}
     joint = nac.NestedArchimedean(PAIR, nac.Independence(), MARGINS["cure"][0], **masks)
@@ -238,6 +243,7 @@ class _Step(dist.Distribution):
         return jnp.log(jnp.where(x > self.jump, 0.9, 0.1)) + self.log_survival(x)
 
 
+@pytest.mark.slow
 def test_a_hidden_jump_gives_the_right_value_and_gradient():
     def incidence(jump):
         margins = [_Step(jump), dist.Exponential(0.2)]
@@ -269,6 +275,7 @@ def test_stacked_draws_with_traced_masks_give_each_copys_result():
     assert_allclose(found, [[row.restricted_mean(0, 6.0) for row in each] for each in rows], 1e-8)
 
 
+@pytest.mark.slow
 def test_many_draws_go_in_batches_and_may_each_have_their_own_times():
     def build(rate):
         margin, masks = dist.Exponential(rate), {"right_censored": np.ones((9000, 2), bool)}
@@ -282,6 +289,7 @@ def test_many_draws_go_in_batches_and_may_each_have_their_own_times():
     assert_allclose(stacked.conditional_survival(value, 0, medians), 0.5, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_float32_has_about_three_digits():
     with jax.enable_x64(False), warnings.catch_warnings(action="ignore"):  # of float32, once
         margin = dist.Exponential(0.2)

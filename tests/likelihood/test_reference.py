@@ -68,6 +68,7 @@ def as_arrays(case, length):
     return inputs, masks, np.arange(length) < len(case["rows"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("file", "cases"), list(structures()))
 def test_certified_values_and_gradients(file, cases):
     first, length = cases[0], max(len(case["rows"]) for case in cases)

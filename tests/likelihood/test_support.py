@@ -196,6 +196,7 @@ def test_values_and_entries_that_are_parameters_outside_jit():
         assert_array_equal(jax.jvp(rows, point, point)[0] == -INF, is_impossible)
 
 
+@pytest.mark.slow
 def test_nuts_starts_after_a_first_try_that_is_impossible():
     def model():
         start = numpyro.sample("start", dist.LogNormal())

@@ -52,6 +52,7 @@ def test_a_faulty_survival_is_refused(survival, message):
         joint(survival)
 
 
+@pytest.mark.slow
 def test_the_likelihood_agrees_with_the_oracle_under_traced_masks_and_entry():
     log_prob = jax.jit(lambda x, masks: joint(upper=UPPER, entry=ENTRY, **masks).log_prob(x))
     rows = zip(VALUE, STATUSES, UPPER, strict=True)
@@ -65,6 +66,7 @@ def test_uniform_margins_are_turned_too():
     assert copula.log_prob(u) == pytest.approx(expected(u, "ooo", weibull=None), rel=1e-10)
 
 
+@pytest.mark.slow
 def test_draws_match_both_orthants_and_have_uniform_residuals():
     draws, x = joint().sample(jax.random.key(0), (4000,)), VALUE[0]
     below, above = jax.jit(lambda x: (joint().log_cdf(x), joint().log_survival(x)))(x)

@@ -59,6 +59,7 @@ def test_an_infinite_parameter_cuts_nothing(name):
     assert_allclose(found, right, rtol=1e-9, equal_nan=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("survival", [False, True])
 def test_items_of_unequal_length(survival):
     """The second item's categories are 1 and 2, of the five that its cutpoints have room for."""

@@ -102,6 +102,7 @@ class Checked(WithTails):
         return jnp.where(value > 0, super().log_prob(value), -jnp.inf)
 
 
+@pytest.mark.slow
 def test_inherited_tails_are_used_only_if_they_fit_the_new_density():
     stale = derive(Density, WithTails)
 

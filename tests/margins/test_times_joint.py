@@ -53,6 +53,7 @@ def exact_log_mass(row, margins, survival):
     return mp.log(sum(a * b * clayton(u, v, i, j) for a, u, i in terms(0) for b, v, j in terms(1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("survival", [True, False])
 def test_every_kind_of_cell_with_entry_covariates_and_a_cure(survival):
     lower, upper = ROWS[..., 0], ROWS[..., 1]

@@ -38,6 +38,7 @@ def mixed(time):
         numpyro.sample("time", nac.Mixture(weights, components), obs=time)
 
 
+@pytest.mark.slow
 def test_a_mixture_is_drawn_by_component_and_goes_to_arviz():
     time = np.ma.masked_array(np.random.default_rng(0).exponential(size=(4, 3)))
     time[3] = np.ma.masked
@@ -88,6 +89,7 @@ def test_only_times_are_marked_on_a_patients_time_axis(other, is_a_time):
     assert on_one_scale(fitted, [1]).tolist() == [is_a_time, True]
 
 
+@pytest.mark.slow
 def test_counts_and_cured_draws_are_checked():
     rng = np.random.default_rng(0)
     time = np.where(rng.random(500) < 0.4, np.inf, rng.exponential(size=500))

@@ -155,6 +155,7 @@ def toy_model(value, keep=True):
     numpyro.sample("value", joint.mask(keep), obs=value)
 
 
+@pytest.mark.slow
 def test_every_kind_of_fit_is_read():
     value = ROWS[:, :2]
     mcmc = MCMC(NUTS(toy_model), num_warmup=20, num_samples=30, progress_bar=False)
@@ -325,6 +326,7 @@ def test_residuals_of_the_true_model_stay_in_the_band_under_censoring():
     assert max(largest) < ax.patches[0].get_bbox().y1
 
 
+@pytest.mark.slow
 def test_rows_that_scan_observes_are_drawn_as_those_of_a_plate():
     value, right = (
         clayton_times(2.0, (12, 2)).reshape(3, 4, 2),
@@ -457,6 +459,7 @@ def test_a_pair_without_a_tau_is_left_out_with_a_warning_at_the_users_line():
     assert [w.filename for w in caught if "left out" in str(w.message)] == [__file__]
 
 
+@pytest.mark.slow
 def test_the_package_imports_without_matplotlib_and_a_plot_says_what_to_install():
     code = (
         "import sys; sys.modules['matplotlib'] = None\n"

@@ -30,6 +30,7 @@ def replicate(function, *args, num_draws=100, **kwargs):
     return nac.to_arviz(fit, posterior_predictive=True, log_likelihood=False)
 
 
+@pytest.mark.slow
 def test_a_true_model_with_missing_cells_has_uniform_pit_values(tmp_path):
     complete = np.random.default_rng(0).exponential(size=(300, 2)) * [1, 5]
     right = (complete > 12) & ~MISSING

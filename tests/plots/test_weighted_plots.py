@@ -58,6 +58,7 @@ def test_weighted_statistics_are_those_of_the_repeated_rows():
         np.testing.assert_allclose(found, right, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.quick
 def test_whole_weights_give_one_curve_and_a_band_for_each_meaning():
     time, counts = simulate(200)
@@ -107,6 +108,7 @@ def test_bands_allow_for_sampling_weights_that_depend_on_the_outcome():
     assert bound > 1.05 * stats.kstwobign.isf(0.05 / 3)
 
 
+@pytest.mark.slow
 def test_taus_and_residuals_under_counts_are_those_of_the_repeated_rows():
     time, counts = simulate(100)
     repeated = np.repeat(time, counts, axis=0)

@@ -48,6 +48,7 @@ def energy(model, seed=0):
     return float(jax.jit(lambda point: potential_energy(model, (), {}, point))(point))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "log_likelihood", "effect", "shape", "scale", "theta", "error"),
     [
@@ -95,6 +96,7 @@ def test_every_margin_agrees_with_lifelines_or_statsmodels():
     assert fit.log_likelihood == pytest.approx(sum(x[4] for x in PEERS.values()), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_spline_is_close_to_cox_and_has_no_parameter_that_only_smooths():
     table = every_margin()
     model = nac.Regression(table, "x + group", time={"t": "weibull_value"}, event="weibull_seen")
@@ -140,6 +142,7 @@ def test_the_prior_stays_weak_for_a_main_effect_at_a_distant_origin():
     assert density(0.0) - density(1000.0) < 0.5
 
 
+@pytest.mark.slow
 def test_the_model_is_the_one_written_by_hand():
     table = patients(30).drop(index=[3, 8])
     table = table.assign(upper=np.where(table.event, table.time + 1, np.inf), entry=table.time / 4)
@@ -259,6 +262,7 @@ def test_any_family_gives_a_model(options, site, shape):
     assert shapes["tau"].shape == (model.tree.num_nodes,)
 
 
+@pytest.mark.slow
 def test_the_first_category_of_a_pandas_categorical_is_the_reference():
     table = patients()
     table["arm"] = pd.Categorical(table["arm"], ["c", "unused", "a", "b"])

@@ -62,6 +62,7 @@ def test_an_entry_alone_says_that_nothing_had_happened_by_then():
     )
 
 
+@pytest.mark.slow
 def test_incidence_and_restricted_mean():
     fit, new = fitted(), pd.DataFrame({"id": [1], "age": [70]})
     death, relapse = rates_at(70)

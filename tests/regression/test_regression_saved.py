@@ -19,6 +19,7 @@ class Ours(nac.Clayton):
     """A family that a file cannot name."""
 
 
+@pytest.mark.slow
 def test_a_maximum_likelihood_fit_predicts_alike_after_saving_and_pickling(tmp_path):
     priors = {"rate": dist.Uniform(0, 5), "theta": dist.Delta(2.0), "arm[T.b]": dist.Cauchy()}
     formula = "poly(age, 2) + arm + scale(dose)"

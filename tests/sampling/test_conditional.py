@@ -86,6 +86,7 @@ def simulate(name, survival):
     return np.asarray(jax.jit(lambda key: joint.sample_conditional(key, value, (200,)))(KEY))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "survival"), CASES)
 def test_draws_keep_to_what_the_row_says(name, survival):
     draws = simulate(name, survival)

@@ -23,6 +23,7 @@ def clayton_pair(u, theta):
     return jnp.stack([first, other], -1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [nac.Clayton, Formula])
 def test_a_pairs_draws_have_the_first_two_derivatives_of_the_closed_form(family):
     def draw(theta):
@@ -42,6 +43,7 @@ def test_a_pairs_draws_have_the_first_two_derivatives_of_the_closed_form(family)
     np.testing.assert_allclose(found, wanted, rtol=1e-7, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_the_inverse_and_its_gradient_agree_with_the_closed_form():
     u = stats.qmc.Sobol(2, seed=0).random(16)
 
@@ -91,6 +93,7 @@ def test_draws_move_so_that_their_residuals_stay_fixed():
     np.testing.assert_allclose(slope, (weights * change).sum(), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_conditional_draws_have_the_gradient_of_their_search():
     def draw(theta):
         masks = oracle.masks(["orm", "mor"])
@@ -103,6 +106,7 @@ def test_conditional_draws_have_the_gradient_of_their_search():
     np.testing.assert_allclose(found(theta)[1], (after - before) / 2e-3, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_copula_guide_recovers_a_dependent_posterior():
     """For z = (a, b), a standard normal prior and one sum y ~ N(a + b, 0.5) give it exactly."""
 

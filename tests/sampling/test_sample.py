@@ -105,6 +105,7 @@ def test_rosenblatt_residuals_are_independent_and_uniform(name):
     assert independence(residuals) > LEVEL
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["Clayton", "Frank", *(pytest.param(n, marks=pytest.mark.slow) for n in ("Joe", "neural"))],
@@ -130,6 +131,7 @@ def test_large_groups_of_a_formula_follow_its_closed_form():
     assert independence(residuals) > LEVEL
 
 
+@pytest.mark.slow
 def test_a_formula_with_a_bounded_support():
     class Bounded(Formula):
         def psi(self, t):
@@ -211,6 +213,7 @@ def test_each_column_has_its_own_margin(survival):
         np.testing.assert_allclose(found, levels[..., column], rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("survival", [False, True])
 def test_with_entry_only_rows_that_would_be_seen_are_drawn(survival):
     entry = np.array([[0.5, 1.0, 0.0], [0.2, 0.2, 0.2]])
